@@ -1,0 +1,30 @@
+# Writes a header that lists PyTorch's structured ops as X(operator struct, meta function).
+function(write_structured_ops torch_include output)
+  file(GLOB headers "${torch_include}/ATen/ops/*_meta.h")
+  set(includes "")
+  set(rows "")
+  foreach(header IN LISTS headers)
+    string(REGEX REPLACE ".*/(.*)_meta\\.h$" "\\1" name "${header}")
+    set(dispatch "${torch_include}/ATen/ops/${name}_meta_dispatch.h")
+    file(STRINGS "${header}" structs REGEX "^struct TORCH_API structured_")
+    if(NOT structs OR NOT EXISTS "${dispatch}")
+      continue()
+    endif()
+
+    # The operator's schema has SymInt where the plain function has int64_t.
+    file(STRINGS "${dispatch}" symbolic REGEX " ${name}_symint\\(")
+    set(function "${name}")
+    if(symbolic)
+      set(function "${name}_symint")
+    endif()
+
+    string(APPEND includes "#include <ATen/ops/${name}_meta_dispatch.h>\n")
+    string(APPEND includes "#include <ATen/ops/${name}_ops.h>\n")
+    foreach(struct IN LISTS structs)
+      string(REGEX REPLACE ".* structured_([A-Za-z0-9_]+) .*" "\\1" op "${struct}")
+      string(APPEND rows " \\\n  X(${op}, ${function})")
+    endforeach()
+  endforeach()
+  file(CONFIGURE OUTPUT "${output}" @ONLY
+       CONTENT "#pragma once\n@includes@\n#define TPU_STRUCTURED_OPS(X)@rows@\n")
+endfunction()

@@ -1,0 +1,118 @@
+#include "base/settings.h"
+
+#include <c10/util/Exception.h>
+#include <c10/util/StringUtil.h>
+#include <c10/util/env.h>
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <vector>
+
+namespace torch_tpu {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string Variable(const char* name) {
+  std::string text = c10::utils::get_env(name).value_or("");
+  text.erase(text.find_last_not_of(" \t\r\n") + 1);
+  return text.erase(0, text.find_first_not_of(" \t\r\n"));
+}
+
+std::string Lowercase(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
+  return text;
+}
+
+// `choices` are in the order of the enum, whose first member is the default.
+template <typename Enum>
+Enum ReadChoice(const char* name, const std::vector<std::string>& choices) {
+  std::string text = Variable(name);
+  if (text.empty()) return Enum{};
+  auto found = std::ranges::find(choices, Lowercase(text));
+  TORCH_CHECK_VALUE(found != choices.end(), name, " must be one of ", c10::Join(", ", choices),
+                    ", but is '", text, "'");
+  return static_cast<Enum>(found - choices.begin());
+}
+
+int ReadCpuDevices() {
+  std::string text = Variable("TORCH_TPU_CPU_DEVICES");
+  if (text.empty()) return 1;
+  int count = 0;
+  const char* end = text.data() + text.size();
+  bool is_number = std::from_chars(text.data(), end, count).ptr == end;
+  TORCH_CHECK_VALUE(is_number && count >= 1 && count <= kMaxDevices,
+                    "TORCH_TPU_CPU_DEVICES must be a number from 1 to ", kMaxDevices, ", but is '",
+                    text, "'");
+  return count;
+}
+
+fs::path ExpandHome(const std::string& text) {
+  return fs::absolute(text.starts_with("~/") ? Variable("HOME") + text.substr(1) : text);
+}
+
+std::optional<fs::path> ReadCacheDirectory() {
+  std::string chosen = Variable("TORCH_TPU_CACHE_DIR");
+  if (Lowercase(chosen) == "off") return std::nullopt;
+  if (!chosen.empty()) return ExpandHome(chosen);
+  fs::path xdg = Variable("XDG_CACHE_HOME");
+  if (xdg.is_absolute()) return xdg / "torch_tpu";
+  if (Variable("HOME").empty()) return std::nullopt;
+  return ExpandHome("~/.cache/torch_tpu");
+}
+
+void ChoosePlugin(Settings& settings) {
+  const Installation& found = installation();
+  std::string text = Variable("TORCH_TPU_PLUGIN");
+  std::string name = Lowercase(text);
+  if (name.empty()) name = found.tpu_devices > 0 ? "tpu" : "cpu";
+
+  if (name == "cpu") {
+    TORCH_CHECK(!found.cpu_plugin.empty(),
+                "XLA's CPU plugin is not installed: pip install xla-cpu-pjrt");
+    settings.plugin_path = found.cpu_plugin;
+    settings.device_count = settings.cpu_devices;
+  } else if (name == "tpu") {
+    TORCH_CHECK(!found.libtpu.empty(),
+                "running on a TPU needs libtpu: install the extra torch-tpu-pjrt[tpu], or set "
+                "TORCH_TPU_PLUGIN=cpu to run on XLA's CPU plugin");
+    // Without chips, libtpu would look for them over the network.
+    TORCH_CHECK(found.tpu_devices > 0,
+                "TORCH_TPU_PLUGIN is 'tpu', but this machine has no TPU chip. Unset it to run on "
+                "XLA's CPU plugin");
+    settings.plugin_path = found.libtpu;
+    settings.device_count = found.tpu_devices;
+  } else {
+    std::error_code ignored;
+    settings.plugin_path = ExpandHome(text);
+    TORCH_CHECK_VALUE(fs::is_regular_file(settings.plugin_path, ignored),
+                      "TORCH_TPU_PLUGIN must be tpu, cpu or the path of a PJRT plugin, but '", text,
+                      "' is not a file");
+  }
+}
+
+}  // namespace
+
+Installation& installation() {
+  static auto& instance = *new Installation;
+  return instance;
+}
+
+Settings ReadSettings() {
+  Settings settings{
+      .cpu_devices = ReadCpuDevices(),
+      .mode = ReadChoice<Mode>("TORCH_TPU_MODE", {"fused", "per_op", "blocking"}),
+      .fallback = ReadChoice<Fallback>("TORCH_TPU_FALLBACK", {"warn", "error", "allow"}),
+      .cache_directory = ReadCacheDirectory(),
+  };
+  ChoosePlugin(settings);
+  return settings;
+}
+
+Settings& settings() {
+  static auto& instance = *new Settings(ReadSettings());
+  return instance;
+}
+
+}  // namespace torch_tpu

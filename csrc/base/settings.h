@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace torch_tpu {
+
+constexpr int kMaxDevices = 64;
+
+// What the Python package finds on this machine when it is imported.
+struct Installation {
+  std::string cpu_plugin;
+  std::string libtpu;  // Empty if it is not installed.
+  int tpu_devices = 0;
+};
+Installation& installation();
+
+enum class Mode : uint8_t { kFused, kPerOp, kBlocking };
+enum class Fallback : uint8_t { kWarn, kError, kAllow };
+
+// The TORCH_TPU_* variables.
+struct Settings {
+  std::string plugin_path;
+  std::optional<int> device_count;  // Unknown for a plugin given by path, until it starts.
+  int cpu_devices = 1;
+  Mode mode = Mode::kFused;
+  Fallback fallback = Fallback::kWarn;
+  std::optional<std::filesystem::path> cache_directory;
+};
+
+// Reads the environment anew. A wrong value raises an error that names its variable.
+Settings ReadSettings();
+
+// The settings in force: those of the device's first use.
+Settings& settings();
+
+}  // namespace torch_tpu

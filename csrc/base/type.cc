@@ -1,0 +1,45 @@
+#include "base/type.h"
+
+#include <c10/util/TypeCast.h>
+
+#include <cstring>
+
+namespace torch_tpu {
+namespace {
+
+template <typename T>
+T Cast(const c10::Scalar& number, Overflow overflow) {
+  if (overflow == Overflow::kRaise) return number.to<T>();
+  if (number.isComplex()) return c10::convert<T>(number.toComplexDouble());
+  if (number.isFloatingPoint()) return c10::convert<T>(number.toDouble());
+  if (number.type() == DType::UInt64) return c10::convert<T>(number.toUInt64());
+  return c10::convert<T>(number.toLong());
+}
+
+template <typename T>
+ElementBytes EncodeAs(const c10::Scalar& number, Overflow overflow) {
+  ElementBytes bytes{};
+  T element = Cast<T>(number, overflow);
+  std::memcpy(bytes.data(), &element, sizeof(element));
+  return bytes;
+}
+
+}  // namespace
+
+ElementBytes Encode(const c10::Scalar& number, DType dtype, Overflow overflow) {
+#define ENCODE(T, name) \
+  case DType::name:     \
+    return EncodeAs<T>(number, overflow);
+
+  switch (dtype) {
+    AT_FORALL_SCALAR_TYPES_WITH_COMPLEX(ENCODE)
+    ENCODE(uint16_t, UInt16)
+    ENCODE(uint32_t, UInt32)
+    ENCODE(uint64_t, UInt64)
+    default:
+      TORCH_CHECK_TYPE(false, "the tpu device does not support the dtype ", dtype);
+  }
+#undef ENCODE
+}
+
+}  // namespace torch_tpu

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <c10/core/Scalar.h>
+#include <c10/core/ScalarType.h>
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <numeric>
+#include <vector>
+
+namespace torch_tpu {
+
+using DType = c10::ScalarType;
+using Dims = std::vector<int64_t>;
+
+inline int64_t Product(const Dims& dims) {
+  return std::accumulate(dims.begin(), dims.end(), int64_t{1}, std::multiplies<>());
+}
+
+// The dimensions from `begin` up to `end`.
+inline Dims Range(int64_t begin, int64_t end) {
+  Dims dims(std::max<int64_t>(end - begin, 0));
+  std::iota(dims.begin(), dims.end(), begin);
+  return dims;
+}
+
+// The narrowest integer that can address `count` elements. A TPU only emulates 64 bits.
+inline DType IndexDType(int64_t count) {
+  return count <= std::numeric_limits<int32_t>::max() ? DType::Int : DType::Long;
+}
+
+// The type of a dense, row-major array.
+struct Type {
+  Dims shape;
+  DType dtype = DType::Float;
+
+  int64_t bytes() const { return Product(shape) * static_cast<int64_t>(c10::elementSize(dtype)); }
+  bool operator==(const Type&) const = default;
+};
+
+enum class Overflow : uint8_t { kWrap, kRaise };
+
+// One element of any dtype, as it lies in memory.
+using ElementBytes = std::array<char, sizeof(c10::complex<double>)>;
+ElementBytes Encode(const c10::Scalar& number, DType dtype, Overflow overflow = Overflow::kWrap);
+
+}  // namespace torch_tpu

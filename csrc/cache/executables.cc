@@ -1,0 +1,129 @@
+#include "cache/executables.h"
+
+#include <c10/util/env.h>
+
+#include <chrono>
+#include <fstream>
+#include <mutex>
+
+#include "base/lru.h"
+#include "base/metrics.h"
+#include "base/settings.h"
+#include "cache/disk.h"
+#include "pjrt/client.h"
+
+namespace torch_tpu::cache {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kExecutablesInMemory = 1024;
+constexpr int64_t kBytesOnDisk = int64_t{2} << 30;
+
+struct Memory {
+  std::mutex mutex;
+  Lru<ExecutableRef> executables{kExecutablesInMemory};
+  std::optional<fs::path> programs_directory;
+};
+
+Memory& memory() {
+  static auto& instance = *new Memory;
+  return instance;
+}
+
+DiskCache* disk() {
+  const auto& root = settings().cache_directory;
+  static DiskCache* instance = root ? new DiskCache(*root / "executables", kBytesOnDisk) : nullptr;
+  return instance;
+}
+
+std::string HostProcessor() {
+  std::ifstream file("/proc/cpuinfo");
+  std::string description;
+  for (std::string line; std::getline(file, line) && !line.empty();) {
+    if (line.starts_with("model") || line.starts_with("flags")) description += line;
+  }
+  return description;
+}
+
+// All that shapes an executable, apart from its program.
+Hash Toolchain() {
+  const pjrt::Client& client = pjrt::client();
+  Hash hash;
+  hash.Add(client.platform()).Add(client.Version()).Add(client.compile_options());
+  hash.Add(client.Kind(client.devices().at(0))).Add(HostProcessor());
+  // The CPU plugin reports the same version in every build.
+  std::error_code ignored;
+  hash.Add(fs::file_size(settings().plugin_path, ignored));
+  for (const char* flags : {"XLA_FLAGS", "LIBTPU_INIT_ARGS"}) {
+    hash.Add(c10::utils::get_env(flags).value_or(""));
+  }
+  return hash;
+}
+
+ExecutableRef LoadFromDisk(const Hash& key) {
+  std::optional<std::string> bytes = disk() ? disk()->Load(key) : std::nullopt;
+  if (!bytes) return nullptr;
+  try {
+    auto executable = std::make_shared<pjrt::Executable>(pjrt::client().Deserialize(*bytes));
+    ++metrics().disk_cache_hits;
+    return executable;
+  } catch (const c10::Error&) {
+    return nullptr;
+  }
+}
+
+void SaveToDisk(const Hash& key, const pjrt::Executable& executable) {
+  try {
+    if (disk()) disk()->Store(key, executable.Serialize());
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): not every plugin serializes.
+  }
+}
+
+ExecutableRef Compile(const std::string& stablehlo) {
+  auto start = std::chrono::steady_clock::now();
+  auto executable = std::make_shared<pjrt::Executable>(pjrt::client().Compile(stablehlo));
+  std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  ++metrics().compilations;
+  metrics().compile_seconds += elapsed.count();
+  return executable;
+}
+
+void SaveProgram(const std::string& stablehlo, const Hash& text_hash) {
+  std::scoped_lock lock(memory().mutex);
+  if (const auto& directory = memory().programs_directory) {
+    std::ofstream(*directory / (text_hash.Hex() + ".mlir")) << stablehlo;
+  }
+}
+
+}  // namespace
+
+ExecutableRef Find(const Hash& text_hash) {
+  std::scoped_lock lock(memory().mutex);
+  ExecutableRef* found = memory().executables.Find(text_hash);
+  if (!found) return nullptr;
+  ++metrics().cache_hits;
+  return *found;
+}
+
+ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash) {
+  if (ExecutableRef found = Find(text_hash)) return found;
+  SaveProgram(stablehlo, text_hash);
+
+  static const Hash toolchain = Toolchain();
+  Hash key = Hash(toolchain).Add(text_hash);
+  ExecutableRef executable = LoadFromDisk(key);
+  if (!executable) {
+    executable = Compile(stablehlo);
+    SaveToDisk(key, *executable);
+  }
+  std::scoped_lock lock(memory().mutex);
+  return memory().executables[text_hash] = executable;
+}
+
+void SaveProgramsIn(std::optional<fs::path> directory) {
+  std::scoped_lock lock(memory().mutex);
+  memory().programs_directory = std::move(directory);
+}
+
+}  // namespace torch_tpu::cache

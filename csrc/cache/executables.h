@@ -1,0 +1,25 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/hash.h"
+#include "pjrt/executable.h"
+
+namespace torch_tpu::cache {
+
+using ExecutableRef = std::shared_ptr<const pjrt::Executable>;
+
+// Returns the program's executable from memory, else from disk, else from the compiler. Only the
+// cache keeps executables alive between runs, so callers remember them by `text_hash`.
+ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash);
+
+// Returns null if the executable has left memory.
+ExecutableRef Find(const Hash& text_hash);
+
+// For tests and tools: saves the text of every new program in `directory`.
+void SaveProgramsIn(std::optional<std::filesystem::path> directory);
+
+}  // namespace torch_tpu::cache

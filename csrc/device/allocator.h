@@ -1,0 +1,20 @@
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include "base/metrics.h"
+#include "graph/data.h"
+
+// Storages on the device. Allocating one takes no device memory: that comes with the first write.
+namespace torch_tpu::device {
+
+constexpr c10::DeviceType kTpu = c10::DeviceType::PrivateUse1;
+
+void RegisterAllocator();
+
+c10::Storage NewStorage(c10::DeviceIndex device, size_t bytes);
+// Keeps the contents that still fit.
+void ResizeStorage(const c10::Storage& storage, size_t bytes);
+graph::Storage& StateOf(const c10::Storage& storage);
+
+}  // namespace torch_tpu::device

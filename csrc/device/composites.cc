@@ -1,0 +1,155 @@
+#include "device/composites.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/native/RangeUtils.h>
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/empty.h>
+#include <torch/library.h>
+
+#include "device/call.h"
+#include "device/record.h"
+#include "device/tensor.h"
+
+namespace torch_tpu::device {
+namespace {
+
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+bool IsMask(const Tensor& index) {
+  return index.scalar_type() == DType::Bool || index.scalar_type() == DType::Byte;
+}
+
+Tensor& Fill(Tensor& out, const Tensor& result) {
+  TORCH_CHECK(out.dtype() == result.dtype(), "Expected out tensor to have dtype ", result.dtype(),
+              ", but got ", out.dtype(), " instead");
+  ResizeOutput(out, result.sizes(), result.strides());
+  return out.copy_(result);
+}
+
+bool Equal(const Tensor& a, const Tensor& b) {
+  TORCH_CHECK(a.device() == b.device(), "Cannot compare two tensors on different devices. Got: ",
+              a.device(), " and ", b.device());
+  return a.sizes() == b.sizes() && (a.numel() == 0 || a.eq(b).all().item<bool>());
+}
+
+Tensor Nonzero(const Tensor& self) {
+  return self.nonzero_static(self.count_nonzero().item<int64_t>());
+}
+
+Tensor MaskedSelect(const Tensor& self, const Tensor& mask) {
+  TORCH_CHECK(mask.scalar_type() == DType::Bool, "masked_select: expected BoolTensor for mask");
+  auto [values, chosen] = at::expand_outplace(self, mask);
+  return values->reshape(-1).index_select(0, Nonzero(chosen->reshape(-1)).squeeze(1));
+}
+
+// The bounds settle the size here, and reach the device as run-time values.
+Tensor& Arange(const c10::Scalar& start, const c10::Scalar& end, const c10::Scalar& step, Tensor& out) {
+  int64_t size = out.scalar_type() == DType::Long
+                     ? at::native::compute_arange_size<int64_t>(start, end, step)
+                     : at::native::compute_arange_size<double>(start, end, step);
+  if (out.numel() != size) ResizeOutput(out, {size}, {1});
+  Record("ramp_", {out, start, step});
+  return out;
+}
+
+// Attention stays one op, unless dropout or an odd shape needs PyTorch's own composition.
+int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& value,
+                        const OptionalTensor& mask, double dropout, bool /*is_causal*/,
+                        std::optional<double> /*scale*/, bool enable_gqa) {
+  auto fits = [&](const Tensor& t) { return t.dim() == 4 && t.numel() > 0; };
+  bool is_plain = at::globalContext().userEnabledOverrideableSDP() && dropout == 0 &&
+                  query.is_floating_point() && fits(query) && fits(key) && fits(value) &&
+                  key.size(0) == query.size(0) && key.size(3) == query.size(3) &&
+                  key.sizes().slice(0, 3) == value.sizes().slice(0, 3) &&
+                  (enable_gqa ? query.size(1) % key.size(1) == 0 : query.size(1) == key.size(1));
+  if (is_plain && mask && mask->defined()) {
+    is_plain = at::is_expandable_to(mask->sizes(),
+                                    {query.size(0), query.size(1), query.size(2), key.size(2)});
+  }
+  return static_cast<int64_t>(is_plain ? at::SDPBackend::overrideable : at::SDPBackend::math);
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor, Tensor, Tensor>
+Attention(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& bias,
+          double dropout, bool is_causal, bool /*return_debug_mask*/, std::optional<double> scale) {
+  TORCH_CHECK_NOT_IMPLEMENTED(dropout == 0, "fused attention on the tpu device has no dropout");
+  // The result is laid out as [batch, position, head, width], as on the CPU and on CUDA.
+  std::vector<Tensor> results = Record("attention", {query, key, value, bias, is_causal, scale});
+  Tensor no_state = at::empty({}, c10::kLong);
+  return {results[0].transpose(1, 2), results[1], {}, {}, query.size(2), key.size(2), no_state,
+          no_state, {}};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> AttentionBackward(
+    const Tensor& grad, const Tensor& query, const Tensor& key, const Tensor& value,
+    const Tensor& bias, std::array<bool, 4> wanted, const Tensor& out, const Tensor& logsumexp,
+    const Tensor& /*query_starts*/, const Tensor& /*key_starts*/, c10::SymInt /*max_query*/,
+    c10::SymInt /*max_key*/, double /*dropout*/, bool is_causal, const Tensor& /*seed*/,
+    const Tensor& /*offset*/, std::optional<double> scale) {
+  std::vector<Tensor> grads = Record(
+      "attention_backward", {grad, query, key, value, bias, out, logsumexp, is_causal, scale});
+  return {grads[0], grads[1], grads[2], wanted[3] ? grads[3] : Tensor()};
+}
+
+// `x[mask] = number` is a selection, which needs no look at the mask.
+bool IsMaskedFill(const Overload& overload, c10::ArrayRef<c10::IValue> arguments) {
+  std::vector<Tensor> indices = TensorsIn(arguments[1]);
+  return overload.implementation->schema.name() == "aten::_index_put_impl_" &&
+         indices.size() == 1 && IsMask(indices[0]) && arguments[2].toTensor().dim() == 0;
+}
+
+}  // namespace
+
+void PrepareIndices(const Overload& overload, Stack& stack) {
+  c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, overload.schema.arguments().size());
+  const Tensor& self = arguments[0].toTensor();
+  TORCH_CHECK(IsTpu(self), "indices should be either on cpu or on the same device as the indexed "
+              "tensor (", self.device(), ")");
+  bool keeps_mask = IsMaskedFill(overload, arguments);
+
+  c10::List<OptionalTensor> prepared;
+  int64_t dim = 0;
+  for (const c10::IValue& entry : arguments[1].toListRef()) {
+    Tensor index = entry.isTensor() ? entry.toTensor() : Tensor();
+    bool is_mask = index.defined() && IsMask(index);
+    int64_t covered = is_mask ? index.dim() : 1;
+    TORCH_CHECK_INDEX(dim + covered <= self.dim(), "too many indices for tensor of dimension ",
+                      self.dim());
+    TORCH_CHECK_INDEX(!is_mask || index.sizes() == self.sizes().slice(dim, covered),
+                      "The shape of the mask ", index.sizes(),
+                      " does not match the shape of the indexed tensor ", self.sizes(),
+                      " at index ", dim);
+    dim += covered;
+    if (!index.defined()) {
+      prepared.push_back(std::nullopt);
+    } else if (is_mask && !keeps_mask) {
+      for (const Tensor& along : index.nonzero().to(self.device()).unbind(1)) prepared.push_back(along);
+    } else {
+      prepared.push_back(index.to(self.device()));
+    }
+  }
+  stack[stack.size() - arguments.size() + 1] = prepared;
+}
+
+void RegisterComposites() {
+  auto& aten = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1,
+                                   __FILE__, __LINE__);
+  aten.impl("arange.start_out", Arange);
+  aten.impl("equal", Equal);
+  aten.impl("nonzero", Nonzero);
+  aten.impl("nonzero.out",
+            [](const Tensor& self, Tensor& out) -> Tensor& { return Fill(out, Nonzero(self)); });
+  aten.impl("masked_select", MaskedSelect);
+  aten.impl("masked_select.out", [](const Tensor& self, const Tensor& mask, Tensor& out) -> Tensor& {
+    return Fill(out, MaskedSelect(self, mask));
+  });
+
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(ChooseAttention);
+  aten.impl("_fused_sdp_choice", ChooseAttention);
+  aten.impl("_scaled_dot_product_fused_attention_overrideable", Attention);
+  aten.impl("_scaled_dot_product_fused_attention_overrideable_backward", AttentionBackward);
+}
+
+}  // namespace torch_tpu::device

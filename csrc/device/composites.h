@@ -1,0 +1,15 @@
+#pragma once
+
+#include "device/overload.h"
+
+// Ops that take more than one recorded call, or that return more than tensors: those whose shape
+// depends on values read it from the device first.
+namespace torch_tpu::device {
+
+void RegisterComposites();
+
+// Moves the indices of the call at the top of `stack` to the device, and turns masks into
+// positions.
+void PrepareIndices(const Overload& overload, Stack& stack);
+
+}  // namespace torch_tpu::device

@@ -1,0 +1,183 @@
+#include "device/copy.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/_local_scalar_dense_native.h>
+#include <c10/core/CPUAllocator.h>
+#include <torch/library.h>
+
+#include "device/record.h"
+#include "device/tensor.h"
+#include "device/trace.h"
+#include "graph/memory.h"
+#include "graph/tape.h"
+#include "pjrt/client.h"
+
+namespace torch_tpu::device {
+namespace {
+
+using graph::DataRef;
+using graph::Tape;
+
+// Downloading this much more than a view needs is cheaper than running a program to cut it out.
+constexpr size_t kSpareDownloadBytes = size_t{64} << 10;
+
+c10::Storage HostStorage(size_t bytes) {
+  return {c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes), c10::GetCPUAllocator()};
+}
+
+// Whether copying between the two moves whole storages, byte for byte.
+bool HaveSameBytes(const at::Tensor& a, const at::Tensor& b) {
+  return a.dtype() == b.dtype() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg() &&
+         a.sizes() == b.sizes() && a.is_non_overlapping_and_dense() &&
+         (a.strides() == b.strides() || (a.is_contiguous() && b.is_contiguous()));
+}
+
+void SetData(const at::Tensor& tensor, DataRef data) {
+  auto tape = Tape::Lock(tensor.device().index());
+  graph::Storage& state = StateOf(tensor);
+  state.birth_epoch = data && data->buffer() ? 0 : tape->epoch();
+  state.data = std::move(data);
+}
+
+// Waits for the data of the tensor's storage. Null if nothing has been written to it.
+DataRef Observe(const at::Tensor& tensor) {
+  TORCH_CHECK(!Trace::Current(), "its decomposition reads a value");
+  auto tape = Tape::Lock(tensor.device().index());
+  tape->Synchronize();
+  DataRef data = StateOf(tensor).data;
+  if (data && data->error) std::rethrow_exception(data->error);
+  return data;
+}
+
+// A CPU tensor with the same geometry, on a copy of the storage.
+at::Tensor Download(const at::Tensor& source) {
+  size_t storage_bytes = source.storage().nbytes();
+  if (storage_bytes > 2 * source.nbytes() + kSpareDownloadBytes) return Download(source.clone());
+  graph::RequireFit(GeometryOf(source));
+
+  DataRef data = Observe(source);
+  size_t data_bytes = data ? data->type().bytes() : 0;
+  c10::Storage host = HostStorage(std::max(storage_bytes, data_bytes));
+  auto* bytes = static_cast<char*>(host.mutable_data());
+  if (data) data->buffer()->Download(data->type(), bytes);
+  std::fill(bytes + data_bytes, bytes + host.nbytes(), 0);
+  return SameView(source, host);
+}
+
+void CopyToHost(const at::Tensor& self, const at::Tensor& source) {
+  if (FillsStorage(source) && HaveSameBytes(self, source)) {
+    DataRef data = Observe(source);
+    if (data && data->type().bytes() == static_cast<int64_t>(self.nbytes())) {
+      return data->buffer()->Download(data->type(), self.mutable_data_ptr());
+    }
+  }
+  self.copy_(Download(source));
+}
+
+// `self` must fill its storage.
+void Upload(const at::Tensor& self, const at::Tensor& source) {
+  at::Tensor host = source;
+  if (!source.is_cpu() || !HaveSameBytes(self, source)) {
+    host = SameView(self, HostStorage(self.nbytes()));
+    host.copy_(source);
+  }
+  Type type = graph::View(GeometryOf(self), nullptr).DenseType();
+  if (Trace::Current()) {
+    std::string_view bytes(static_cast<const char*>(host.const_data_ptr()), host.nbytes());
+    StateOf(self).traced = std::make_unique<hlo::Value>(hlo::Literal(type, bytes));
+    return;
+  }
+  DataRef data = graph::Upload(self.device().index(), type, host.const_data_ptr());
+  data->untyped = type.dtype == DType::Byte && type.shape.size() == 1;
+  SetData(self, std::move(data));
+}
+
+// A copy of `source` on the device of `like`.
+at::Tensor Fetch(const at::Tensor& source, const at::Tensor& like) {
+  c10::DeviceIndex device = like.device().index();
+  if (!IsTpu(source)) {
+    at::Tensor copy = NewTensor(device, like.scalar_type(), source.sizes(), DenseStrides(source));
+    Upload(copy, source);
+    return copy;
+  }
+  if (!FillsStorage(source)) return Fetch(source.clone(), like);
+  at::Tensor copy = SameView(source, NewStorage(device, source.nbytes()));
+  if (DataRef data = Observe(source)) {
+    graph::RequireMemory(device, data->type().bytes());
+    auto moved = c10::make_intrusive<graph::Data>(device, std::make_shared<Type>(data->type()));
+    moved->SetBuffer(data->buffer()->CopyTo(pjrt::client().devices().at(device)));
+    SetData(copy, std::move(moved));
+  }
+  return copy;
+}
+
+void CopyWithinDevice(const at::Tensor& self, const at::Tensor& source) {
+  if (Trace::Current() || !FillsStorage(self) || !FillsStorage(source) ||
+      !HaveSameBytes(self, source)) {
+    at::assert_no_partial_overlap(self, source);
+    Record("assign_", {self, source});
+    return;
+  }
+  // Data is immutable, so two storages can share it until one of them is written.
+  auto tape = Tape::Lock(self.device().index());
+  graph::Storage& state = StateOf(self);
+  if (!state.data) state.birth_epoch = tape->epoch();
+  state.data = StateOf(source).data;
+}
+
+at::Tensor& Copy(at::Tensor& self, const at::Tensor& source, bool /*non_blocking*/) {
+  TORCH_CHECK(at::infer_size(self.sizes(), source.sizes()) == self.sizes(), "output with shape ",
+              self.sizes(), " doesn't match the broadcast shape ", source.sizes());
+  if (self.numel() == 0 || self.is_same(source) || self.is_meta()) return self;
+  TORCH_CHECK_NOT_IMPLEMENTED(!source.is_meta(), "Cannot copy out of meta tensor; no data!");
+  if (source.is_complex() && !self.is_complex() && self.scalar_type() != DType::Bool) {
+    TORCH_WARN_ONCE("Casting complex values to real discards the imaginary part");
+  }
+
+  if (source._is_zerotensor()) {
+    self.zero_();
+  } else if (self.is_cpu()) {
+    CopyToHost(self, source);
+  } else if (!IsTpu(self)) {
+    self.copy_(Download(source));
+  } else if (source.device() == self.device()) {
+    CopyWithinDevice(self, source);
+  } else if (!IsTpu(source) && FillsStorage(self) && self.numel() == source.numel()) {
+    Upload(self, source);
+  } else {
+    CopyWithinDevice(self, Fetch(source, self));
+  }
+  return self;
+}
+
+c10::Scalar Item(const at::Tensor& self) {
+  TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
+  return at::native::_local_scalar_dense_cpu(Download(self));
+}
+
+}  // namespace
+
+void Retype(const at::Tensor& tensor) {
+  DataRef& data = StateOf(tensor).data;
+  int64_t bytes = data->type().bytes();
+  if (tensor.scalar_type() == DType::Byte || tensor.scalar_type() == DType::Bool ||
+      bytes % tensor.element_size() != 0 || bytes != static_cast<int64_t>(tensor.storage().nbytes())) {
+    return;
+  }
+  std::vector<char> host(bytes);
+  data->buffer()->Download(data->type(), host.data());
+  Type type = FillsStorage(tensor) ? graph::View(GeometryOf(tensor), nullptr).DenseType()
+                                   : Type{{bytes / tensor.element_size()}, tensor.scalar_type()};
+  data = graph::Upload(data->device(), type, host.data());
+}
+
+void RegisterCopies() {
+  auto& aten = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1,
+                                   __FILE__, __LINE__);
+  aten.impl("copy_", Copy);
+  aten.impl("_local_scalar_dense", Item);
+}
+
+}  // namespace torch_tpu::device

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+// Copies to, from and between devices, and reading a number.
+namespace torch_tpu::device {
+
+void RegisterCopies();
+
+// If the tensor's storage was uploaded as plain bytes, stores it anew in the tensor's dtype, so
+// that programs need not reassemble it at every use. The tape must be locked.
+void Retype(const at::Tensor& tensor);
+
+}  // namespace torch_tpu::device

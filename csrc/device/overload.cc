@@ -1,0 +1,171 @@
+#include "device/overload.h"
+
+#include <torch/csrc/jit/frontend/function_schema_parser.h>
+#include <torch/library.h>
+
+#include <map>
+#include <sstream>
+
+#include "device/meta.h"
+#include "device/record.h"
+
+namespace torch_tpu::device {
+namespace {
+
+using c10::Argument;
+using c10::FunctionSchema;
+
+std::map<std::string, Overload>& Overloads() {
+  static auto& overloads = *new std::map<std::string, Overload>;
+  return overloads;
+}
+
+class BoxedKernel final : public c10::OperatorKernel {
+ public:
+  explicit BoxedKernel(const Overload& overload) : overload_(&overload) {}
+
+  void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/, Stack* stack) {
+    Record(*overload_, *stack);
+  }
+
+ private:
+  const Overload* overload_;
+};
+
+bool IsMutable(const Argument& argument) {
+  return argument.alias_info() && argument.alias_info()->isWrite();
+}
+
+std::vector<c10::OperatorHandle> OverloadsNamed(const std::string& name) {
+  static const auto by_name = [] {
+    std::multimap<std::string, c10::OperatorName> all;
+    for (const auto& op : c10::Dispatcher::singleton().getAllOpNames()) all.emplace(op.name, op);
+    return all;
+  }();
+  std::vector<c10::OperatorHandle> handles;
+  for (auto [it, end] = by_name.equal_range(name); it != end; ++it) {
+    if (auto handle = c10::Dispatcher::singleton().findSchema(it->second)) {
+      handles.push_back(*handle);
+    }
+  }
+  return handles;
+}
+
+// Whether `form` takes the arguments of `functional`, and beyond them only outputs.
+bool TakesSameInputs(const FunctionSchema& form, const FunctionSchema& functional) {
+  std::vector<Argument> inputs = form.arguments();
+  std::erase_if(inputs, std::mem_fn(&Argument::is_out));
+  return std::ranges::equal(inputs, functional.arguments(), [](const auto& a, const auto& b) {
+    return a.name() == b.name() && *a.real_type() == *b.real_type();
+  });
+}
+
+std::optional<size_t> ArgumentReturned(const FunctionSchema& schema, const Argument& result) {
+  for (size_t i = 0; result.alias_info() && i < schema.arguments().size(); ++i) {
+    const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
+    if (alias && alias->beforeSets() == result.alias_info()->beforeSets()) return i;
+  }
+  return std::nullopt;
+}
+
+void AddOverload(const std::shared_ptr<const Implementation>& implementation,
+                 const FunctionSchema& schema, std::optional<c10::OperatorHandle> handle) {
+  std::string name = schema.name().substr(schema.name().find("::") + 2);
+  if (!schema.overload_name().empty()) name += "." + schema.overload_name();
+  Overload overload{implementation, schema, handle, Hash().Add(name)};
+
+  // An in-place or out= form writes what the functional one returns; then comes what both mutate.
+  const std::vector<Argument>& inputs = implementation->schema.arguments();
+  auto both_mutate = [&](size_t i) { return i < inputs.size() && IsMutable(inputs[i]); };
+  for (bool shared : {false, true}) {
+    for (size_t i = 0; i < schema.arguments().size(); ++i) {
+      if (IsMutable(schema.arguments()[i]) && both_mutate(i) == shared) {
+        overload.written.push_back(i);
+      }
+    }
+  }
+  if (const lower::Op* op = implementation->op) {
+    overload.bindings = op->lowering.bindings;
+    std::ranges::copy(op->hidden_writes, std::back_inserter(overload.written));
+  }
+  overload.bindings.resize(schema.arguments().size(), lower::Binding::kConstant);
+  for (const Argument& result : schema.returns()) {
+    overload.returned.push_back(ArgumentReturned(schema, result));
+  }
+  overload.is_pointwise = handle && handle->hasTag(at::Tag::pointwise);
+  overload.takes_indices = std::ranges::any_of(schema.arguments(), [](const Argument& argument) {
+    return *argument.type() == *c10::ListType::ofOptionalTensors();
+  });
+
+  auto [entry, is_new] = Overloads().emplace(name, std::move(overload));
+  TORCH_CHECK(is_new, name, " is implemented twice");
+  if (!handle) return;
+  static auto& aten = *new torch::Library(torch::Library::IMPL, "aten",
+                                          c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  aten.impl(name.c_str(),
+            torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(entry->second)));
+}
+
+// A kernel of ours would take the place of such an op's derivative.
+bool IsComposite(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+         !op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
+}
+
+void AddAtenOp(const std::string& name, const lower::Op* op, Decomposition decomposition) {
+  size_t dot = name.find('.');
+  std::string base = "aten::" + name.substr(0, dot);
+  std::string overload_name = dot == std::string::npos ? "" : name.substr(dot + 1);
+  auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(base.c_str(), overload_name.c_str());
+  TORCH_CHECK(!IsComposite(handle), name, " is made of other ops, and needs no implementation");
+  const FunctionSchema& schema = handle.schema();
+  auto implementation = std::make_shared<const Implementation>(
+      schema, handle, op, std::move(decomposition), FindMeta(handle.operator_name()));
+
+  AddOverload(implementation, schema, handle);
+  // The in-place form of __lshift__ is __ilshift__.
+  std::string in_place = name.starts_with("__") ? "aten::__i" + base.substr(8) : base + "_";
+  for (const std::string& related : {base, in_place}) {
+    for (const c10::OperatorHandle& form : OverloadsNamed(related)) {
+      bool has_kernel = form.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU);
+      if (form != handle && form.schema().is_mutable() && has_kernel && !IsComposite(form) &&
+          TakesSameInputs(form.schema(), schema)) {
+        AddOverload(implementation, form.schema(), form);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+bool Overload::Writes(size_t argument) const {
+  return std::ranges::find(written, argument) != written.end();
+}
+
+void RegisterLowerings() {
+  for (const lower::Op& op : lower::AllOps()) {
+    if (op.names.find('(') != std::string::npos) {
+      FunctionSchema schema = torch::jit::parseSchema("tpu::" + op.names);
+      AddOverload(std::make_shared<const Implementation>(schema, std::nullopt, &op), schema, {});
+      continue;
+    }
+    std::istringstream names(op.names);
+    for (std::string name; names >> name;) AddAtenOp(name, &op, nullptr);
+  }
+}
+
+void RegisterDecomposition(const std::string& name, Decomposition decomposition) {
+  AddAtenOp(name, nullptr, std::move(decomposition));
+}
+
+const Overload& FindOverload(const std::string& name) { return Overloads().at(name); }
+
+std::map<std::string, bool> RegisteredOverloads() {
+  std::map<std::string, bool> decomposed;
+  for (const auto& [name, overload] : Overloads()) {
+    if (overload.handle) decomposed[name] = !overload.implementation->op;
+  }
+  return decomposed;
+}
+
+}  // namespace torch_tpu::device

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/stack.h>
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/hash.h"
+#include "lower/op.h"
+
+namespace torch_tpu::device {
+
+using Stack = torch::jit::Stack;
+using Decomposition =
+    std::function<std::vector<at::Tensor>(const c10::FunctionSchema&, const Stack& inputs)>;
+
+// How the device implements an op: by a lowering, or by a decomposition into other ops.
+struct Implementation {
+  c10::FunctionSchema schema;
+  // Absent for an op of our own.
+  std::optional<c10::OperatorHandle> handle;
+  const lower::Op* op = nullptr;
+  Decomposition decomposition;
+  // Gives the results' sizes, strides and dtypes, and PyTorch's own errors. May be null.
+  const c10::KernelFunction* meta = nullptr;
+};
+
+// One form in which an implementation can be called: as it is, in place, or with out=.
+struct Overload {
+  std::shared_ptr<const Implementation> implementation;
+  c10::FunctionSchema schema;
+  std::optional<c10::OperatorHandle> handle;
+  Hash id;
+
+  // Per argument.
+  std::vector<lower::Binding> bindings;
+  // The first results become new tensors, and the rest are written to these arguments.
+  std::vector<size_t> written;
+  // Per return value: the argument that it is, if it is not new.
+  std::vector<std::optional<size_t>> returned;
+
+  bool is_pointwise = false;
+  // Takes tensor indices, among which masks and CPU tensors need preparing.
+  bool takes_indices = false;
+
+  bool Writes(size_t argument) const;
+};
+
+// Gives every op of lower/ its kernels.
+void RegisterLowerings();
+void RegisterDecomposition(const std::string& name, Decomposition decomposition);
+
+// `name` is as in its table, such as "add.Tensor"; for an op of our own, without the schema.
+const Overload& FindOverload(const std::string& name);
+
+// For each registered ATen overload: whether it is decomposed.
+std::map<std::string, bool> RegisteredOverloads();
+
+}  // namespace torch_tpu::device

@@ -1,0 +1,189 @@
+#include "device/record.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/native/Resize.h>
+#include <c10/core/GradMode.h>
+
+#include "base/lru.h"
+#include "base/settings.h"
+#include "device/autograd.h"
+#include "device/composites.h"
+#include "device/copy.h"
+#include "device/fallback.h"
+#include "device/generator.h"
+#include "device/signature.h"
+#include "device/tensor.h"
+#include "device/trace.h"
+#include "graph/tape.h"
+
+namespace torch_tpu::device {
+namespace {
+
+using graph::Tape;
+using SignatureRef = std::shared_ptr<const Signature>;
+using Tensors = c10::SmallVector<at::Tensor, 3>;
+
+constexpr size_t kSignaturesPerDevice = 16384;
+
+// Guarded by the device's tape.
+Lru<SignatureRef>& Signatures(c10::DeviceIndex device) {
+  static auto& caches = *new std::vector(kMaxDevices, Lru<SignatureRef>(kSignaturesPerDevice));
+  return caches[device];
+}
+
+// Slicing a dataset or writing a cache moves the offset at every step, so there it must stay out
+// of the key. Within the results of one tape, offsets are fixed and better left as constants.
+bool HasRunTimeOffset(const at::Tensor& tensor, uint64_t epoch) {
+  const graph::Storage& state = StateOf(tensor);
+  bool is_old = state.data && state.birth_epoch != epoch;
+  return is_old && tensor.numel() > 0 && !FillsStorage(tensor);
+}
+
+Hash KeyOf(const Call& call, const Tape::Access& tape) {
+  Hash key = call.key;
+  for (const Call::Operand& operand : call.operands) {
+    const at::Tensor& tensor = *operand.tensor;
+    graph::Storage& state = StateOf(tensor);
+    TORCH_CHECK(!state.traced, "a placeholder has outlived the decomposition that it was made for");
+    if (!state.data) {
+      key.Add(~tensor.storage_offset());
+      continue;
+    }
+    if (state.data->untyped) Retype(tensor);
+    const Type& stored = state.data->type();
+    key.Add(static_cast<uint64_t>(stored.dtype)).Add(stored.shape);
+    if (HasRunTimeOffset(tensor, tape->epoch())) {
+      key.Add(-1).Add(graph::View(GeometryOf(tensor), &stored).Solution());
+    } else {
+      key.Add(tensor.storage_offset());
+    }
+  }
+  return key;
+}
+
+std::vector<OperandState> StatesOf(const Call& call, const Tape::Access& tape) {
+  std::vector<OperandState> states;
+  for (const Call::Operand& operand : call.operands) {
+    const graph::DataRef& data = StateOf(*operand.tensor).data;
+    states.push_back({data ? std::optional(data->type()) : std::nullopt,
+                      HasRunTimeOffset(*operand.tensor, tape->epoch())});
+  }
+  return states;
+}
+
+Tensors Append(const Call& call, const Signature& signature, const Tape::Access& tape,
+               bool recomputes) {
+  Tensors fresh;
+  for (const auto& [sizes, strides, dtype] : signature.fresh) {
+    fresh.push_back(dtype == DType::Undefined ? at::Tensor()
+                                              : NewTensor(call.device, dtype, sizes, strides));
+  }
+  StreamPosition position{};
+  if (signature.draws > 0) position = Reserve(call.generator, call.device, signature.draws);
+  if (!signature.kernel) return fresh;
+
+  using Source = Signature::Source;
+  auto number_from = [&](const Source& source) -> c10::Scalar {
+    if (source.kind == Source::kNumber) return call.numbers[source.index];
+    if (source.kind == Source::kOffset) return call.operands[source.index].tensor->storage_offset();
+    return source.kind == Source::kSeed ? position.seed : position.offset;
+  };
+  c10::SmallVector<graph::DataRef, 4> numbers;
+  c10::SmallVector<Tape::Operand, 8> operands;
+  for (const Source& source : signature.sources) {
+    if (source.kind == Source::kStorage) {
+      operands.push_back({StateOf(*call.operands[source.index].tensor).data.get()});
+    } else {
+      numbers.push_back(tape->Number(number_from(source), source.dtype, source.overflow));
+      operands.push_back({numbers.back().get(), /*is_number=*/true});
+    }
+  }
+
+  auto results = tape->Append(signature.kernel, {operands.data(), operands.size()}, recomputes);
+  for (size_t i = 0; i < results.size(); ++i) {
+    auto [is_fresh, index] = signature.destinations[i];
+    graph::Storage& state = StateOf(is_fresh ? fresh[index] : *call.operands[index].tensor);
+    if (!state.data) state.birth_epoch = tape->epoch();
+    state.data = results[i];
+  }
+  tape->FinishOp();
+  return fresh;
+}
+
+// The tape would give an answer, but the CPU refuses these, and so a program that relies on one
+// would work nowhere else.
+void CheckOverlaps(const Call& call) {
+  for (const Call::Operand& output : call.operands) {
+    if (!output.written) continue;
+    for (const Call::Operand& input : call.operands) {
+      if (!input.written) at::assert_no_partial_overlap(*output.tensor, *input.tensor);
+    }
+  }
+}
+
+// Appends the call and returns null, or returns the signature that says why it cannot.
+SignatureRef TryAppend(const Call& call, Tensors& fresh) {
+  bool is_recording_gradients = c10::GradMode::is_enabled();
+  bool in_backward = CutWhenBackwardEnds(call.device);
+  if (is_recording_gradients && !in_backward) {
+    for (const Call::Operand& operand : call.operands) {
+      if (operand.tensor->requires_grad()) PrepareBackwardOnThisThread();
+    }
+  }
+  if (call.overload.is_pointwise) CheckOverlaps(call);
+
+  // Another thread may write to an operand during the analysis, so the key is then taken anew.
+  for (;;) {
+    Hash key;
+    std::vector<OperandState> states;
+    {
+      Tape::Access tape = Tape::Lock(call.device);
+      key = KeyOf(call, tape);
+      if (const SignatureRef* found = Signatures(call.device).Find(key)) {
+        const Signature& signature = **found;
+        if (signature.refusal || !signature.resizes.empty()) return *found;
+        fresh = Append(call, signature, tape, in_backward && is_recording_gradients);
+        return nullptr;
+      }
+      states = StatesOf(call, tape);
+    }
+    auto signature = std::make_shared<const Signature>(Analyze(call, states));
+    Tape::Access tape = Tape::Lock(call.device);
+    Signatures(call.device)[key] = std::move(signature);
+  }
+}
+
+}  // namespace
+
+void Record(const Overload& overload, Stack& stack) {
+  if (overload.takes_indices) PrepareIndices(overload, stack);
+  c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, overload.schema.arguments().size());
+  if (Trace* trace = Trace::Current()) return Return(overload, stack, trace->Run(overload, arguments));
+
+  Call call(overload, arguments);
+  Tensors fresh;
+  SignatureRef obstacle = TryAppend(call, fresh);
+  if (!obstacle) return Return(overload, stack, fresh);
+
+  if (const std::optional<std::string>& refusal = obstacle->refusal) {
+    TORCH_CHECK(overload.handle, overload.schema.name(), ": ", *refusal);
+    return RunOnCpu(*overload.handle, stack, *refusal, overload.written);
+  }
+  for (const auto& [index, shape] : obstacle->resizes) {
+    const at::Tensor& out = *call.operands[index].tensor;
+    at::native::resize_output_check(out, shape.sizes);
+    ResizeOutput(out, shape.sizes, shape.strides);
+  }
+  Record(overload, stack);
+}
+
+std::vector<at::Tensor> Record(const std::string& name, Stack arguments) {
+  Record(FindOverload(name), arguments);
+  std::vector<at::Tensor> results;
+  for (const c10::IValue& result : arguments) {
+    ForEachLeaf(result, [&](const c10::IValue& leaf) { results.push_back(leaf.toTensor()); });
+  }
+  return results;
+}
+
+}  // namespace torch_tpu::device

@@ -1,0 +1,194 @@
+#include "device/runtime.h"
+
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <array>
+#include <chrono>
+
+#include "base/settings.h"
+#include "device/allocator.h"
+#include "device/generator.h"
+#include "device/pinned.h"
+#include "graph/tape.h"
+#include "hlo/syntax.h"
+#include "pjrt/client.h"
+
+namespace torch_tpu::device {
+namespace {
+
+using graph::Tape;
+
+thread_local c10::DeviceIndex current_device = 0;
+// Streams are only labels: a device has one queue, which keeps any order that they could ask for.
+thread_local std::array<c10::StreamId, kMaxDevices> current_streams{};
+
+c10::DeviceIndex IndexOf(c10::Device device) {
+  return device.has_index() ? device.index() : current_device;
+}
+
+c10::Stream StreamOn(c10::Device device, c10::StreamId id) {
+  return c10::Stream(c10::Stream::UNSAFE, {kTpu, IndexOf(device)}, id);
+}
+
+void SetDevice(c10::DeviceIndex device) {
+  if (device == current_device) return;
+  TORCH_CHECK(device >= 0 && device < DeviceCount(), "there is no device tpu:", +device, "; found ",
+              +DeviceCount());
+  current_device = device;
+}
+
+bool HasFinished(c10::DeviceIndex device) {
+  auto tape = Tape::Lock(device);
+  tape->Cut();
+  return tape->queue().IsIdle();
+}
+
+struct Event {
+  c10::DeviceIndex device;
+  // Set for a timed event, which waits for the device when it is recorded.
+  std::optional<std::chrono::steady_clock::time_point> time;
+};
+
+class Guard final : public c10::impl::DeviceGuardImplInterface {
+ public:
+  c10::DeviceType type() const override { return kTpu; }
+  c10::DeviceIndex deviceCount() const noexcept override { return DeviceCount(); }
+  c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override {
+    c10::DeviceCapability capability;
+    capability.capability_data.capability_bits = 0;
+    for (int dtype = 0; dtype < c10::NumScalarTypes; ++dtype) {
+      uint64_t supported = hlo::syntax::IsSupported(static_cast<DType>(dtype));
+      capability.capability_data.capability_bits |= supported << dtype;
+    }
+    return capability;
+  }
+
+  c10::Device getDevice() const override { return {kTpu, current_device}; }
+  void setDevice(c10::Device device) const override { SetDevice(IndexOf(device)); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    current_device = IndexOf(device);
+  }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    c10::Device previous = getDevice();
+    setDevice(device);
+    return previous;
+  }
+  void synchronizeDevice(c10::DeviceIndex device) const override {
+    Tape::Lock(IndexOf({kTpu, device}))->Synchronize();
+  }
+
+  c10::Stream getStream(c10::Device device) const override {
+    return StreamOn(device, current_streams.at(IndexOf(device)));
+  }
+  c10::Stream getDefaultStream(c10::Device device) const override { return StreamOn(device, 0); }
+  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    static std::atomic<c10::StreamId> last_id = 0;
+    return StreamOn(device, ++last_id);
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*urgent*/) const override {
+    return getNewStream(device, 0);
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    return StreamOn(stream.device(),
+                    std::exchange(current_streams.at(stream.device_index()), stream.id()));
+  }
+  bool queryStream(const c10::Stream& stream) const override {
+    return HasFinished(stream.device_index());
+  }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    synchronizeDevice(stream.device_index());
+  }
+
+  void record(void** handle, const c10::Stream& stream, c10::DeviceIndex /*device*/,
+              c10::EventFlag flag) const override {
+    if (!*handle) *handle = new Event;
+    Event& event = *static_cast<Event*>(*handle);
+    event.device = stream.device_index();
+    if (flag == c10::EventFlag::BACKEND_DEFAULT) {
+      synchronizeDevice(event.device);
+      event.time = std::chrono::steady_clock::now();
+    }
+  }
+  void block(void* /*handle*/, const c10::Stream& /*stream*/) const override {}
+  bool queryEvent(void* handle) const override {
+    auto* event = static_cast<Event*>(handle);
+    return !event || event->time || HasFinished(event->device);
+  }
+  void synchronizeEvent(void* handle) const override {
+    auto* event = static_cast<Event*>(handle);
+    if (event && !event->time) synchronizeDevice(event->device);
+  }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex /*device*/) const override {
+    const auto& from = static_cast<Event*>(start)->time;
+    const auto& to = static_cast<Event*>(end)->time;
+    TORCH_CHECK_VALUE(from && to, "both events must be created with enable_timing=True");
+    return std::chrono::duration<double, std::milli>(*to - *from).count();
+  }
+  void destroyEvent(void* handle, c10::DeviceIndex /*device*/) const noexcept override {
+    delete static_cast<Event*>(handle);
+  }
+};
+
+class Hooks final : public at::PrivateUse1HooksInterface {
+ public:
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return DeviceCount() > 0; }
+  bool hasPrimaryContext(c10::DeviceIndex /*device*/) const override { return pjrt::HasClient(); }
+
+  c10::DeviceIndex deviceCount() const override { return DeviceCount(); }
+  c10::DeviceIndex getCurrentDevice() const override { return current_device; }
+  void setCurrentDevice(c10::DeviceIndex device) const override { SetDevice(device); }
+  c10::DeviceIndex exchangeDevice(c10::DeviceIndex device) const override {
+    return Guard().exchangeDevice({kTpu, device}).index();
+  }
+  c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex device) const override {
+    return exchangeDevice(device);
+  }
+
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex device) const override {
+    return DefaultGenerator(IndexOf({kTpu, device}));
+  }
+  at::Generator getNewGenerator(c10::DeviceIndex device) const override {
+    return NewGenerator(IndexOf({kTpu, device}));
+  }
+
+  bool isPinnedPtr(const void* data) const override { return IsPinned(data); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return PinnedAllocator(); }
+
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
+    ResizeStorage(storage, bytes);
+  }
+};
+
+}  // namespace
+
+void RegisterRuntime() {
+  c10::impl::registerDeviceGuard(kTpu, new Guard);
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  RegisterPinnedAllocator();
+}
+
+c10::DeviceIndex DeviceCount() noexcept {
+  try {
+    static std::atomic<size_t> running_count = 0;
+    if (running_count == 0) {
+      std::optional<int> count = pjrt::HasClient() ? std::nullopt : ReadSettings().device_count;
+      if (count) return static_cast<c10::DeviceIndex>(*count);
+      running_count = pjrt::client().devices().size();
+    }
+    return static_cast<c10::DeviceIndex>(running_count);
+  } catch (const std::exception&) {
+    // With no device, scripts would quietly choose the CPU. With one, using it gives the error.
+    return 1;
+  }
+}
+
+c10::DeviceIndex CurrentDevice() { return current_device; }
+
+void RequireDevice(c10::DeviceIndex device) {
+  int64_t count = std::ssize(pjrt::client().devices());
+  TORCH_CHECK(device >= 0 && device < count, "there is no device tpu:", +device, "; found ", count);
+}
+
+}  // namespace torch_tpu::device

@@ -1,0 +1,147 @@
+#include "device/signature.h"
+
+#include "device/tensor.h"
+#include "device/trace.h"
+
+namespace torch_tpu::device {
+namespace {
+
+using hlo::Value;
+using Source = Signature::Source;
+
+Signature::Shape ShapeOf(const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  return {tensor.sizes().vec(), tensor.strides().vec(), tensor.scalar_type()};
+}
+
+Hash IdOf(const graph::Kernel& kernel) {
+  Hash id = Hash().Add(kernel.definition);
+  for (const graph::Kernel::Result& result : kernel.results) id.Add(result.overwrites);
+  for (const hlo::Check& check : kernel.checks) id.Add(check.low).Add(check.high).Add(check.message);
+  return id;
+}
+
+// Traces one call on placeholders that stand for its operands, and reads off what it did to them.
+class Analysis {
+ public:
+  Analysis(const Call& call, const std::vector<OperandState>& states)
+      : call_(call), states_(states), trace_(call.device) {}
+
+  Signature Run() && {
+    trace_.context().seed = AddParameter({Source::kSeed}, {{}, DType::UInt64});
+    trace_.context().counter = AddParameter({Source::kCounter}, {{}, DType::UInt64});
+    Stack arguments = MapTensors(call_.arguments, [&](const at::Tensor& tensor) {
+      return IsTpu(tensor) ? AddPlaceholder(tensor) : tensor;
+    });
+    int numbers = 0;
+    std::vector<at::Tensor> fresh = trace_.Run(call_.overload, arguments, [&](DType dtype) {
+      return AddParameter({Source::kNumber, numbers++}, {{}, dtype}, Overflow::kWrap);
+    });
+
+    for (int i = 0; i < std::ssize(fresh); ++i) {
+      signature_.fresh.push_back(ShapeOf(fresh[i]));
+      if (fresh[i].defined()) AddResult(fresh[i], {true, i});
+    }
+    for (int i = 0; i < std::ssize(placeholders_); ++i) {
+      const Call::Operand& operand = call_.operands[i];
+      if (placeholders_[i].sizes() != operand.tensor->sizes()) {
+        signature_.resizes.emplace_back(i, ShapeOf(placeholders_[i]));
+      }
+      if (operand.written && operand.alias < 0) AddResult(placeholders_[i], {false, i});
+    }
+    signature_.draws = trace_.context().draws;
+    if (!results_.empty() || !trace_.context().checks.empty()) MakeKernel();
+    return std::move(signature_);
+  }
+
+ private:
+  Value AddParameter(Source source, Type type, std::optional<Overflow> host_number = {}) {
+    sources_.push_back(source);
+    int number = static_cast<int>(sources_.size()) - 1;
+    return trace_.function().AddParameter({std::move(type), number, host_number});
+  }
+
+  at::Tensor AddPlaceholder(const at::Tensor& tensor) {
+    int index = static_cast<int>(placeholders_.size());
+    int alias = call_.operands[index].alias;
+    const auto& [stored, run_time_offset] = states_[index];
+    size_t bytes = tensor.storage().nbytes();
+    at::Tensor placeholder = SameView(
+        tensor, alias >= 0 ? placeholders_[alias].storage() : NewStorage(call_.device, bytes));
+    if (stored && alias < 0) {
+      StateOf(placeholder).traced =
+          std::make_unique<Value>(AddParameter({Source::kStorage, index}, *stored));
+    }
+    if (run_time_offset) {
+      DType dtype = IndexDType(static_cast<int64_t>(bytes - 1) / tensor.element_size() + 1);
+      trace_.SetRunTimeOffset(placeholder, AddParameter({Source::kOffset, index}, {{}, dtype}));
+    }
+    placeholders_.push_back(placeholder);
+    return placeholder;
+  }
+
+  void AddResult(const at::Tensor& placeholder, Signature::Destination destination) {
+    const std::unique_ptr<Value>& contents = StateOf(placeholder).traced;
+    if (!contents) return;
+    const hlo::Parameter* parameter = trace_.function().FindParameter(*contents);
+    bool is_unchanged = !destination.is_fresh && parameter &&
+                        sources_[parameter->source].kind == Source::kStorage &&
+                        sources_[parameter->source].index == destination.index;
+    if (is_unchanged) return;
+    results_.push_back(*contents);
+    signature_.destinations.push_back(destination);
+  }
+
+  void MakeKernel() {
+    lower::Context& context = trace_.context();
+    hlo::Values returned = results_;
+    returned.insert(returned.end(), context.checked.begin(), context.checked.end());
+    hlo::Function::Definition definition = trace_.function().Finish(returned);
+    for (const hlo::Parameter& parameter : definition.parameters) {
+      Source source = sources_[parameter.source];
+      source.dtype = parameter.type.dtype;
+      source.overflow = parameter.host_number.value_or(Overflow::kWrap);
+      signature_.sources.push_back(source);
+    }
+
+    graph::Kernel kernel{.definition = definition.text, .checks = context.checks};
+    for (size_t i = 0; i < results_.size(); ++i) {
+      kernel.results.push_back({std::make_shared<Type>(results_[i].type), Overwritten(i)});
+    }
+    kernel.id = IdOf(kernel);
+    kernel.op = call_.overload.id;
+    for (const Call::Operand& operand : call_.operands) kernel.extents.Add(operand.tensor->sizes());
+    signature_.kernel = std::make_shared<graph::Kernel>(std::move(kernel));
+  }
+
+  // The parameter whose buffer result number `result` could take over, or -1.
+  int Overwritten(size_t result) const {
+    auto [is_fresh, operand] = signature_.destinations[result];
+    if (is_fresh || states_[operand].stored != results_[result].type) return -1;
+    for (int i = 0; i < std::ssize(signature_.sources); ++i) {
+      const Source& source = signature_.sources[i];
+      if (source.kind == Source::kStorage && source.index == operand) return i;
+    }
+    return -1;
+  }
+
+  const Call& call_;
+  const std::vector<OperandState>& states_;
+  Trace trace_;
+  Signature signature_;
+  std::vector<Source> sources_;
+  std::vector<at::Tensor> placeholders_;
+  hlo::Values results_;
+};
+
+}  // namespace
+
+Signature Analyze(const Call& call, const std::vector<OperandState>& states) {
+  try {
+    return Analysis(call, states).Run();
+  } catch (const Refusal& refusal) {
+    return {.refusal = refusal.msg()};
+  }
+}
+
+}  // namespace torch_tpu::device

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "device/allocator.h"
+#include "graph/view.h"
+
+// Tensors on the device are plain TensorImpls with real strides, and views are PyTorch's own.
+namespace torch_tpu::device {
+
+inline bool IsTpu(const at::Tensor& tensor) { return tensor.is_privateuseone(); }
+inline graph::Storage& StateOf(const at::Tensor& tensor) { return StateOf(tensor.storage()); }
+
+at::Tensor NewTensor(c10::DeviceIndex device, DType dtype, c10::IntArrayRef sizes,
+                     c10::IntArrayRef strides);
+// A tensor on `storage` that looks at it as `like` does at its own.
+at::Tensor SameView(const at::Tensor& like, c10::Storage storage);
+
+graph::Geometry GeometryOf(const at::Tensor& tensor);
+// Whether each byte of the storage is in the tensor exactly once.
+bool FillsStorage(const at::Tensor& tensor);
+// Strides without gaps or overlaps, in the tensor's order of dimensions.
+Dims DenseStrides(const at::Tensor& tensor);
+Dims ContiguousStrides(c10::IntArrayRef sizes);
+
+// Gives an out= argument the shape of its result, as PyTorch's own kernels do.
+void ResizeOutput(const at::Tensor& out, c10::IntArrayRef sizes, c10::IntArrayRef strides);
+
+void RegisterTensorOps();
+
+}  // namespace torch_tpu::device

@@ -1,0 +1,246 @@
+#include "device/trace.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <c10/util/ScopeExit.h>
+
+#include <set>
+
+#include "device/call.h"
+#include "device/result_layout.h"
+#include "device/tensor.h"
+
+namespace torch_tpu::device {
+namespace {
+
+using hlo::Value;
+
+thread_local Trace* current = nullptr;
+
+Value Contents(const at::Tensor& placeholder) {
+  const graph::Storage& state = StateOf(placeholder);
+  TORCH_CHECK(!state.data, "its decomposition uses a tensor that is not among its arguments");
+  return state.traced ? *state.traced : Value{};
+}
+
+graph::View ViewOf(const at::Tensor& placeholder, const Value& contents) {
+  return {GeometryOf(placeholder), contents.defined() ? &contents.type : nullptr};
+}
+
+// Both bits are their own inverse, so this serves reading and writing.
+Value ApplyBits(const at::Tensor& tensor, Value value) {
+  if (tensor.is_conj()) value = hlo::Conj(value);
+  return tensor.is_neg() ? -value : value;
+}
+
+// A reduction with no dtype of its own computes in that of its out= argument.
+void InheritOutDType(const Overload& overload, c10::ArrayRef<c10::IValue> arguments,
+                     Stack& inputs) {
+  std::optional<int> dtype = overload.implementation->schema.argumentIndexWithName("dtype");
+  if (dtype && inputs[*dtype].isNone() && arguments.size() == inputs.size() + 1) {
+    inputs[*dtype] = arguments.back().toTensor().scalar_type();
+  }
+}
+
+}  // namespace
+
+Trace::Trace(c10::DeviceIndex device) : device_(device) {
+  context_.precision = MatmulPrecision();
+  current = this;
+  lower::Context::Current() = &context_;
+}
+
+Trace::~Trace() {
+  current = nullptr;
+  lower::Context::Current() = nullptr;
+}
+
+Trace* Trace::Current() { return current; }
+
+void Trace::SetRunTimeOffset(const at::Tensor& placeholder, Value offset) {
+  offsets_[placeholder.unsafeGetTensorImpl()] = std::move(offset);
+}
+
+Value Trace::OffsetOf(const at::Tensor& placeholder) const {
+  auto found = offsets_.find(placeholder.unsafeGetTensorImpl());
+  return found == offsets_.end() ? Value{} : found->second;
+}
+
+Value Trace::Read(const at::Tensor& placeholder) const {
+  if (placeholder.numel() == 0) {
+    return hlo::Constant(0, placeholder.scalar_type(), placeholder.sizes().vec());
+  }
+  Value contents = Contents(placeholder);
+  return ApplyBits(placeholder, ViewOf(placeholder, contents).Read(contents, OffsetOf(placeholder)));
+}
+
+void Trace::Write(const at::Tensor& placeholder, Value value) const {
+  if (placeholder.numel() == 0) return;
+  value = ApplyBits(placeholder, hlo::Convert(value, placeholder.scalar_type()));
+  Value contents = Contents(placeholder);
+  StateOf(placeholder).traced = std::make_unique<Value>(
+      ViewOf(placeholder, contents).Write(contents, value, OffsetOf(placeholder)));
+}
+
+std::vector<at::Tensor> Trace::Run(const Overload& overload, c10::ArrayRef<c10::IValue> arguments,
+                                   const NextNumber& next_number) {
+  Stack inputs = arguments.slice(0, overload.implementation->schema.arguments().size()).vec();
+  InheritOutDType(overload, arguments, inputs);
+  std::vector<Result> results = Compute(overload, inputs, next_number);
+
+  std::vector<std::pair<c10::IValue, bool>> targets;
+  for (size_t index : overload.written) {
+    ForEachLeaf(arguments[index], [&](const c10::IValue& leaf) {
+      targets.emplace_back(leaf, overload.schema.arguments()[index].is_out());
+    });
+  }
+  TORCH_CHECK(results.size() >= targets.size(), overload.schema.name(), " has ", results.size(),
+              " results, but was given ", targets.size(), " tensors to write to");
+  size_t fresh_count = results.size() - targets.size();
+  std::vector<at::Tensor> fresh;
+  fresh.reserve(fresh_count);
+  for (size_t i = 0; i < fresh_count; ++i) fresh.push_back(NewPlaceholder(results[i]));
+  for (size_t i = 0; i < targets.size(); ++i) {
+    const Result& result = results[fresh_count + i];
+    if (result.value.defined()) Store(targets[i].first.toTensor(), result, targets[i].second);
+  }
+  return fresh;
+}
+
+std::vector<Trace::Result> Trace::Compute(const Overload& overload, const Stack& inputs,
+                                          const NextNumber& next_number) {
+  const Implementation& implementation = *overload.implementation;
+  std::vector<at::Tensor> expected = RunMeta(implementation, inputs);
+  context_.op_name = implementation.schema.name().substr(implementation.schema.name().find(':') + 2);
+  context_.result_types.clear();
+  for (const at::Tensor& tensor : expected) {
+    context_.result_types.push_back({tensor.sizes().vec(), tensor.scalar_type()});
+  }
+
+  std::vector<Result> results;
+  try {
+    if (!expected.empty() && std::ranges::all_of(expected, [](auto& t) { return t.numel() == 0; })) {
+      for (const Type& type : context_.result_types) {
+        results.push_back({hlo::Constant(0, type.dtype, type.shape)});
+      }
+    } else {
+      results = implementation.op ? Lower(overload, inputs, next_number) : Decompose(overload, inputs);
+    }
+    for (size_t i = 0; i < expected.size(); ++i) {
+      Value value = hlo::Convert(results.at(i).value, expected[i].scalar_type());
+      results[i] = {hlo::Reshape(value, expected[i].sizes().vec()), expected[i].strides().vec()};
+    }
+  } catch (const c10::Error& error) {
+    throw Refusal(error.msg());
+  } catch (const std::out_of_range& error) {
+    throw Refusal(error.what());
+  }
+  return results;
+}
+
+std::vector<Trace::Result> Trace::Lower(const Overload& overload, const Stack& inputs,
+                                        const NextNumber& next_number) {
+  const lower::Op& op = *overload.implementation->op;
+  lower::Arguments arguments;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    arguments.push_back(ToArgument(overload, i, inputs[i], next_number));
+  }
+  if (std::vector<at::Tensor> tensors = TensorsIn(inputs); !tensors.empty()) {
+    lower::RequireDType(tensors[0].scalar_type(), op.dtypes);
+  }
+  std::vector<Result> results;
+  for (const Value& value : op.lowering.call(arguments)) {
+    results.push_back({value, ResultStrides(op.layout, value.shape(), inputs)});
+  }
+  return results;
+}
+
+std::vector<Trace::Result> Trace::Decompose(const Overload& overload, const Stack& inputs) {
+  // Copies, because a view that Python takes of a placeholder would lose its run-time offset.
+  Stack copies = MapTensors(inputs, [&](const at::Tensor& tensor) {
+    return IsTpu(tensor) ? NewPlaceholder({Read(tensor), DenseStrides(tensor)}) : tensor;
+  });
+  const Implementation& implementation = *overload.implementation;
+
+  thread_local std::vector<const Implementation*> active;
+  TORCH_CHECK(std::ranges::count(active, &implementation) < 4, "its decomposition calls itself");
+  active.push_back(&implementation);
+  auto leave = c10::make_scope_exit([] { active.pop_back(); });
+
+  std::vector<Result> results;
+  for (const at::Tensor& tensor : implementation.decomposition(implementation.schema, copies)) {
+    TORCH_CHECK(!tensor.defined() || IsTpu(tensor), "its decomposition leaves the device");
+    results.push_back(tensor.defined() ? Result{Read(tensor), DenseStrides(tensor)} : Result{});
+  }
+  return results;
+}
+
+lower::Argument Trace::ToArgument(const Overload& overload, size_t index, const c10::IValue& input,
+                                  const NextNumber& next_number) const {
+  auto to_value = [&](const c10::IValue& leaf) -> Value {
+    if (leaf.isNone() || (leaf.isTensor() && !leaf.toTensor().defined())) return {};
+    if (leaf.isTensor() && IsTpu(leaf.toTensor())) return Read(leaf.toTensor());
+    c10::Scalar number = NumberIn(leaf);
+    DType dtype = leaf.isTensor() ? leaf.toTensor().scalar_type() : number.type();
+    Value value = next_number ? next_number(dtype) : hlo::Constant(number, dtype);
+    value.weak = !leaf.isTensor() || leaf.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+    return value;
+  };
+
+  if (input.isIntList()) return input.toIntVector();
+  if (input.isDoubleList()) return input.toDoubleVector();
+  if (input.isBoolList()) {
+    Dims flags;
+    ForEachLeaf(input, [&](const c10::IValue& flag) { flags.push_back(flag.toBool()); });
+    return flags;
+  }
+  if (input.isList()) {
+    hlo::Values values;
+    ForEachLeaf(input, [&](const c10::IValue& leaf) { values.push_back(to_value(leaf)); });
+    return values;
+  }
+  if (input.isString()) return input.toStringRef();
+  if (input.isScalar() && !IsRunTimeNumber(overload, index, input)) return input.toScalar();
+  Value value = input.isScalar() || input.isTensor() ? to_value(input) : Value{};
+  return value.defined() ? lower::Argument(value) : std::monostate{};
+}
+
+void Trace::Store(const at::Tensor& target, const Result& result, bool is_out) const {
+  const Value& value = result.value;
+  TORCH_CHECK(c10::canCast(value.dtype(), target.scalar_type()), "result type ", value.dtype(),
+              " can't be cast to the desired output type ", target.scalar_type());
+  if (is_out) ResizeOutput(target, value.shape(), result.strides);
+  TORCH_CHECK(target.sizes() == value.shape(), "output with shape ", target.sizes(),
+              " doesn't match the broadcast shape ", c10::IntArrayRef(value.shape()));
+  // PyTorch lets only these ops write to a tensor whose elements share memory.
+  static const std::set<std::string> kMayOverlap = {
+      "fill_", "zero_", "masked_fill", "index_fill", "_index_put_impl_"};
+  if (!kMayOverlap.contains(context_.op_name)) at::assert_no_internal_overlap(target);
+  Write(target, value);
+}
+
+at::Tensor Trace::NewPlaceholder(const Result& result) const {
+  if (!result.value.defined()) return {};
+  at::Tensor tensor = NewTensor(device_, result.value.dtype(), result.value.shape(), result.strides);
+  Write(tensor, result.value);
+  return tensor;
+}
+
+void Return(const Overload& overload, Stack& stack, c10::ArrayRef<at::Tensor> fresh) {
+  size_t first = stack.size() - overload.schema.arguments().size();
+  c10::SmallVector<c10::IValue, 4> returns;
+  const auto* next = fresh.begin();
+  for (size_t i = 0; i < overload.returned.size(); ++i) {
+    if (const std::optional<size_t>& argument = overload.returned[i]) {
+      returns.push_back(stack[first + *argument]);
+    } else if (overload.schema.returns()[i].type()->kind() == c10::TypeKind::ListType) {
+      returns.emplace_back(fresh);
+    } else {
+      TORCH_INTERNAL_ASSERT(next != fresh.end(), overload.schema.name(), " lacks a result");
+      returns.emplace_back(*next++);
+    }
+  }
+  stack.resize(first);
+  std::ranges::move(returns, std::back_inserter(stack));
+}
+
+}  // namespace torch_tpu::device

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <c10/util/intrusive_ptr.h>
+
+#include <exception>
+#include <memory>
+#include <optional>
+
+#include "hlo/function.h"
+#include "pjrt/buffer.h"
+
+namespace torch_tpu::graph {
+
+using TypeRef = std::shared_ptr<const Type>;
+
+// An immutable array: waiting on a tape, in a buffer, or lost to an error.
+class Data : public c10::intrusive_ptr_target {
+ public:
+  Data(int device, TypeRef type) : device_(device), type_(std::move(type)) {}
+  Data(const Data&) = delete;
+  Data& operator=(const Data&) = delete;
+  ~Data() override;
+
+  int device() const { return device_; }
+  const Type& type() const { return *type_; }
+  const pjrt::Buffer* buffer() const { return buffer_ ? &*buffer_ : nullptr; }
+  void SetBuffer(pjrt::Buffer buffer);
+  void DropBuffer();
+
+  std::exception_ptr error;
+  // Uploaded as plain bytes, as by torch.load, so its real dtype shows only when it is used.
+  bool untyped = false;
+
+  // Its place on the tape, valid while `epoch` is the tape's.
+  uint64_t epoch = 0;
+  int slot = 0;
+
+ private:
+  int device_;
+  TypeRef type_;
+  std::optional<pjrt::Buffer> buffer_;
+};
+using DataRef = c10::intrusive_ptr<Data>;
+
+DataRef Upload(int device, const Type& type, const void* host);
+
+// What stands behind a PyTorch storage. A write replaces `data`, under the tape's lock.
+struct Storage {
+  // Null until the first write.
+  DataRef data;
+  // The tape that first wrote it. Offsets into older storages are run-time values.
+  uint64_t birth_epoch = 0;
+
+  // Placeholders, which exist only while an op is being lowered, hold this instead of data.
+  std::unique_ptr<hlo::Value> traced;
+};
+
+}  // namespace torch_tpu::graph

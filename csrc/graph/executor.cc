@@ -1,0 +1,201 @@
+#include "graph/executor.h"
+
+#include <algorithm>
+
+#include "cache/executables.h"
+
+namespace torch_tpu::graph {
+namespace {
+
+constexpr size_t kProgramsPerPiece = 8;
+// A program may return this much that nobody wants, before a leaner one is compiled.
+constexpr int64_t kSpareOutputBytes = int64_t{1} << 20;
+
+struct Compiled {
+  ProgramRef program;
+  cache::ExecutableRef executable;
+};
+
+}  // namespace
+
+// The run of one recording, whole or in pieces.
+class Executor::Flush {
+ public:
+  Flush(Executor& executor, Recording& recording)
+      : executor_(executor),
+        recording_(recording),
+        slots_(recording.slots),
+        count_(static_cast<int>(recording.nodes.size())) {
+    FindLastUses();
+  }
+
+  void Run() {
+    try {
+      RunPiece(0, count_, /*may_split=*/true);
+    } catch (...) {
+      for (const DataRef& data : slots_) {
+        if (!data->buffer() && !data->error) Lose(*data);
+      }
+      throw;
+    }
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  // A slot that a storage holds is in use past the end. Ops that nothing depends on use nothing.
+  void FindLastUses() {
+    last_use_.reserve(slots_.size());
+    for (const DataRef& data : slots_) last_use_.push_back(data.use_count() > 1 ? count_ : -1);
+    for (int i = count_ - 1; i >= 0; --i) {
+      const Node& node = recording_.nodes[i];
+      auto results = std::span(last_use_).subspan(node.first_result, node.result_count());
+      bool needed = std::ranges::any_of(results, [](int use) { return use >= 0; });
+      if (!needed && node.kernel->checks.empty()) continue;
+      for (int slot : recording_.OperandsOf(node)) last_use_[slot] = std::max(last_use_[slot], i);
+    }
+  }
+
+  void RunPiece(int begin, int end, bool may_split) {
+    Piece piece(recording_, begin, end);
+    if (std::optional<Demand> demand = DemandOf(piece, end)) {
+      Compiled compiled = Find(piece, *demand);
+      if (!compiled.executable && may_split && RunSplit()) return;
+      try {
+        if (!compiled.executable) compiled = Compile(piece, *demand);
+        Launch(piece, compiled, end);
+      } catch (const c10::Error& error) {
+        Salvage(piece, begin, end, error);
+      }
+    }
+    for (int slot : piece.inputs) {
+      if (last_use_[slot] < end) slots_[slot]->DropBuffer();
+    }
+  }
+
+  bool RunSplit() {
+    std::vector<int> ends = executor_.splitter_.Split(recording_);
+    if (ends.size() == 1) return false;
+    int begin = 0;
+    for (int end : ends) RunPiece(std::exchange(begin, end), end, /*may_split=*/false);
+    return true;
+  }
+
+  // Halves a piece that failed, so that only the op at fault and what depends on it are lost.
+  void Salvage(const Piece& piece, int begin, int end, const c10::Error& error) {
+    for (int slot : piece.inputs) {
+      Data& input = *slots_[slot];
+      if (input.buffer() && input.buffer()->IsDonated()) Lose(input);
+    }
+    if (end - begin == 1) {
+      for (int slot : piece.results) Lose(*slots_[slot]);
+      if (!error_) error_ = std::current_exception();
+      return;
+    }
+    int middle = std::midpoint(begin, end);
+    RunPiece(begin, middle, /*may_split=*/false);
+    RunPiece(middle, end, /*may_split=*/false);
+    if (!error_) {
+      TORCH_WARN_ONCE("torch_tpu: a fused program failed and ran in parts, which is slow: ",
+                      error.what_without_backtrace());
+    }
+  }
+
+  static void Lose(Data& data) {
+    data.DropBuffer();
+    data.error = std::current_exception();
+  }
+
+  // Passes errors on from operands to results, and asks for what is left. Null if nothing is.
+  std::optional<Demand> DemandOf(const Piece& piece, int end) {
+    Demand demand;
+    demand.results.reserve(piece.results.size());
+    demand.checks.reserve(piece.nodes.size());
+    bool any = false;
+    for (const Node& node : piece.nodes) {
+      std::exception_ptr error;
+      for (int slot : recording_.OperandsOf(node)) {
+        if (slots_[slot]->error) error = slots_[slot]->error;
+      }
+      demand.checks.push_back(!error && !node.kernel->checks.empty());
+      any |= demand.checks.back();
+      for (int slot = node.first_result; slot < node.first_result + node.result_count(); ++slot) {
+        slots_[slot]->error = error;
+        demand.results.push_back(!error && last_use_[slot] >= end);
+        any |= demand.results.back();
+      }
+    }
+    return any ? std::optional(std::move(demand)) : std::nullopt;
+  }
+
+  bool Satisfies(const Program& program, const Piece& piece, const Demand& demand) const {
+    if (program.provides.checks != demand.checks) return false;
+    int64_t spare_bytes = 0;
+    for (size_t i = 0; i < demand.results.size(); ++i) {
+      if (demand.results[i] == program.provides.results[i]) continue;
+      if (demand.results[i]) return false;
+      spare_bytes += slots_[piece.results[i]]->type().bytes();
+    }
+    auto is_at_hand = [&](int input) { return slots_[piece.inputs[input]]->buffer() != nullptr; };
+    return spare_bytes <= kSpareOutputBytes && std::ranges::all_of(program.arguments, is_at_hand);
+  }
+
+  Compiled Find(const Piece& piece, const Demand& demand) const {
+    if (const auto* programs = executor_.programs_.Find(piece.key)) {
+      for (const ProgramRef& program : *programs) {
+        if (!Satisfies(*program, piece, demand)) continue;
+        if (auto executable = cache::Find(program->text_hash)) return {program, executable};
+      }
+    }
+    return {};
+  }
+
+  Compiled Compile(const Piece& piece, const Demand& demand) {
+    Assembly assembly = Assemble(recording_, piece, demand);
+    auto executable = cache::GetOrCompile(assembly.stablehlo, assembly.program.text_hash);
+    auto program = std::make_shared<const Program>(std::move(assembly.program));
+    std::vector<ProgramRef>& programs = executor_.programs_[piece.key];
+    if (programs.size() == kProgramsPerPiece) programs.erase(programs.begin());
+    programs.push_back(program);
+    return {program, executable};
+  }
+
+  void Launch(const Piece& piece, const Compiled& compiled, int end) {
+    const Program& program = *compiled.program;
+    std::vector<PJRT_Buffer*> arguments;
+    arguments.reserve(program.arguments.size());
+    for (int input : program.arguments) {
+      arguments.push_back(slots_[piece.inputs[input]]->buffer()->get());
+    }
+    int64_t new_bytes = 0;
+    for (int output : program.outputs) new_bytes += slots_[piece.results[output]]->type().bytes();
+    std::vector<int64_t> kept;
+    std::vector<Data*> consumed;
+    for (int argument : program.donated) {
+      int slot = piece.inputs[program.arguments[argument]];
+      if (last_use_[slot] >= end) {
+        kept.push_back(argument);
+      } else {
+        consumed.push_back(slots_[slot].get());
+        new_bytes -= slots_[slot]->type().bytes();
+      }
+    }
+
+    std::vector<pjrt::Buffer> buffers =
+        executor_.queue_.Launch(compiled.program, *compiled.executable, arguments, kept, new_bytes);
+    for (Data* data : consumed) data->DropBuffer();
+    for (size_t i = 0; i < buffers.size(); ++i) {
+      slots_[piece.results[program.outputs[i]]]->SetBuffer(std::move(buffers[i]));
+    }
+  }
+
+  Executor& executor_;
+  const Recording& recording_;
+  std::vector<DataRef>& slots_;
+  int count_;
+  std::vector<int> last_use_;
+  std::exception_ptr error_;
+};
+
+void Executor::Run(Recording& recording) { Flush(*this, recording).Run(); }
+
+}  // namespace torch_tpu::graph

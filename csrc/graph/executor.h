@@ -1,0 +1,32 @@
+#pragma once
+
+#include <vector>
+
+#include "base/lru.h"
+#include "graph/program.h"
+#include "graph/queue.h"
+#include "graph/splitter.h"
+
+namespace torch_tpu::graph {
+
+// Turns recordings into executions on one device.
+class Executor {
+ public:
+  explicit Executor(int device) : queue_(device) {}
+
+  // Gives a buffer to every slot that a storage still holds. If an op cannot run, its results and
+  // those that depend on them get its error instead, which is also thrown.
+  void Run(Recording& recording);
+
+  Queue& queue() { return queue_; }
+
+ private:
+  class Flush;
+
+  Queue queue_;
+  Splitter splitter_;
+  // A few programs for each piece, which differ in their outputs.
+  Lru<std::vector<ProgramRef>> programs_{2048};
+};
+
+}  // namespace torch_tpu::graph

@@ -1,0 +1,80 @@
+#include "graph/queue.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/settings.h"
+#include "graph/memory.h"
+#include "pjrt/client.h"
+
+namespace torch_tpu::graph {
+namespace {
+
+// Enough to keep the device busy while the host records, and few enough to bound memory.
+constexpr size_t kMaxInFlight = 2;
+
+void Verify(const hlo::Check& check, int64_t least, int64_t greatest) {
+  if (least >= check.low && greatest <= check.high) return;
+  std::string message = check.message;
+  if (size_t at = message.find("{}"); at != std::string::npos) {
+    message.replace(at, 2, std::to_string(least < check.low ? least : greatest));
+  }
+  if (settings().mode != Mode::kBlocking) {
+    message +=
+        ". The device reports this at the next read; set TORCH_TPU_MODE=blocking to stop at the "
+        "line that caused it.";
+  }
+  TORCH_CHECK_INDEX(check.raises != hlo::Check::Raises::kIndexError, message);
+  TORCH_CHECK(false, message);
+}
+
+void Verify(const std::vector<hlo::Check>& checks, const pjrt::Buffer& checked) {
+  Dims pairs(2 * checks.size());
+  checked.Download({{std::ssize(pairs)}, DType::Long}, pairs.data());
+  for (size_t i = 0; i < checks.size(); ++i) Verify(checks[i], pairs[2 * i], pairs[2 * i + 1]);
+}
+
+}  // namespace
+
+std::vector<pjrt::Buffer> Queue::Launch(ProgramRef program, const pjrt::Executable& executable,
+                                        const std::vector<PJRT_Buffer*>& arguments,
+                                        const std::vector<int64_t>& kept, int64_t new_bytes) {
+  Wait(kMaxInFlight - 1);
+  int64_t needed = new_bytes + executable.temporary_bytes();
+  if (!HasMemory(device_, needed)) {
+    Wait();
+    RequireMemory(device_, needed);
+  }
+  auto [results, done] = executable.Execute(pjrt::client().devices().at(device_), arguments, kept);
+  BufferBytes(device_).Touch(BufferBytes(device_).current() + needed);
+
+  Execution execution{.program = std::move(program), .done = std::move(done)};
+  if (!execution.program->checks.empty()) {
+    execution.checked = std::move(results.back());
+    results.pop_back();
+  }
+  in_flight_.push_back(std::move(execution));
+  return std::move(results);
+}
+
+bool Queue::IsIdle() const {
+  return std::ranges::all_of(in_flight_, &pjrt::Event::IsReady, &Execution::done);
+}
+
+void Queue::Wait(size_t limit) {
+  for (; in_flight_.size() > limit; in_flight_.pop_front()) {
+    const Execution& oldest = in_flight_.front();
+    try {
+      oldest.done.Await();
+      if (oldest.checked) Verify(oldest.program->checks, *oldest.checked);
+    } catch (const c10::Error&) {
+      if (!pending_error_) pending_error_ = std::current_exception();
+    }
+  }
+}
+
+void Queue::RaisePendingError() {
+  if (pending_error_) std::rethrow_exception(std::exchange(pending_error_, nullptr));
+}
+
+}  // namespace torch_tpu::graph

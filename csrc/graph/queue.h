@@ -1,0 +1,41 @@
+#pragma once
+
+#include <deque>
+#include <exception>
+#include <optional>
+#include <vector>
+
+#include "graph/program.h"
+#include "pjrt/executable.h"
+
+namespace torch_tpu::graph {
+
+// The executions that a device has been given, and the errors that they turn out to have.
+class Queue {
+ public:
+  explicit Queue(int device) : device_(device) {}
+
+  // Returns the buffers of the program's outputs, which need `new_bytes` more memory.
+  std::vector<pjrt::Buffer> Launch(ProgramRef program, const pjrt::Executable& executable,
+                                   const std::vector<PJRT_Buffer*>& arguments,
+                                   const std::vector<int64_t>& kept, int64_t new_bytes);
+
+  bool IsIdle() const;
+  // Waits until at most `limit` executions are unfinished.
+  void Wait(size_t limit = 0);
+  // Throws the first error since the last call, if any.
+  void RaisePendingError();
+
+ private:
+  struct Execution {
+    ProgramRef program;
+    pjrt::Event done;
+    std::optional<pjrt::Buffer> checked;
+  };
+
+  int device_;
+  std::deque<Execution> in_flight_;
+  std::exception_ptr pending_error_;
+};
+
+}  // namespace torch_tpu::graph

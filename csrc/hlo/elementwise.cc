@@ -1,0 +1,158 @@
+#include "hlo/elementwise.h"
+
+#include "hlo/shape.h"
+#include "hlo/syntax.h"
+
+namespace torch_tpu::hlo {
+namespace {
+
+Values Align(const Operand& a, const Operand& b) {
+  Values pair = {a.Beside(b), b.Beside(a)};
+  TORCH_CHECK(pair[0].dtype() == pair[1].dtype(), "expected one dtype, got ", pair[0].dtype(),
+              " and ", pair[1].dtype());
+  return Broadcast(pair);
+}
+
+int64_t Bits(DType dtype) { return 8 * static_cast<int64_t>(c10::elementSize(dtype)); }
+
+Value ComponentOf(std::string_view op, const Value& x) {
+  return Emit(op, {x}, {x.shape(), c10::toRealValueType(x.dtype())});
+}
+
+}  // namespace
+
+bool IsFloat(const Value& x) { return c10::isFloatingType(x.dtype()); }
+bool IsComplex(const Value& x) { return c10::isComplexType(x.dtype()); }
+bool IsInteger(const Value& x) { return c10::isIntegralType(x.dtype(), /*includeBool=*/false); }
+bool IsBool(const Value& x) { return x.dtype() == DType::Bool; }
+
+Value Constant(const c10::Scalar& number, DType dtype, const Dims& shape) {
+  ElementBytes bytes = Encode(number, dtype);
+  return BroadcastTo(Literal({{}, dtype}, {bytes.data(), c10::elementSize(dtype)}), shape);
+}
+
+Value FullLike(const Value& x, const c10::Scalar& number) {
+  return Constant(number, x.dtype(), x.shape());
+}
+
+Value Literal(const Type& type, std::string_view bytes) {
+  if (type.bytes() == 0) return Constant(0, type.dtype, type.shape);
+  return Emit("stablehlo.constant", {}, type,
+              syntax::Fields({{"value", syntax::Literal(type, bytes)}}));
+}
+
+Value Vector(const std::vector<double>& numbers, DType dtype) {
+  std::string bytes;
+  for (double number : numbers) bytes.append(Encode(number, dtype).data(), c10::elementSize(dtype));
+  return Literal({{std::ssize(numbers)}, dtype}, bytes);
+}
+
+Value Lowest(DType dtype) {
+  if (c10::isFloatingType(dtype)) return Constant(-kInfinity, dtype);
+  if (!c10::isSignedType(dtype)) return Constant(0, dtype);
+  return Constant(std::numeric_limits<int64_t>::min() >> (64 - Bits(dtype)), dtype);
+}
+
+Value Highest(DType dtype) {
+  if (c10::isFloatingType(dtype)) return Constant(kInfinity, dtype);
+  if (!c10::isSignedType(dtype)) return Constant(-1, dtype);
+  return Constant(std::numeric_limits<int64_t>::max() >> (64 - Bits(dtype)), dtype);
+}
+
+double Largest(DType dtype) {
+  if (dtype == DType::Half) return std::numeric_limits<c10::Half>::max();
+  if (dtype == DType::BFloat16) return std::numeric_limits<c10::BFloat16>::max();
+  if (dtype == DType::Float) return std::numeric_limits<float>::max();
+  return std::numeric_limits<double>::max();
+}
+
+Value Operand::Beside(const Operand& other) const {
+  if (value_.defined()) return value_;
+  TORCH_CHECK(other.value_.defined(), "an operand is missing");
+  return Constant(number_, other.value_.dtype());
+}
+
+Value Convert(const Value& x, DType dtype, Overflow overflow) {
+  Function& function = Function::Current();
+  if (const Parameter* from = function.FindParameter(x); from && from->host_number) {
+    Value number = function.AddParameter({{{}, dtype}, from->source, overflow});
+    // A new value, so that converting it again starts from this rounding.
+    return Emit("stablehlo.convert", {number}, number.type);
+  }
+  if (x.dtype() == dtype) return {.id = x.id, .type = x.type};
+  if (dtype == DType::Bool) return NotEqual(x, 0);
+  if (c10::isComplexType(dtype)) {
+    DType part = c10::toRealValueType(dtype);
+    return Complex(Convert(Real(x), part), Convert(Imag(x), part));
+  }
+  if (IsComplex(x)) return Convert(Real(x), dtype);
+  // XLA saturates where the CPU wraps around.
+  if (IsFloat(x) && c10::isIntegralType(dtype, false) && Bits(dtype) < 32) {
+    return Convert(Convert(x, DType::Int), dtype);
+  }
+  return Emit("stablehlo.convert", {x}, {x.shape(), dtype});
+}
+
+Value Bitcast(const Value& x, DType dtype) {
+  if (x.dtype() == dtype) return x;
+  Dims shape = x.shape();
+  if (Bits(dtype) < Bits(x.dtype())) shape.push_back(Bits(x.dtype()) / Bits(dtype));
+  if (Bits(dtype) > Bits(x.dtype())) shape.pop_back();
+  return Emit("stablehlo.bitcast_convert", {x}, {shape, dtype});
+}
+
+Value Unary(std::string_view op, const Value& x) { return Emit(op, {x}, x.type); }
+
+Value Binary(std::string_view op, const Operand& a, const Operand& b) {
+  Values pair = Align(a, b);
+  return Emit(op, pair, pair[0].type);
+}
+
+Value Compare(std::string_view direction, const Operand& a, const Operand& b) {
+  Values pair = Align(a, b);
+  constexpr std::string_view kKind = "comparison_direction";
+  return Emit("stablehlo.compare", pair, {pair[0].shape(), DType::Bool},
+              syntax::Fields({{kKind, syntax::Enum(kKind, direction)}}));
+}
+
+Value Select(const Value& condition, const Operand& if_true, const Operand& if_false) {
+  TORCH_CHECK(IsBool(condition), "expected a boolean condition, got ", condition.dtype());
+  Values pair = Align(if_true, if_false);
+  Values all = Broadcast({condition, pair[0], pair[1]});
+  return Emit("stablehlo.select", all, all[1].type);
+}
+
+Value Complex(const Value& real, const Value& imag) {
+  Values pair = Align(real, imag);
+  return Emit("stablehlo.complex", pair, {pair[0].shape(), c10::toComplexType(real.dtype())});
+}
+
+Value Real(const Value& x) { return IsComplex(x) ? ComponentOf("stablehlo.real", x) : x; }
+
+Value Imag(const Value& x) {
+  return IsComplex(x) ? ComponentOf("stablehlo.imag", x) : FullLike(x, 0);
+}
+
+Value Conj(const Value& x) { return IsComplex(x) ? Complex(Real(x), -Imag(x)) : x; }
+
+Value Abs(const Value& x) {
+  return c10::isSignedType(x.dtype()) ? ComponentOf("stablehlo.abs", x) : x;
+}
+
+Value IsNan(const Value& x) { return NotEqual(x, x); }
+
+Value IsInf(const Value& x) {
+  if (IsComplex(x)) return IsInf(Real(x)) | IsInf(Imag(x));
+  return IsFloat(x) ? Equal(Abs(x), kInfinity) : Constant(false, DType::Bool, x.shape());
+}
+
+Value SignBit(const Value& x) {
+  // A TPU has no true doubles to cast bits from, and narrowing keeps the sign.
+  return (IsFloat(x) ? Bitcast(Convert(x, DType::Float), DType::Int) : x) < 0;
+}
+
+Value Clamp(const Value& x, const Operand& low, const Operand& high) {
+  return Minimum(Maximum(x, low), high);
+}
+
+}  // namespace torch_tpu::hlo

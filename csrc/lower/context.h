@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "hlo/check.h"
+#include "lower/op.h"
+
+namespace torch_tpu::lower {
+
+// What a lowering can ask of its surroundings, beyond its arguments.
+struct Context {
+  static Context*& Current();
+
+  std::string op_name;
+  // From PyTorch's meta function, if the op has one in C++.
+  std::vector<Type> result_types;
+  Precision precision = Precision::kHighest;
+
+  Value seed;
+  Value counter;
+  int64_t draws = 0;
+
+  std::vector<Check> checks;
+  Values checked;
+};
+
+// The type that PyTorch gives to a result. Only for ops with a C++ meta function.
+const Type& ResultType(size_t index = 0);
+
+Precision MatmulPrecision();
+
+// Fresh uint32 or uint64 bits from the op's generator.
+Value DrawBits(const Dims& shape, DType dtype = DType::UInt32);
+
+// Raises by the next read unless all of `x` is within [low, high]. "{}" in the message stands for
+// the offending value.
+void CheckRange(const Value& x, int64_t low, int64_t high, const std::string& message,
+                Check::Raises raises = Check::Raises::kRuntimeError);
+void CheckAll(const Value& condition, const std::string& message);
+
+enum class Negative : bool { kRejected, kWraps };
+
+// Checks indices into `size` elements, and narrows them to the dtype that suits that size.
+Value CheckedIndex(const Value& index, int64_t size, Negative negative = Negative::kRejected,
+                   Check::Raises raises = Check::Raises::kIndexError);
+
+}  // namespace torch_tpu::lower

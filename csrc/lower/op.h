@@ -1,0 +1,99 @@
+#pragma once
+
+#include <functional>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "hlo/elementwise.h"
+#include "hlo/linear.h"
+
+// How a lowering is declared. It is a function whose parameters follow the op's schema (trailing
+// ones may be left out), and whose parameter types say how each argument is passed:
+//
+//   Value, Optional, Values    tensors; a number in this place becomes a run-time value
+//   Number, Factor             a number that is a run-time value, but no part of type promotion
+//   int64_t, double, bool, DType, Dims, std::string, c10::Scalar, or a std::optional of one
+//                              a constant: each new value is a new program
+//
+// It returns the op's fresh results, then the new values of the arguments that the op mutates.
+//
+// A lowering need not explain bad input. If it throws, the op goes to the CPU's kernel, which
+// raises PyTorch's own error, or else computes the result as a counted fallback.
+namespace torch_tpu::lower {
+
+using namespace hlo;  // NOLINT(google-build-using-namespace)
+
+using Optional = std::optional<Value>;
+
+struct Number : Value {};
+
+// A coefficient such as `alpha`, which costs nothing when it is 1.
+struct Factor : Value {
+  Value Times(const Value& x) const { return defined() ? x * Convert(*this, x.dtype()) : x; }
+};
+
+// A parameter that the lowering has no use for.
+struct Unused {};
+
+using Argument = std::variant<std::monostate, Value, Values, c10::Scalar, Dims,
+                              std::vector<double>, std::string>;
+using Arguments = std::vector<Argument>;
+
+enum class Binding : uint8_t { kConstant, kOperand, kNumber, kFactor };
+
+// The dtypes that an op accepts in its first tensor.
+enum DTypes : uint8_t {
+  kBools = 1,
+  kInts = 2,
+  kHalves = 4,
+  kWideFloats = 8,
+  kComplexes = 16,
+  // Float8 and the wider unsigned integers, which PyTorch stores but hardly computes with.
+  kExotics = 32,
+  kFloats = kHalves | kWideFloats,
+  kInexact = kFloats | kComplexes,
+  kIntegral = kBools | kInts,
+  kReals = kInts | kFloats,
+  kOrdered = kBools | kReals,
+  kNumbers = kReals | kComplexes,
+  kAll = kBools | kNumbers,
+  kStorable = kAll | kExotics,
+};
+void RequireDType(DType dtype, int accepted);
+
+// The strides of an op's results, where PyTorch has no C++ meta function to give them.
+enum class Layout : uint8_t { kContiguous, kPointwise, kLikeFirst, kMemoryFormat };
+
+struct Lowering {
+  template <typename Function>
+  Lowering(Function function);  // NOLINT(google-explicit-constructor)
+
+  std::function<Values(const Arguments&)> call;
+  std::vector<Binding> bindings;
+};
+
+struct Op {
+  // ATen overloads separated by spaces, or the whole schema of an op of our own. The in-place
+  // and out= forms follow from the functional one.
+  std::string names;
+  int dtypes;
+  Lowering lowering;
+  Layout layout = Layout::kContiguous;
+  // Arguments that it mutates although the schema does not say so.
+  std::vector<size_t> hidden_writes;
+};
+
+// Defining one adds its ops to the device.
+struct Table {
+  Table(std::initializer_list<Op> ops);
+};
+std::vector<Op>& AllOps();
+
+#define TPU_REQUIRE(condition) TORCH_CHECK(condition, "expected " #condition)
+
+}  // namespace torch_tpu::lower
+
+#include "lower/op_adapter.h"  // IWYU pragma: export

@@ -1,0 +1,110 @@
+// Convolutions in any number of dimensions, and their gradients.
+
+#include <algorithm>
+
+#include "lower/common.h"
+
+namespace torch_tpu::lower {
+namespace {
+
+constexpr ConvDims kUsual = {0, 1};
+constexpr ConvDims kSwapped = {1, 0};
+
+struct Conv {
+  Conv(const Value& weight, const Dims& stride, const Dims& padding, const Dims& dilation,
+       int64_t groups)
+      : count(weight.rank() - 2),
+        sizes(Trailing(weight.shape(), count)),
+        strides(PerDim(stride, count)),
+        paddings(PerDim(padding, count)),
+        dilations(PerDim(dilation, count)),
+        ones(count, 1),
+        groups(groups) {
+    TPU_REQUIRE(count >= 1 && groups > 0 && weight.size(0) % groups == 0 && weight.numel() > 0);
+    TPU_REQUIRE(std::ranges::min(paddings) >= 0 && std::ranges::min(Join(strides, dilations)) > 0);
+  }
+
+  static Value Run(const Value& x, const Value& kernel, const Convolution& convolution) {
+    return Convolve(x, kernel, convolution, x.dtype(), PrecisionFor(x.dtype()));
+  }
+
+  int64_t Reach(int64_t i) const { return (sizes[i] - 1) * dilations[i]; }
+
+  Value Forward(const Value& x, const Value& weight) const {
+    Window window{sizes, strides, dilations, paddings, paddings};
+    return Run(x, weight, {kUsual, kUsual, kUsual, window, ones, groups});
+  }
+
+  // Also the forward pass of a transposed convolution.
+  Value InputGradient(const Value& grad, const Value& weight, const Dims& extents) const {
+    Window window{sizes, ones, dilations};
+    for (int64_t i = 0; i < count; ++i) {
+      window.low.push_back(Reach(i) - paddings[i]);
+      window.high.push_back(extents[i] + paddings[i] - (grad.size(2 + i) - 1) * strides[i] - 1);
+    }
+    // From [group x out, in] to [out, group x in].
+    int64_t outputs = weight.size(0) / groups;
+    Value kernel = MoveDim(Reshape(weight, Join({groups, outputs, weight.size(1)}, sizes)), 0, 1);
+    kernel = Reshape(kernel, Join({outputs, groups * weight.size(1)}, sizes));
+    return Run(grad, Reverse(kernel, Range(2, 2 + count)),
+               {kUsual, kSwapped, kUsual, window, strides, groups});
+  }
+
+  Value WeightGradient(const Value& x, const Value& grad) const {
+    Window window{Trailing(grad.shape(), count), dilations, strides, paddings};
+    for (int64_t i = 0; i < count; ++i) {
+      int64_t needed = Reach(i) + (window.sizes[i] - 1) * strides[i] + 1;
+      window.high.push_back(needed - x.size(2 + i) - paddings[i]);
+    }
+    return Run(x, grad, {kSwapped, kSwapped, kSwapped, window, ones, 1, groups});
+  }
+
+  int64_t count;
+  Dims sizes, strides, paddings, dilations, ones;
+  int64_t groups;
+};
+
+Dims TransposedExtents(const Conv& conv, const Value& x, const Dims& output_padding) {
+  Dims extents = PerDim(output_padding, conv.count);
+  for (int64_t i = 0; i < conv.count; ++i) {
+    TPU_REQUIRE(extents[i] >= 0 && extents[i] < std::max(conv.strides[i], conv.dilations[i]));
+    extents[i] += (x.size(2 + i) - 1) * conv.strides[i] - 2 * conv.paddings[i] + conv.Reach(i) + 1;
+  }
+  return extents;
+}
+
+Value ConvolutionForward(const Value& x, const Value& weight, const Optional& bias,
+                         const Dims& stride, const Dims& padding, const Dims& dilation,
+                         bool transposed, const Dims& output_padding, int64_t groups) {
+  Conv conv(weight, stride, padding, dilation, groups);
+  Value y = transposed ? conv.InputGradient(x, weight, TransposedExtents(conv, x, output_padding))
+                       : conv.Forward(x, weight);
+  TPU_REQUIRE(Product(Trailing(y.shape(), conv.count)) > 0);
+  if (!bias) return y;
+  TPU_REQUIRE(bias->shape() == Dims{y.size(1)});
+  return y + Along(*bias, 1, y.rank());
+}
+
+Values ConvolutionBackward(const Value& grad, const Value& x, const Value& weight,
+                           Unused /*bias_sizes*/, const Dims& stride, const Dims& padding,
+                           const Dims& dilation, bool transposed, Unused /*output_padding*/,
+                           int64_t groups, const Dims& wanted) {
+  Conv conv(weight, stride, padding, dilation, groups);
+  Values grads(3);
+  if (wanted[0]) {
+    grads[0] = transposed
+                   ? Slice(conv.Forward(grad, weight), Dims(x.rank(), 0), x.shape(), Dims(x.rank(), 1))
+                   : conv.InputGradient(grad, weight, Trailing(x.shape(), conv.count));
+  }
+  if (wanted[1]) grads[1] = transposed ? conv.WeightGradient(grad, x) : conv.WeightGradient(x, grad);
+  if (wanted[2]) grads[2] = Convert(Sum(Widen(grad), OtherDims({1}, grad.rank())), grad.dtype());
+  return grads;
+}
+
+const Table kOps = {
+    {"convolution", kFloats, ConvolutionForward, Layout::kMemoryFormat},
+    {"convolution_backward", kFloats, ConvolutionBackward, Layout::kMemoryFormat},
+};
+
+}  // namespace
+}  // namespace torch_tpu::lower

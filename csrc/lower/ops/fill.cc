@@ -1,0 +1,59 @@
+// Ops that make values from nothing. PyTorch's factories allocate, and then call these.
+
+#include "lower/common.h"
+
+namespace torch_tpu::lower {
+namespace {
+
+Value Fill(const Value& self, const Value& value) {
+  TPU_REQUIRE(value.rank() == 0);
+  return BroadcastTo(Convert(value, self.dtype(), Overflow::kRaise), self.shape());
+}
+
+Value Ramp(const Value& self, const Number& start, const Number& step) {
+  DType dtype = WideDType(self.dtype());
+  Value positions = Convert(Iota({self.numel()}, 0, IndexDType(self.numel())), dtype);
+  return Reshape(Convert(start, dtype) + positions * Convert(step, dtype), self.shape());
+}
+
+// Counting from the nearer end makes both ends exact.
+Value Spaced(const Value& start, const Value& end, int64_t steps) {
+  TPU_REQUIRE(steps >= 0);
+  if (steps <= 1) return BroadcastTo(start, {steps});
+  Value step = (end - start) / (steps - 1);
+  Value position = Iota({steps}, 0);
+  return Select(position < steps / 2, start + step * Convert(position, step.dtype()),
+                end - step * Convert(steps - 1 - position, step.dtype()));
+}
+
+Value Linspace(const Number& start, const Number& end, int64_t steps, const Value& out) {
+  TPU_REQUIRE(IsComplex(out) || !(IsComplex(start) || IsComplex(end)));
+  DType dtype = IsInteger(out) ? DType::Double : WideDType(out.dtype());
+  auto bound = [&](const Value& x) { return Convert(Convert(x, out.dtype()), dtype); };
+  return Convert(Spaced(bound(start), bound(end), steps), out.dtype());
+}
+
+Value Logspace(const Number& start, const Number& end, int64_t steps, double base, const Value& out) {
+  TPU_REQUIRE(IsComplex(out) || !(IsComplex(start) || IsComplex(end)));
+  // A rounding error in the exponent grows with the power, so this takes double precision.
+  DType dtype = IsComplex(out) ? DType::ComplexDouble : DType::Double;
+  auto bound = [&](const Value& x) { return Convert(Convert(x, out.dtype()), dtype); };
+  return Convert(Pow(base, Spaced(bound(start), bound(end), steps)), out.dtype());
+}
+
+Value Eye(int64_t rows, int64_t columns, const Value& out) {
+  return Convert(Equal(Iota({rows, columns}, 0), Iota({rows, columns}, 1)), out.dtype());
+}
+
+const Table kOps = {
+    {"fill_.Scalar fill_.Tensor", kStorable, Fill},
+    {"zero_", kStorable, [](Value self) { return FullLike(self, 0); }},
+    {"ramp_(Tensor(a!) self, Scalar start, Scalar step) -> Tensor(a!)", kReals, Ramp},
+    {"linspace.out", kNumbers, Linspace},
+    {"logspace.out", kNumbers, Logspace},
+    {"eye.m_out", kStorable, Eye},
+    {"eye.out", kStorable, [](int64_t size, Value out) { return Eye(size, size, out); }},
+};
+
+}  // namespace
+}  // namespace torch_tpu::lower

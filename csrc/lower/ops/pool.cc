@@ -1,0 +1,116 @@
+// Pooling over fixed windows, in two or three dimensions.
+
+#include "lower/common.h"
+
+namespace torch_tpu::lower {
+namespace {
+
+// The high padding is what the last window needs, which with `ceil_mode` is more than was asked.
+Window PoolWindow(const Value& x, int64_t count, const Dims& size, const Dims& stride,
+                  const Dims& padding, const Dims& dilation, bool ceil_mode) {
+  TPU_REQUIRE(x.rank() == count + 1 || x.rank() == count + 2);
+  TPU_REQUIRE(Product(Trailing(x.shape(), count + 1)) > 0);
+  Dims pads = PerDim(padding, count);
+  Window window{PerDim(size, count), PerDim(stride.empty() ? size : stride, count),
+                PerDim(dilation, count), pads, pads};
+  for (int64_t i = 0; i < count; ++i) {
+    TPU_REQUIRE(window.sizes[i] > 0 && pads[i] >= 0 && pads[i] <= window.sizes[i] / 2);
+    int64_t extent = x.size(i - count);
+    if (ceil_mode) window.high[i] += window.strides[i] - 1;
+    int64_t positions = window.Positions(i, extent);
+    if (ceil_mode && (positions - 1) * window.strides[i] >= extent + pads[i]) --positions;
+    TPU_REQUIRE(positions > 0);
+    int64_t reach = (positions - 1) * window.strides[i] + (window.sizes[i] - 1) * window.dilations[i];
+    window.high[i] = std::max<int64_t>(reach + 1 - extent - pads[i], 0);
+  }
+  return window;
+}
+
+// Whether the earlier element `a` stays the maximum. As on the CPU, the last NaN wins.
+Value StaysMaximum(const Value& a, const Value& b) { return ~((b > a) | IsNan(b)); }
+
+template <int64_t kCount>
+Values MaxPool(const Value& x, const Dims& size, const Dims& stride, const Dims& padding,
+               const Dims& dilation, bool ceil_mode) {
+  Window window = PoolWindow(x, kCount, size, stride, padding, dilation, ceil_mode);
+  Dims plane = Trailing(x.shape(), kCount);
+  Value positions = BroadcastTo(Reshape(Iota({Product(plane)}, 0), plane), x.shape());
+  Value nowhere = Highest(DType::Int);
+  Values found = ReduceWindow({x, positions}, {Lowest(x.dtype()), nowhere}, window,
+                              [](const Values& v) -> Values {
+                                Value first = Select(v[1] < v[3], StaysMaximum(v[0], v[2]),
+                                                     ~StaysMaximum(v[2], v[0]));
+                                return {Select(first, v[0], v[2]), Select(first, v[1], v[3])};
+                              });
+  // Apart from the positions, so that those cost nothing when nobody reads them.
+  return {ReduceWindow(x, Lowest(x.dtype()), window, Maximum), Convert(found[1], DType::Long)};
+}
+
+template <int64_t kCount>
+Value MaxPoolBackward(const Value& grad, const Value& x, const Dims& size, const Dims& stride,
+                      const Dims& padding, const Dims& dilation, bool ceil_mode,
+                      const Value& positions) {
+  Window window = PoolWindow(x, kCount, size, stride, padding, dilation, ceil_mode);
+  if (Product(window.dilations) > 1) return SpreadToPositions(grad, positions, x.shape(), kCount);
+  return Convert(SelectAndScatter(Widen(x), Widen(grad), window, StaysMaximum), x.dtype());
+}
+
+// What each window's sum is divided by.
+Value Divisors(const Value& x, const Window& window, const Dims& outputs, bool count_padding,
+               std::optional<int64_t> divisor) {
+  Value all = Constant(divisor.value_or(1), x.dtype());
+  int64_t count = std::ssize(outputs);
+  for (int64_t i = 0; !divisor && i < count; ++i) {
+    int64_t margin = count_padding ? window.low[i] : 0;
+    Value start = Iota({outputs[i]}, 0) * window.strides[i] - window.low[i];
+    Value end = Minimum(start + window.sizes[i], x.size(i - count) + margin);
+    all = all * Along(Convert(end - Maximum(start, -margin), x.dtype()), i, count);
+  }
+  return all;
+}
+
+template <int64_t kCount>
+Value AveragePool(const Value& self, const Dims& size, const Dims& stride, const Dims& padding,
+                  bool ceil_mode, bool count_padding, std::optional<int64_t> divisor) {
+  Value x = Widen(self);
+  Window window = PoolWindow(x, kCount, size, stride, padding, {1}, ceil_mode);
+  Value sums = ReduceWindow(x, ZeroOf(x), window, std::plus<>());
+  return sums / Divisors(x, window, Trailing(sums.shape(), kCount), count_padding, divisor);
+}
+
+template <int64_t kCount>
+Value AveragePoolBackward(const Value& grad, const Value& self, const Dims& size,
+                          const Dims& stride, const Dims& padding, bool ceil_mode,
+                          bool count_padding, std::optional<int64_t> divisor) {
+  Value x = Widen(self);
+  Window window = PoolWindow(x, kCount, size, stride, padding, {1}, ceil_mode);
+  Value shares =
+      Widen(grad) / Divisors(x, window, Trailing(grad.shape(), kCount), count_padding, divisor);
+
+  // Puts each share where its window ends, so that an element's window holds all of its shares.
+  Window full = window.Widened(x.rank());
+  Dims low, high, gaps;
+  for (int64_t i = 0; i < x.rank(); ++i) {
+    low.push_back(full.sizes[i] - 1 - full.low[i]);
+    high.push_back(x.size(i) + full.low[i] - (grad.size(i) - 1) * full.strides[i] - 1);
+    gaps.push_back(full.strides[i] - 1);
+  }
+  Dims ones(kCount, 1);
+  Dims zeros(kCount, 0);
+  return ReduceWindow(Pad(shares, ZeroOf(x), low, high, gaps), ZeroOf(x),
+                      {window.sizes, ones, ones, zeros, zeros}, std::plus<>());
+}
+
+const Table kOps = {
+    {"max_pool2d_with_indices", kReals, MaxPool<2>},
+    {"max_pool3d_with_indices", kReals, MaxPool<3>, Layout::kMemoryFormat},
+    {"max_pool2d_with_indices_backward", kFloats, MaxPoolBackward<2>},
+    {"max_pool3d_with_indices_backward", kFloats, MaxPoolBackward<3>, Layout::kMemoryFormat},
+    {"avg_pool2d", kReals, AveragePool<2>},
+    {"avg_pool3d", kReals, AveragePool<3>},
+    {"avg_pool2d_backward", kFloats, AveragePoolBackward<2>},
+    {"avg_pool3d_backward", kFloats, AveragePoolBackward<3>},
+};
+
+}  // namespace
+}  // namespace torch_tpu::lower

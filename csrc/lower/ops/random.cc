@@ -1,0 +1,140 @@
+// Random numbers, drawn on the device.
+
+#include <cmath>
+#include <numbers>
+
+#include "lower/common.h"
+#include "lower/draw.h"
+
+namespace torch_tpu::lower {
+namespace {
+
+// The bits of a float's significand, the implicit one included.
+int Digits(DType dtype) {
+  if (dtype == DType::BFloat16) return 8;
+  if (dtype == DType::Half) return 11;
+  return dtype == DType::Float ? 24 : 53;
+}
+
+Value Uniform(const Value& self, double low, double high) {
+  if (IsComplex(self)) return Complex(Uniform(Real(self), low, high), Uniform(Real(self), low, high));
+  TPU_REQUIRE(low <= high && high - low <= Largest(self.dtype()));
+  Value unit = DrawFraction(self.shape(), WideDType(self.dtype()), Digits(self.dtype()));
+  Value x = Convert(unit * (high - low) + low, self.dtype());
+  return Select(Equal(x, high), low, x);  // Rounding can reach the end that is left out.
+}
+
+Value OpenUniform(const Value& like) { return DrawOpenUniform(like.shape(), like.dtype()); }
+
+Value Normal(const Value& self, double mean, double deviation) {
+  TPU_REQUIRE(deviation >= 0);
+  return DrawNormal(self.shape(), self.dtype()) * deviation + mean;
+}
+
+Value NormalAround(const Value& mean, const Value& deviation) {
+  CheckAll(deviation >= 0, "normal expects all elements of std >= 0.0");
+  return DrawNormal(BroadcastShapes(mean.shape(), deviation.shape()), mean.dtype()) * deviation + mean;
+}
+
+Value Bernoulli(const Value& self, const Value& probability) {
+  RequireDType(probability.dtype(), kFloats);
+  Value p = BroadcastTo(Widen(probability), self.shape());
+  CheckAll((p >= 0) & (p <= 1), "probabilities must be between 0 and 1");
+  return Convert(DrawFraction(self.shape(), p.dtype(), Digits(p.dtype())) < p, self.dtype());
+}
+
+Value Coins(const Dims& shape, double p) {
+  TPU_REQUIRE(p >= 0 && p <= 1);
+  return DrawFraction(shape, DType::Float, Digits(DType::Float)) < p;
+}
+
+Values Dropout(const Value& x, double p, std::optional<bool> training) {
+  if (!training.value_or(true)) return {x, Constant(true, DType::Bool, x.shape())};
+  Value kept = Coins(x.shape(), 1 - p);
+  Value scale = Convert(kept, WideDType(x.dtype())) * (p == 1 ? 0 : 1 / (1 - p));
+  return {Convert(Widen(x) * scale, x.dtype()), kept};
+}
+
+// The greatest whole number that the dtype holds, along with all smaller ones.
+int64_t GreatestWhole(DType dtype) {
+  if (dtype == DType::Bool) return 1;
+  if (c10::isFloatingType(dtype)) return int64_t{1} << Digits(dtype);
+  uint64_t bits = 8 * c10::elementSize(dtype) - c10::isSignedType(dtype);
+  return static_cast<int64_t>((uint64_t{1} << bits) - 1);
+}
+
+Value Integers(const Value& self, int64_t low, std::optional<int64_t> end) {
+  TPU_REQUIRE(!end || low < *end);
+  int64_t greatest = GreatestWhole(self.dtype());
+  int64_t high = end ? *end - 1 : greatest;
+  TPU_REQUIRE(IsFloat(self) || (high <= greatest && low >= (c10::isSignedType(self.dtype()) ? ~greatest : 0)));
+  // Zero stands for all 2^64 values.
+  uint64_t count = static_cast<uint64_t>(high) - static_cast<uint64_t>(low) + 1;
+  // With 32 bits, the remainder favours no value by more than one part in 65,536.
+  bool is_narrow = count > 0 && count <= (1 << 16);
+  Value bits = DrawBits(self.shape(), is_narrow ? DType::UInt32 : DType::UInt64);
+  return Convert(Convert(count == 0 ? bits : bits % count, DType::Long) + low, self.dtype());
+}
+
+Value Permutation(int64_t count, Unused /*generator*/, const Value& out) {
+  TPU_REQUIRE(count >= 0 && count - 1 <= GreatestWhole(out.dtype()));
+  // Equal keys would keep their order, so each round makes that 2^32 times less likely.
+  Value order = Iota({count}, 0, IndexDType(count));
+  for (int round = 0; round < 2; ++round) order = Sort({DrawBits({count}), order}, 0, std::less<>())[1];
+  return Convert(order, out.dtype());
+}
+
+Value Multinomial(const Value& self, int64_t count, bool replacement) {
+  TPU_REQUIRE((self.rank() == 1 || self.rank() == 2) && count > 0 && self.size(-1) > 0);
+  TPU_REQUIRE(replacement || count <= self.size(-1));
+  Value weights = Widen(self);
+  Dims last = {weights.rank() - 1};
+  CheckAll((weights >= 0) & (weights < kInfinity),
+           "probability tensor contains either `inf`, `nan` or element < 0");
+  CheckAll(Max(weights, last) > 0, "invalid multinomial distribution (sum of probabilities <= 0)");
+  if (!replacement || count == 1) {
+    // The winners of a race in which each category's time is exponential at its own rate.
+    Value speeds = Log(weights) - Log(-Log(OpenUniform(weights)));
+    return Convert(TopK(Convert(speeds, DType::Float), count)[1], DType::Long);
+  }
+  // A parallel sum is not monotonic, which could give an impossible category a sliver.
+  Value totals = Scan(Select(weights > 0, Cumsum(weights, -1), 0), ZeroOf(weights), -1, Maximum);
+  Value points = DrawOpenUniform(WithSize(weights.shape(), -1, count), weights.dtype());
+  return Convert(InsertionPoints(totals, points * Max(totals, last, kKeepDims), false), DType::Long);
+}
+
+const Table kOps = {
+    {"uniform_", kInexact, Uniform},
+    {"normal_", kInexact, Normal},
+    Pointwise("normal.Tensor_Tensor normal.float_Tensor", kFloats, NormalAround),
+    Pointwise("normal.Tensor_float", kInexact, [](Value mean, double deviation) { return mean + Normal(mean, 0, deviation); }),
+    {"log_normal_", kFloats, [](Value self, double mean, double deviation) {
+       TPU_REQUIRE(deviation > 0);
+       return Exp(Normal(self, mean, deviation));
+     }},
+    {"exponential_", kFloats, [](Value self, double rate) {
+       TPU_REQUIRE(rate > 0);
+       return -Log(OpenUniform(self)) / rate;
+     }},
+    {"cauchy_", kFloats, [](Value self, double median, double scale) {
+       TPU_REQUIRE(scale > 0);
+       return median + scale * Tan(std::numbers::pi * (OpenUniform(self) - 0.5));
+     }},
+    {"geometric_", kReals, [](Value self, double p) {
+       TPU_REQUIRE(p > 0 && p < 1);
+       return Convert(Ceil(Log(DrawOpenUniform(self.shape(), DType::Float)) / std::log1p(-p)), self.dtype());
+     }},
+    {"bernoulli_.float", kOrdered, [](Value self, double p) { return Coins(self.shape(), p); }},
+    {"bernoulli_.Tensor", kOrdered, Bernoulli},
+    {"bernoulli", kFloats, [](Value p) { return Bernoulli(p, p); }},
+    {"native_dropout", kFloats, Dropout, Layout::kLikeFirst},
+    Pointwise("native_dropout_backward", kFloats, [](Value grad, Value kept, double scale) { return grad * kept * scale; }),
+    {"random_.from", kOrdered, Integers},
+    {"random_.to", kOrdered, [](Value self, int64_t end) { return Integers(self, 0, end); }},
+    {"random_", kOrdered, [](Value self) { return Integers(self, 0, std::nullopt); }},
+    {"randperm.generator_out", kReals, Permutation},
+    {"multinomial", kFloats, Multinomial},
+};
+
+}  // namespace
+}  // namespace torch_tpu::lower

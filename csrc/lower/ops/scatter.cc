@@ -1,0 +1,155 @@
+// Writing and accumulating elements by index.
+
+#include "lower/advanced_index.h"
+#include "lower/common.h"
+
+namespace torch_tpu::lower {
+namespace {
+
+// Scatters `updates` into `x` at positions that the caller has fixed.
+using Put = std::function<Value(const Value& x, const Value& updates, const Combine& combine)>;
+
+// Sums of 16-bit floats are rounded once, at the end.
+Value Accumulate(const Put& put, const Value& x, const Value& updates) {
+  return Convert(put(Widen(x), Widen(updates), std::plus<>()), x.dtype());
+}
+
+Value PutReduced(const Put& put, Value x, const Value& updates, const std::string& reduction,
+                 bool include_self) {
+  bool is_product = reduction == "prod" || reduction == "multiply";
+  if (!include_self) {
+    Value identity = reduction == "amax"   ? Lowest(x.dtype())
+                     : reduction == "amin" ? Highest(x.dtype())
+                                           : Constant(is_product ? 1 : 0, x.dtype());
+    x = put(x, identity, Overwrite);
+  }
+  if (is_product) return put(Widen(x), Widen(updates), std::multiplies<>());
+  if (reduction == "amax" || reduction == "amin") {
+    RequireDType(x.dtype(), kOrdered);
+    return put(x, updates, reduction == "amax" ? Both<Maximum> : Both<Minimum>);
+  }
+  if (reduction != "mean") return Accumulate(put, x, updates);
+
+  RequireDType(x.dtype(), kNumbers);
+  Value counts = Constant(include_self, DType::Int, x.shape());
+  counts = Maximum(put(counts, Constant(1, DType::Int), std::plus<>()), 1);
+  Value sums = put(Widen(x), Widen(updates), std::plus<>());
+  counts = Convert(counts, sums.dtype());
+  if (!IsInteger(sums)) return sums / counts;
+  return sums / counts - Convert(sums % counts < 0, sums.dtype());
+}
+
+// As torch.scatter: `index` has an entry for every update.
+Put AlongDim(const Value& self, int64_t dim, const Value& index) {
+  if (index.numel() == 0) return [](const Value& x, const Value&, const Combine&) { return x; };
+  Value positions = CheckedIndex(AtLeast1D(index), AtLeast1D(self).size(dim), Negative::kRejected,
+                                 Check::Raises::kRuntimeError);
+  return [=](const Value& x, Value updates, const Combine& combine) {
+    int64_t rank = updates.rank();
+    if (rank > 0) updates = Slice(updates, Dims(rank, 0), positions.shape(), Dims(rank, 1));
+    return Reshape(PutAlong(AtLeast1D(x), dim, positions, updates, combine), x.shape());
+  };
+}
+
+// As torch.index_add: `index` has an entry for every slice of updates.
+Put BySlices(const Value& self, int64_t dim, const Value& index,
+             Negative negative = Negative::kRejected) {
+  TPU_REQUIRE(index.rank() <= 1);
+  dim = WrapDim(dim, self.rank());
+  Value positions = CheckedIndex(Flatten(index), AtLeast1D(self).size(dim), negative);
+  return [=](const Value& x, const Value& updates, const Combine& combine) {
+    return Reshape(Scatter(AtLeast1D(x), {dim}, {positions}, MoveDim(updates, dim, 0), combine),
+                   x.shape());
+  };
+}
+
+Value ScatterValues(const Value& x, int64_t dim, const Value& index, const Value& source) {
+  return AlongDim(x, dim, index)(x, Convert(source, x.dtype(), Overflow::kRaise), Overwrite);
+}
+
+Value ScatterWith(const Value& x, int64_t dim, const Value& index, const Value& source,
+                  const std::string& reduction) {
+  return PutReduced(AlongDim(x, dim, index), x, Convert(source, x.dtype()), reduction, true);
+}
+
+Value IndexFill(const Value& x, int64_t dim, const Value& index, const Value& value) {
+  TPU_REQUIRE(index.dtype() == DType::Long && value.rank() == 0);
+  TPU_REQUIRE(IsComplex(x) || !IsComplex(value));
+  return BySlices(x, dim, index, Negative::kWraps)(x, Convert(value, x.dtype(), Overflow::kRaise),
+                                                   Overwrite);
+}
+
+Value IndexPut(const Value& x, const Values& entries, const Value& values, bool accumulate) {
+  TPU_REQUIRE(values.dtype() == x.dtype());
+  for (int64_t dim = 0; dim < std::ssize(entries); ++dim) {
+    const Value& mask = entries[dim];
+    if (!mask.defined() || !(IsBool(mask) || mask.dtype() == DType::Byte)) continue;
+    // A mask gets here only alone, and with a single value.
+    Value chosen = BroadcastInDim(Convert(mask, DType::Bool), x.shape(), Range(dim, dim + mask.rank()));
+    return Select(chosen, accumulate ? x + values : values, x);
+  }
+  AdvancedIndex index(x, entries);
+  Dims order = index.ResultOrder();
+  Value updates = Transpose(BroadcastTo(values, Pick(index.shape, order)), Inverse(order));
+  Put put = [&](const Value& target, const Value& news, const Combine& combine) {
+    return Scatter(target, index.dims, index.positions, news, combine);
+  };
+  return accumulate ? Accumulate(put, x, updates) : put(x, updates, Overwrite);
+}
+
+Value PutFlat(const Value& x, const Value& index, const Value& source, bool accumulate) {
+  TPU_REQUIRE(index.dtype() == DType::Long && index.numel() == source.numel());
+  return Reshape(IndexPut(Flatten(x), {Flatten(index)}, Flatten(source), accumulate), x.shape());
+}
+
+Value MaskedScatter(const Value& x, const Value& mask, const Value& source) {
+  TPU_REQUIRE(IsBool(mask) && source.dtype() == x.dtype());
+  Value chosen = Flatten(BroadcastTo(mask, x.shape()));
+  Value ranks = Cumsum(Convert(chosen, IndexDType(x.numel())), 0);
+  CheckRange(ranks, 0, source.numel(), "the mask has {} ones, more than the source has elements");
+  return Reshape(Select(chosen, Take(Flatten(source), 0, ranks - 1), Flatten(x)), x.shape());
+}
+
+Value EmbeddingBackward(const Value& grad, const Value& index, int64_t rows, int64_t padding_row,
+                        bool scale_by_frequency) {
+  Value positions = Flatten(Convert(index, IndexDType(rows)));
+  Value updates = Reshape(Widen(grad), {positions.numel(), grad.size(-1)});
+  if (scale_by_frequency) {
+    Value counts = Scatter(Constant(0, updates.dtype(), {rows}), {0}, {positions},
+                           Constant(1, updates.dtype()), std::plus<>());
+    updates = updates / Unsqueeze(Take(counts, 0, positions), 1);
+  }
+  // Scatter drops an update whose position is out of range.
+  if (padding_row >= 0) positions = Select(Equal(positions, padding_row), rows, positions);
+  Value zeros = Constant(0, updates.dtype(), {rows, grad.size(-1)});
+  return Convert(Scatter(zeros, {0}, {positions}, updates, std::plus<>()), grad.dtype());
+}
+
+const Table kOps = {
+    {"scatter.src scatter.value", kStorable, ScatterValues},
+    {"scatter.reduce scatter.value_reduce", kAll, ScatterWith},
+    {"scatter_add", kAll,
+     [](Value x, int64_t dim, Value index, Value source) { return ScatterWith(x, dim, index, source, "sum"); }},
+    {"scatter_reduce.two", kAll,
+     [](Value x, int64_t dim, Value index, Value source, std::string reduction, bool include_self) {
+       return PutReduced(AlongDim(x, dim, index), x, source, reduction, include_self);
+     }},
+    {"index_add", kAll, [](Value x, int64_t dim, Value index, Value source, Factor alpha) {
+       return Accumulate(BySlices(x, dim, index), x, alpha.Times(Widen(source)));
+     }},
+    {"index_copy", kStorable, [](Value x, int64_t dim, Value index, Value source) {
+       return BySlices(x, dim, index)(x, source, Overwrite);
+     }},
+    {"index_reduce", kReals,
+     [](Value x, int64_t dim, Value index, Value source, std::string reduction, bool include_self) {
+       return PutReduced(BySlices(x, dim, index), x, source, reduction, include_self);
+     }},
+    {"index_fill_.int_Scalar index_fill_.int_Tensor", kAll, IndexFill},
+    {"_index_put_impl_", kStorable, IndexPut},
+    {"put_", kAll, PutFlat},
+    {"masked_scatter_", kAll, MaskedScatter},
+    {"embedding_dense_backward", kFloats, EmbeddingBackward},
+};
+
+}  // namespace
+}  // namespace torch_tpu::lower

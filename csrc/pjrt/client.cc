@@ -1,0 +1,159 @@
+#include "pjrt/client.h"
+
+#include <atomic>
+#include <cstdlib>
+
+#include "base/metrics.h"
+#include "base/settings.h"
+#include "pjrt/options.h"
+
+namespace torch_tpu::pjrt {
+namespace {
+
+std::atomic<bool> started = false;
+
+PJRT_Buffer_Type ElementType(DType dtype) {
+  switch (dtype) {
+    // clang-format off
+    case DType::Bool:            return PJRT_Buffer_Type_PRED;
+    case DType::Char:            return PJRT_Buffer_Type_S8;
+    case DType::Short:           return PJRT_Buffer_Type_S16;
+    case DType::Int:             return PJRT_Buffer_Type_S32;
+    case DType::Long:            return PJRT_Buffer_Type_S64;
+    case DType::Byte:            return PJRT_Buffer_Type_U8;
+    case DType::UInt16:          return PJRT_Buffer_Type_U16;
+    case DType::UInt32:          return PJRT_Buffer_Type_U32;
+    case DType::UInt64:          return PJRT_Buffer_Type_U64;
+    case DType::Half:            return PJRT_Buffer_Type_F16;
+    case DType::BFloat16:        return PJRT_Buffer_Type_BF16;
+    case DType::Float:           return PJRT_Buffer_Type_F32;
+    case DType::Double:          return PJRT_Buffer_Type_F64;
+    case DType::ComplexFloat:    return PJRT_Buffer_Type_C64;
+    case DType::ComplexDouble:   return PJRT_Buffer_Type_C128;
+    case DType::Float8_e5m2:     return PJRT_Buffer_Type_F8E5M2;
+    case DType::Float8_e4m3fn:   return PJRT_Buffer_Type_F8E4M3FN;
+    case DType::Float8_e5m2fnuz: return PJRT_Buffer_Type_F8E5M2FNUZ;
+    case DType::Float8_e4m3fnuz: return PJRT_Buffer_Type_F8E4M3FNUZ;
+    // clang-format on
+    default:
+      TORCH_CHECK_TYPE(false, "the tpu device does not support the dtype ", dtype);
+  }
+}
+
+PJRT_Program AsProgram(const std::string& stablehlo) {
+  constexpr std::string_view kFormat = "mlir";
+  return {.struct_size = PJRT_Program_STRUCT_SIZE,
+          .code = const_cast<char*>(stablehlo.data()),  // Compiling only reads it.
+          .code_size = stablehlo.size(),
+          .format = kFormat.data(),
+          .format_size = kFormat.size()};
+}
+
+}  // namespace
+
+Client::Client(const std::string& plugin_path, int cpu_devices)
+    : plugin_(plugin_path), client_(plugin_, nullptr) {
+  // Only a running client names its platform, and other platforms reject the CPU's option.
+  Start({});
+  if (platform_ == "cpu") {
+    constexpr std::string_view kName = "cpu_device_count";
+    Start({{.struct_size = PJRT_NamedValue_STRUCT_SIZE,
+            .name = kName.data(),
+            .name_size = kName.size(),
+            .type = PJRT_NamedValue_kInt64,
+            .int64_value = cpu_devices,
+            .value_size = 1}});
+  }
+  compile_options_ = CompileOptions(platform_);
+  auto found = PJRT_CALL(plugin_, Client_AddressableDevices, .client = client_.get());
+  devices_.assign(found.addressable_devices,
+                  found.addressable_devices + found.num_addressable_devices);
+}
+
+void Client::Start(const std::vector<PJRT_NamedValue>& options) {
+  client_.reset();
+  client_.reset(PJRT_CALL(plugin_, Client_Create, .create_options = options.data(),
+                          .num_options = options.size())
+                    .client);
+  auto name = PJRT_CALL(plugin_, Client_PlatformName, .client = client_.get());
+  platform_.assign(name.platform_name, name.platform_name_size);
+}
+
+Executable Client::Compile(const std::string& stablehlo) const {
+  PJRT_Program program = AsProgram(stablehlo);
+  auto compiled = PJRT_CALL(plugin_, Client_Compile, .client = client_.get(), .program = &program,
+                            .compile_options = compile_options_.data(),
+                            .compile_options_size = compile_options_.size());
+  return {plugin_, compiled.executable};
+}
+
+Executable Client::Deserialize(const std::string& bytes) const {
+  auto loaded =
+      PJRT_CALL(plugin_, Executable_DeserializeAndLoad, .client = client_.get(),
+                .serialized_executable = bytes.data(), .serialized_executable_size = bytes.size());
+  return {plugin_, loaded.loaded_executable};
+}
+
+Buffer Client::Upload(PJRT_Device* device, const Type& type, const void* host) const {
+  auto upload = PJRT_CALL(
+      plugin_, Client_BufferFromHostBuffer, .client = client_.get(), .data = host,
+      .type = ElementType(type.dtype), .dims = type.shape.data(), .num_dims = type.shape.size(),
+      .host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall, .device = device);
+  Event host_is_free(plugin_, upload.done_with_host_buffer);
+  metrics().bytes_to_device += type.bytes();
+  return {plugin_, upload.buffer};
+}
+
+std::string Client::Kind(PJRT_Device* device) const {
+  auto* description = PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description;
+  auto kind = PJRT_CALL(plugin_, DeviceDescription_Kind, .device_description = description);
+  return {kind.device_kind, kind.device_kind_size};
+}
+
+std::optional<MemoryStats> Client::Memory(PJRT_Device* device) const {
+  try {
+    auto stats = PJRT_CALL(plugin_, Device_MemoryStats, .device = device);
+    if (!stats.bytes_limit_is_set) return std::nullopt;
+    return MemoryStats{.in_use = stats.bytes_in_use, .limit = stats.bytes_limit};
+  } catch (const c10::NotImplementedError&) {
+    return std::nullopt;
+  }
+}
+
+std::string Client::Version() const {
+  auto version = PJRT_CALL(plugin_, Client_PlatformVersion, .client = client_.get());
+  return {version.platform_version, version.platform_version_size};
+}
+
+const Client& client() {
+  TORCH_CHECK(!IsForkedChild(),
+              "the tpu device cannot be used in a forked subprocess once the parent has used it. "
+              "Start the process with the 'spawn' method");
+  // Never destroyed: tensors outlive static destructors.
+  static const Client& instance = []() -> const Client& {
+    setenv("TF_CPP_MIN_LOG_LEVEL", "3", /*replace=*/0);
+    auto* created = new Client(settings().plugin_path, settings().cpu_devices);
+    WatchForForks();
+    started = true;
+    return *created;
+  }();
+  return instance;
+}
+
+bool HasClient() { return started; }
+
+void CompileForTopology(const std::string& plugin_path, const std::string& topology,
+                        const std::string& stablehlo) {
+  Plugin plugin(plugin_path);
+  auto created = PJRT_CALL(plugin, TopologyDescription_Create, .topology_name = topology.data(),
+                           .topology_name_size = topology.size());
+  Owned<PJRT_TopologyDescription> chips(plugin, created.topology);
+  PJRT_Program program = AsProgram(stablehlo);
+  std::string options = CompileOptions("tpu");
+  auto compiled =
+      PJRT_CALL(plugin, Compile, .topology = chips.get(), .program = &program,
+                .compile_options = options.data(), .compile_options_size = options.size());
+  Owned<PJRT_Executable> discarded(plugin, compiled.executable);
+}
+
+}  // namespace torch_tpu::pjrt

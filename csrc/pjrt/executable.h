@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "pjrt/buffer.h"
+
+namespace torch_tpu::pjrt {
+
+// A compiled program. It is portable: it runs on any device of its client.
+class Executable {
+ public:
+  struct Launch {
+    std::vector<Buffer> results;
+    Event done;
+  };
+
+  Executable(Plugin plugin, PJRT_LoadedExecutable* loaded);
+
+  // Consumes the arguments that the program aliases to results, except those in `kept`.
+  Launch Execute(PJRT_Device* device, const std::vector<PJRT_Buffer*>& arguments,
+                 const std::vector<int64_t>& kept) const;
+  std::string Serialize() const;
+
+  // The scratch memory of one run, or 0 if the plugin does not say.
+  int64_t temporary_bytes() const { return temporary_bytes_; }
+
+ private:
+  Owned<PJRT_Executable> Unloaded() const;
+
+  Owned<PJRT_LoadedExecutable> loaded_;
+  size_t result_count_ = 0;
+  int64_t temporary_bytes_ = 0;
+};
+
+}  // namespace torch_tpu::pjrt

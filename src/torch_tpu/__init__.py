@@ -1,0 +1,16 @@
+"""Runs PyTorch on TPUs. Importing this package adds the device "tpu" and the module `torch.tpu`."""
+
+import torch
+
+from torch_tpu._build import TORCH_VERSION as _BUILT_FOR
+
+# Before the extension loads, which beside another torch would fail on some undefined symbol.
+if torch.__version__.partition("+")[0] != _BUILT_FOR:
+    raise ImportError(
+        f"torch_tpu was built for torch {_BUILT_FOR} but torch {torch.__version__} is installed, "
+        f"so run: pip install torch=={_BUILT_FOR}"
+    )
+
+from torch_tpu import _register
+
+_register.register()

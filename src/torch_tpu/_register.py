@@ -1,0 +1,44 @@
+"""Plugs the device into PyTorch."""
+
+import atexit
+import importlib.util
+from pathlib import Path
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import _torch_tpu_probe
+from torch_tpu import _C, _decompositions, _tpu
+
+
+def _find_library(package: str, file_name: str) -> str:
+    """Returns "" if the package is missing. It is not imported: that could start it."""
+    try:
+        spec = importlib.util.find_spec(package)
+    except ModuleNotFoundError:
+        return ""
+    folders = (spec.submodule_search_locations or []) if spec else []
+    paths = (Path(folder, file_name) for folder in folders)
+    return next((str(path) for path in paths if path.is_file()), "")
+
+
+def register() -> None:
+    backend = torch._C._get_privateuse1_backend_name()
+    if backend != "privateuseone":
+        raise ImportError(
+            f"torch_tpu needs PyTorch's one slot for an external device, which {backend!r} has taken"
+        )
+    torch.utils.rename_privateuse1_backend("tpu")
+    _C.register_device(
+        _find_library("xla_plugins.xla_cpu_pjrt", "xla_cpu_pjrt.so"),
+        _find_library("libtpu", "libtpu.so"),
+        _torch_tpu_probe.count_tpu_devices(),
+    )
+    _decompositions.register()
+    torch._register_device_module("tpu", _tpu)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+
+    # A step ends here, so every step is the same program whatever the loop does next.
+    register_optimizer_step_post_hook(lambda *_: _C.cut())
+    # The plugin's threads must not be running programs while the process is torn down.
+    atexit.register(_C.wait_for_launched_work)

@@ -1,0 +1,124 @@
+"""The module `torch.tpu`, which mirrors `torch.cuda`."""
+
+from typing import Any
+
+import torch
+
+from torch_tpu import _C
+from torch_tpu._tpu._devices import (
+    current_device,
+    device,
+    device_count,
+    device_of,
+    get_device_name,
+    get_device_properties,
+    init,
+    is_available,
+    is_initialized,
+    set_device,
+    synchronize,
+)
+from torch_tpu._tpu._memory import (
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    reset_peak_memory_stats,
+)
+from torch_tpu._tpu._random import (
+    get_rng_state,
+    get_rng_state_all,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    seed,
+    seed_all,
+    set_rng_state,
+    set_rng_state_all,
+)
+from torch_tpu._tpu._streams import (
+    Event,
+    Stream,
+    current_stream,
+    default_stream,
+    set_stream,
+    stream,
+)
+
+__all__ = [
+    "Event",
+    "Stream",
+    "current_device",
+    "current_stream",
+    "default_stream",
+    "device",
+    "device_count",
+    "device_of",
+    "empty_cache",
+    "get_amp_supported_dtype",
+    "get_device_name",
+    "get_device_properties",
+    "get_rng_state",
+    "get_rng_state_all",
+    "init",
+    "initial_seed",
+    "is_available",
+    "is_bf16_supported",
+    "is_initialized",
+    "manual_seed",
+    "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "metrics",
+    "reset_metrics",
+    "reset_peak_memory_stats",
+    "seed",
+    "seed_all",
+    "set_device",
+    "set_rng_state",
+    "set_rng_state_all",
+    "set_stream",
+    "stream",
+    "synchronize",
+]
+
+
+def metrics() -> dict[str, Any]:
+    """Returns counts of compilations, cache hits, executions, transfers and CPU fallbacks."""
+    return _C.metrics()
+
+
+def reset_metrics() -> None:
+    """Sets everything in `metrics()` to zero."""
+    _C.reset_metrics()
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """Returns True: bfloat16 is a TPU's native dtype."""
+    return True
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    """Returns the dtypes that `torch.autocast("tpu")` accepts."""
+    return [torch.bfloat16, torch.float16]
+
+
+# PyTorch looks these up by name.
+_lazy_init = init
+_is_in_bad_fork = _C.is_forked_child
+
+
+def __getattr__(name: str) -> Any:
+    # Activation checkpointing replays dropout only if `_initialized` is true.
+    if name == "_initialized":
+        return is_initialized()
+    if name == "default_generators":
+        return tuple(map(_C.default_generator, range(device_count())))
+    raise AttributeError(f"module 'torch.tpu' has no attribute {name!r}")

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,6 +33,14 @@ def torch_step(workload: str, device: str) -> Step:
 
 
 def jax_step(workload: str) -> Step:
+    import jax
+    from jax._src import xla_bridge
+    from xla_plugins import xla_cpu_pjrt
+
+    # The very plugin that "tpu" runs on here, in place of jaxlib's own build of XLA.
+    plugin = Path(xla_cpu_pjrt.__file__).with_name("xla_cpu_pjrt.so")
+    xla_bridge.register_plugin("plugin", library_path=str(plugin), options={"cpu_device_count": 1})
+    jax.config.update("jax_platforms", "plugin")
     import handwritten_jax
 
     if workload in workloads.TRAININGS:

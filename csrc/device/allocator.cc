@@ -117,7 +117,8 @@ void ResizeStorage(const c10::Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   c10::DataPtr resized = Allocate(storage.device().index(), bytes);
   auto tape = graph::Tape::Lock(storage.device().index());
-  if (bytes > 0) static_cast<Allocation*>(resized.get_context())->state = std::move(StateOf(storage));
+  if (bytes > 0)
+    static_cast<Allocation*>(resized.get_context())->state = std::move(StateOf(storage));
   storage.set_data_ptr_noswap(std::move(resized));
   storage.set_nbytes(bytes);
 }

@@ -16,8 +16,10 @@ namespace {
 enum Tag : uint8_t { kNone, kList, kTensor, kHostTensor, kNumber, kString };
 
 [[noreturn]] void ThrowDeviceMismatch(const c10::Device& first, const c10::Device& second) {
-  TORCH_CHECK(false, "Expected all tensors to be on the same device, but found at least two "
-              "devices, ", first, " and ", second, "!");
+  TORCH_CHECK(false,
+              "Expected all tensors to be on the same device, but found at least two "
+              "devices, ",
+              first, " and ", second, "!");
 }
 
 }  // namespace
@@ -136,8 +138,9 @@ void Call::AddHostValue(size_t index, const c10::IValue& leaf) {
   }
   if (leaf.isTensor()) {
     const at::Tensor& tensor = leaf.toTensor();
-    key.Add(kHostTensor).Add(static_cast<uint64_t>(tensor.scalar_type()) << 1 |
-                             tensor.unsafeGetTensorImpl()->is_wrapped_number());
+    key.Add(kHostTensor)
+        .Add(static_cast<uint64_t>(tensor.scalar_type()) << 1 |
+             tensor.unsafeGetTensorImpl()->is_wrapped_number());
   }
   c10::Scalar number = NumberIn(leaf);
   bool is_parameter = IsRunTimeNumber(overload, index, leaf);

@@ -29,8 +29,9 @@ Tensor& Fill(Tensor& out, const Tensor& result) {
 }
 
 bool Equal(const Tensor& a, const Tensor& b) {
-  TORCH_CHECK(a.device() == b.device(), "Cannot compare two tensors on different devices. Got: ",
-              a.device(), " and ", b.device());
+  TORCH_CHECK(a.device() == b.device(),
+              "Cannot compare two tensors on different devices. Got: ", a.device(), " and ",
+              b.device());
   return a.sizes() == b.sizes() && (a.numel() == 0 || a.eq(b).all().item<bool>());
 }
 
@@ -45,7 +46,8 @@ Tensor MaskedSelect(const Tensor& self, const Tensor& mask) {
 }
 
 // The bounds settle the size here, and reach the device as run-time values.
-Tensor& Arange(const c10::Scalar& start, const c10::Scalar& end, const c10::Scalar& step, Tensor& out) {
+Tensor& Arange(const c10::Scalar& start, const c10::Scalar& end, const c10::Scalar& step,
+               Tensor& out) {
   int64_t size = out.scalar_type() == DType::Long
                      ? at::native::compute_arange_size<int64_t>(start, end, step)
                      : at::native::compute_arange_size<double>(start, end, step);
@@ -78,8 +80,15 @@ Attention(const Tensor& query, const Tensor& key, const Tensor& value, const Opt
   // The result is laid out as [batch, position, head, width], as on the CPU and on CUDA.
   std::vector<Tensor> results = Record("attention", {query, key, value, bias, is_causal, scale});
   Tensor no_state = at::empty({}, c10::kLong);
-  return {results[0].transpose(1, 2), results[1], {}, {}, query.size(2), key.size(2), no_state,
-          no_state, {}};
+  return {results[0].transpose(1, 2),
+          results[1],
+          {},
+          {},
+          query.size(2),
+          key.size(2),
+          no_state,
+          no_state,
+          {}};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> AttentionBackward(
@@ -103,10 +112,13 @@ bool IsMaskedFill(const Overload& overload, c10::ArrayRef<c10::IValue> arguments
 }  // namespace
 
 void PrepareIndices(const Overload& overload, Stack& stack) {
-  c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, overload.schema.arguments().size());
+  c10::ArrayRef<c10::IValue> arguments =
+      torch::jit::last(stack, overload.schema.arguments().size());
   const Tensor& self = arguments[0].toTensor();
-  TORCH_CHECK(IsTpu(self), "indices should be either on cpu or on the same device as the indexed "
-              "tensor (", self.device(), ")");
+  TORCH_CHECK(IsTpu(self),
+              "indices should be either on cpu or on the same device as the indexed "
+              "tensor (",
+              self.device(), ")");
   bool keeps_mask = IsMaskedFill(overload, arguments);
 
   c10::List<OptionalTensor> prepared;
@@ -125,7 +137,8 @@ void PrepareIndices(const Overload& overload, Stack& stack) {
     if (!index.defined()) {
       prepared.push_back(std::nullopt);
     } else if (is_mask && !keeps_mask) {
-      for (const Tensor& along : index.nonzero().to(self.device()).unbind(1)) prepared.push_back(along);
+      for (const Tensor& along : index.nonzero().to(self.device()).unbind(1))
+        prepared.push_back(along);
     } else {
       prepared.push_back(index.to(self.device()));
     }
@@ -142,9 +155,10 @@ void RegisterComposites() {
   aten.impl("nonzero.out",
             [](const Tensor& self, Tensor& out) -> Tensor& { return Fill(out, Nonzero(self)); });
   aten.impl("masked_select", MaskedSelect);
-  aten.impl("masked_select.out", [](const Tensor& self, const Tensor& mask, Tensor& out) -> Tensor& {
-    return Fill(out, MaskedSelect(self, mask));
-  });
+  aten.impl("masked_select.out",
+            [](const Tensor& self, const Tensor& mask, Tensor& out) -> Tensor& {
+              return Fill(out, MaskedSelect(self, mask));
+            });
 
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(ChooseAttention);
   aten.impl("_fused_sdp_choice", ChooseAttention);

@@ -163,7 +163,8 @@ void Retype(const at::Tensor& tensor) {
   DataRef& data = StateOf(tensor).data;
   int64_t bytes = data->type().bytes();
   if (tensor.scalar_type() == DType::Byte || tensor.scalar_type() == DType::Bool ||
-      bytes % tensor.element_size() != 0 || bytes != static_cast<int64_t>(tensor.storage().nbytes())) {
+      bytes % tensor.element_size() != 0 ||
+      bytes != static_cast<int64_t>(tensor.storage().nbytes())) {
     return;
   }
   std::vector<char> host(bytes);

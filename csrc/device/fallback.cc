@@ -39,15 +39,16 @@ Stack OnCpu(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> argume
   auto generator_type = c10::OptionalType::create(c10::GeneratorType::get());
   for (size_t i = 0; i < copies.size(); ++i) {
     if (copies[i].isDevice()) copies[i] = c10::Device(c10::kCPU);
-    if (*schema.arguments()[i].type() == *generator_type) copies[i] = CpuGenerator(copies[i], device);
+    if (*schema.arguments()[i].type() == *generator_type)
+      copies[i] = CpuGenerator(copies[i], device);
   }
   return copies;
 }
 
 void Report(const std::string& name, const std::string& reason) {
-  TORCH_CHECK_NOT_IMPLEMENTED(settings().fallback != Fallback::kError, name,
-                              " would run on the CPU, which TORCH_TPU_FALLBACK=error forbids: ",
-                              reason);
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      settings().fallback != Fallback::kError, name,
+      " would run on the CPU, which TORCH_TPU_FALLBACK=error forbids: ", reason);
   std::unique_lock lock(metrics().fallbacks_mutex);
   ++metrics().cpu_fallbacks[name];
   static auto& warned = *new std::set<std::string>;

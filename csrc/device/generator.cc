@@ -52,7 +52,9 @@ class Generator final : public c10::GeneratorImpl {
 
 }  // namespace
 
-at::Generator NewGenerator(c10::DeviceIndex device) { return at::make_generator<Generator>(device); }
+at::Generator NewGenerator(c10::DeviceIndex device) {
+  return at::make_generator<Generator>(device);
+}
 
 const at::Generator& DefaultGenerator(c10::DeviceIndex device) {
   static const auto& generators = []() -> auto& {

@@ -10,8 +10,8 @@
 namespace torch_tpu::device {
 
 const c10::KernelFunction* FindMeta(const c10::OperatorName& name) {
-#define TPU_META(op, function)                           \
-  {{at::_ops::op::name, at::_ops::op::overload_name},    \
+#define TPU_META(op, function)                          \
+  {{at::_ops::op::name, at::_ops::op::overload_name},   \
    c10::KernelFunction::makeFromUnboxedRuntimeFunction( \
        static_cast<at::_ops::op::schema*>(at::meta::function))},
 

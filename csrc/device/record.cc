@@ -157,8 +157,10 @@ SignatureRef TryAppend(const Call& call, Tensors& fresh) {
 
 void Record(const Overload& overload, Stack& stack) {
   if (overload.takes_indices) PrepareIndices(overload, stack);
-  c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, overload.schema.arguments().size());
-  if (Trace* trace = Trace::Current()) return Return(overload, stack, trace->Run(overload, arguments));
+  c10::ArrayRef<c10::IValue> arguments =
+      torch::jit::last(stack, overload.schema.arguments().size());
+  if (Trace* trace = Trace::Current())
+    return Return(overload, stack, trace->Run(overload, arguments));
 
   Call call(overload, arguments);
   Tensors fresh;

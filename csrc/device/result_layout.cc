@@ -35,7 +35,8 @@ Dims MemoryFormatStrides(const Dims& shape, const std::vector<at::Tensor>& tenso
     c10::MemoryFormat format = tensor.suggest_memory_format();
     if (tensor.dim() != std::ssize(shape)) continue;
     if (format == c10::MemoryFormat::ChannelsLast) return c10::get_channels_last_strides_2d(shape);
-    if (format == c10::MemoryFormat::ChannelsLast3d) return c10::get_channels_last_strides_3d(shape);
+    if (format == c10::MemoryFormat::ChannelsLast3d)
+      return c10::get_channels_last_strides_3d(shape);
   }
   return ContiguousStrides(shape);
 }

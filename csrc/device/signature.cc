@@ -17,7 +17,8 @@ Signature::Shape ShapeOf(const at::Tensor& tensor) {
 Hash IdOf(const graph::Kernel& kernel) {
   Hash id = Hash().Add(kernel.definition);
   for (const graph::Kernel::Result& result : kernel.results) id.Add(result.overwrites);
-  for (const hlo::Check& check : kernel.checks) id.Add(check.low).Add(check.high).Add(check.message);
+  for (const hlo::Check& check : kernel.checks)
+    id.Add(check.low).Add(check.high).Add(check.message);
   return id;
 }
 

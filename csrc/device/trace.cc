@@ -70,7 +70,8 @@ Value Trace::Read(const at::Tensor& placeholder) const {
     return hlo::Constant(0, placeholder.scalar_type(), placeholder.sizes().vec());
   }
   Value contents = Contents(placeholder);
-  return ApplyBits(placeholder, ViewOf(placeholder, contents).Read(contents, OffsetOf(placeholder)));
+  return ApplyBits(placeholder,
+                   ViewOf(placeholder, contents).Read(contents, OffsetOf(placeholder)));
 }
 
 void Trace::Write(const at::Tensor& placeholder, Value value) const {
@@ -110,7 +111,8 @@ std::vector<Trace::Result> Trace::Compute(const Overload& overload, const Stack&
                                           const NextNumber& next_number) {
   const Implementation& implementation = *overload.implementation;
   std::vector<at::Tensor> expected = RunMeta(implementation, inputs);
-  context_.op_name = implementation.schema.name().substr(implementation.schema.name().find(':') + 2);
+  context_.op_name =
+      implementation.schema.name().substr(implementation.schema.name().find(':') + 2);
   context_.result_types.clear();
   for (const at::Tensor& tensor : expected) {
     context_.result_types.push_back({tensor.sizes().vec(), tensor.scalar_type()});
@@ -118,12 +120,14 @@ std::vector<Trace::Result> Trace::Compute(const Overload& overload, const Stack&
 
   std::vector<Result> results;
   try {
-    if (!expected.empty() && std::ranges::all_of(expected, [](auto& t) { return t.numel() == 0; })) {
+    if (!expected.empty() &&
+        std::ranges::all_of(expected, [](auto& t) { return t.numel() == 0; })) {
       for (const Type& type : context_.result_types) {
         results.push_back({hlo::Constant(0, type.dtype, type.shape)});
       }
     } else {
-      results = implementation.op ? Lower(overload, inputs, next_number) : Decompose(overload, inputs);
+      results =
+          implementation.op ? Lower(overload, inputs, next_number) : Decompose(overload, inputs);
     }
     for (size_t i = 0; i < expected.size(); ++i) {
       Value value = hlo::Convert(results.at(i).value, expected[i].scalar_type());
@@ -212,15 +216,16 @@ void Trace::Store(const at::Tensor& target, const Result& result, bool is_out) c
   TORCH_CHECK(target.sizes() == value.shape(), "output with shape ", target.sizes(),
               " doesn't match the broadcast shape ", c10::IntArrayRef(value.shape()));
   // PyTorch lets only these ops write to a tensor whose elements share memory.
-  static const std::set<std::string> kMayOverlap = {
-      "fill_", "zero_", "masked_fill", "index_fill", "_index_put_impl_"};
+  static const std::set<std::string> kMayOverlap = {"fill_", "zero_", "masked_fill", "index_fill",
+                                                    "_index_put_impl_"};
   if (!kMayOverlap.contains(context_.op_name)) at::assert_no_internal_overlap(target);
   Write(target, value);
 }
 
 at::Tensor Trace::NewPlaceholder(const Result& result) const {
   if (!result.value.defined()) return {};
-  at::Tensor tensor = NewTensor(device_, result.value.dtype(), result.value.shape(), result.strides);
+  at::Tensor tensor =
+      NewTensor(device_, result.value.dtype(), result.value.shape(), result.strides);
   Write(tensor, result.value);
   return tensor;
 }

@@ -59,8 +59,8 @@ void ThrowOutOfMemory(int device, int64_t bytes) {
   using c10::CachingAllocator::format_size;
   MemoryInfo info = DeviceMemory(device);
   C10_THROW_ERROR(OutOfMemoryError,
-                  c10::str("TPU out of memory. Tried to allocate ", format_size(bytes), ". tpu:",
-                           device, " has ", format_size(info.total), ", of which ",
+                  c10::str("TPU out of memory. Tried to allocate ", format_size(bytes),
+                           ". tpu:", device, " has ", format_size(info.total), ", of which ",
                            format_size(info.free), " is free."));
 }
 

@@ -139,9 +139,9 @@ Values View::Starts(const Box& box, const Value& run_time_offset) const {
   Values starts;
   for (size_t i = 0; i < units.size(); ++i) {
     bool moves = run_time_offset.defined() && spans[i] < box.grid[i];
-    starts.push_back(moves ? run_time_offset / units[i] % box.grid[i]
-                           : Constant(geometry_.offset / units[i] % box.grid[i],
-                                      IndexDType(capacity_)));
+    starts.push_back(
+        moves ? run_time_offset / units[i] % box.grid[i]
+              : Constant(geometry_.offset / units[i] % box.grid[i], IndexDType(capacity_)));
   }
   return starts;
 }

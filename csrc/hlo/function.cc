@@ -66,9 +66,8 @@ void Function::Alias(const Value& parameter, size_t result) {
   std::ranges::lower_bound(parameters_, parameter.id, {}, &Declared::id)->aliased_result = result;
 }
 
-Values Function::Emit(std::string_view op, const Values& operands,
-                      const std::vector<Type>& results, std::string_view attributes,
-                      const std::vector<Region>& regions) {
+Values Function::Emit(std::string_view op, const Values& operands, const std::vector<Type>& results,
+                      std::string_view attributes, const std::vector<Region>& regions) {
   Values values;
   for (const Type& type : results) values.push_back(NewValue(type));
   Instruction instruction{.uses = Ids(operands), .results = Ids(values)};

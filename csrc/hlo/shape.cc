@@ -139,9 +139,9 @@ Values Broadcast(Values values) {
 Value Slice(const Value& x, const Dims& starts, const Dims& limits, const Dims& steps) {
   Dims shape;
   for (int64_t i = 0; i < x.rank(); ++i) {
-    TORCH_CHECK(0 <= starts.at(i) && starts[i] <= limits.at(i) && limits[i] <= x.size(i) &&
-                    steps.at(i) > 0,
-                "cannot slice ", List(x.shape()), " from ", List(starts), " to ", List(limits));
+    TORCH_CHECK(
+        0 <= starts.at(i) && starts[i] <= limits.at(i) && limits[i] <= x.size(i) && steps.at(i) > 0,
+        "cannot slice ", List(x.shape()), " from ", List(starts), " to ", List(limits));
     shape.push_back((limits[i] - starts[i] + steps[i] - 1) / steps[i]);
   }
   if (shape == x.shape()) return x;

@@ -7,7 +7,7 @@ namespace {
 
 const char* ElementName(DType dtype) {
   switch (dtype) {
-    // clang-format off
+      // clang-format off
     case DType::Bool:            return "i1";
     case DType::Char:            return "i8";
     case DType::Short:           return "i16";
@@ -28,7 +28,7 @@ const char* ElementName(DType dtype) {
     case DType::Float8_e5m2fnuz: return "f8E5M2FNUZ";
     case DType::Float8_e4m3fnuz: return "f8E4M3FNUZ";
     default:                     return nullptr;
-    // clang-format on
+      // clang-format on
   }
 }
 

@@ -44,7 +44,9 @@ Value AtLeast1D(const Value& x) { return x.rank() == 0 ? Flatten(x) : x; }
 
 Value Square(const Value& x) { return x * x; }
 
-Value SquaredAbs(const Value& x) { return IsComplex(x) ? Square(Real(x)) + Square(Imag(x)) : x * x; }
+Value SquaredAbs(const Value& x) {
+  return IsComplex(x) ? Square(Real(x)) + Square(Imag(x)) : x * x;
+}
 
 Value CopySign(const Value& magnitude, const Value& sign) {
   return Select(SignBit(sign), -Abs(magnitude), Abs(magnitude));
@@ -121,7 +123,8 @@ Value InsertionPoints(const Value& sorted, const Value& values, bool right) {
 Value TruePositions(const Value& mask, int64_t count) {
   DType dtype = IndexDType(std::max(mask.numel(), count));
   Value ranks = Select(mask, Cumsum(Convert(mask, dtype), 0) - 1, count);
-  return Scatter(Constant(-1, dtype, {count}), {0}, {ranks}, Iota(mask.shape(), 0, dtype), Overwrite);
+  return Scatter(Constant(-1, dtype, {count}), {0}, {ranks}, Iota(mask.shape(), 0, dtype),
+                 Overwrite);
 }
 
 Value TakeAlong(const Value& x, int64_t dim, const Value& index) {
@@ -137,15 +140,19 @@ Value Take(const Value& x, int64_t dim, const Value& index) {
   dim = WrapDim(dim, x.rank());
   Value taken = Gather(x, {dim}, {index});
   int64_t count = index.rank();
-  return Transpose(
-      taken, Join(Join(Range(count, count + dim), Range(0, count)), Range(count + dim, taken.rank())));
+  return Transpose(taken, Join(Join(Range(count, count + dim), Range(0, count)),
+                               Range(count + dim, taken.rank())));
 }
 
-Value SpreadToPositions(const Value& grad, const Value& positions, const Dims& shape, int64_t count) {
-  auto flat = [&](const Dims& dims) { return Join(Leading(dims, count), {Product(Trailing(dims, count))}); };
+Value SpreadToPositions(const Value& grad, const Value& positions, const Dims& shape,
+                        int64_t count) {
+  auto flat = [&](const Dims& dims) {
+    return Join(Leading(dims, count), {Product(Trailing(dims, count))});
+  };
   Value updates = Reshape(Widen(grad), flat(grad.shape()));
-  Value sums = PutAlong(Constant(0, updates.dtype(), flat(shape)), -1,
-                        Reshape(Convert(positions, DType::Int), updates.shape()), updates, std::plus<>());
+  Value sums =
+      PutAlong(Constant(0, updates.dtype(), flat(shape)), -1,
+               Reshape(Convert(positions, DType::Int), updates.shape()), updates, std::plus<>());
   return Reshape(Convert(sums, grad.dtype()), shape);
 }
 

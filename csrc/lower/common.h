@@ -49,7 +49,8 @@ Value PutAlong(const Value& x, int64_t dim, const Value& index, const Value& upd
 // Replaces dimension `dim` by the dimensions of `index`.
 Value Take(const Value& x, int64_t dim, const Value& index);
 // The gradient of any max pooling: `positions` count within the last `count` dimensions.
-Value SpreadToPositions(const Value& grad, const Value& positions, const Dims& shape, int64_t count);
+Value SpreadToPositions(const Value& grad, const Value& positions, const Dims& shape,
+                        int64_t count);
 
 // Accumulates 16-bit floats in float32, and leaves the result so.
 Value Contract(const Value& a, const DotDims& a_dims, const Value& b, const DotDims& b_dims);

@@ -24,7 +24,8 @@ void CheckRange(const Value& x, int64_t low, int64_t high, const std::string& me
   if (x.numel() == 0) return;
   Context& context = *Context::Current();
   context.checks.push_back({low, high, context.op_name + ": " + message, raises});
-  context.checked.push_back(Convert(Stack({Min(x, AllDims(x)), Max(x, AllDims(x))}, 0), DType::Long));
+  context.checked.push_back(
+      Convert(Stack({Min(x, AllDims(x)), Max(x, AllDims(x))}, 0), DType::Long));
 }
 
 void CheckAll(const Value& condition, const std::string& message) {

@@ -38,8 +38,8 @@ struct Factor : Value {
 // A parameter that the lowering has no use for.
 struct Unused {};
 
-using Argument = std::variant<std::monostate, Value, Values, c10::Scalar, Dims,
-                              std::vector<double>, std::string>;
+using Argument = std::variant<std::monostate, Value, Values, c10::Scalar, Dims, std::vector<double>,
+                              std::string>;
 using Arguments = std::vector<Argument>;
 
 enum class Binding : uint8_t { kConstant, kOperand, kNumber, kFactor };

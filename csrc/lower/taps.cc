@@ -42,7 +42,8 @@ Value Apply(const Value& x, int64_t dim, const Taps& taps) {
   }
   if (IsBlockwise(Transposed(taps, inputs), outputs)) {
     Value column = Unsqueeze(Scaled(x, taps[0][0].weight), dim + 1);
-    return Reshape(BroadcastTo(column, WithSize(column.shape(), dim + 1, outputs / inputs)), result);
+    return Reshape(BroadcastTo(column, WithSize(column.shape(), dim + 1, outputs / inputs)),
+                   result);
   }
 
   size_t width = std::ranges::max(taps, {}, &std::vector<Tap>::size).size();

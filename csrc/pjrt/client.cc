@@ -14,7 +14,7 @@ std::atomic<bool> started = false;
 
 PJRT_Buffer_Type ElementType(DType dtype) {
   switch (dtype) {
-    // clang-format off
+      // clang-format off
     case DType::Bool:            return PJRT_Buffer_Type_PRED;
     case DType::Char:            return PJRT_Buffer_Type_S8;
     case DType::Short:           return PJRT_Buffer_Type_S16;
@@ -105,7 +105,8 @@ Buffer Client::Upload(PJRT_Device* device, const Type& type, const void* host) c
 }
 
 std::string Client::Kind(PJRT_Device* device) const {
-  auto* description = PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description;
+  auto* description =
+      PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description;
   auto kind = PJRT_CALL(plugin_, DeviceDescription_Kind, .device_description = description);
   return {kind.device_kind, kind.device_kind_size};
 }

@@ -6,7 +6,8 @@ namespace torch_tpu::pjrt {
 
 Executable::Executable(Plugin plugin, PJRT_LoadedExecutable* loaded) : loaded_(plugin, loaded) {
   Owned<PJRT_Executable> unloaded = Unloaded();
-  result_count_ = PJRT_CALL(plugin, Executable_NumOutputs, .executable = unloaded.get()).num_outputs;
+  result_count_ =
+      PJRT_CALL(plugin, Executable_NumOutputs, .executable = unloaded.get()).num_outputs;
   try {
     temporary_bytes_ =
         PJRT_CALL(plugin, Executable_GetCompiledMemoryStats, .executable = unloaded.get())

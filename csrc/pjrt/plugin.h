@@ -30,7 +30,7 @@ class Plugin {
   const PJRT_Api* api_;
 };
 
-#define PJRT_CALL(plugin, name, ...)                       \
+#define PJRT_CALL(plugin, name, ...)                        \
   (plugin).Call((plugin).api()->PJRT_##name, "PJRT_" #name, \
                 PJRT_##name##_Args{.struct_size = PJRT_##name##_Args_STRUCT_SIZE, __VA_ARGS__})
 

@@ -40,7 +40,8 @@ py::object ToPython(const c10::Argument& argument, const c10::IValue& value) {
   if (value.isInt()) {
     if (type->kind() == c10::TypeKind::ScalarTypeType) return py::cast(value.toScalarType());
     if (type->kind() == c10::TypeKind::MemoryFormatType) return py::cast(value.toMemoryFormat());
-    if (type->kind() == c10::TypeKind::LayoutType) return py::module_::import("torch").attr("strided");
+    if (type->kind() == c10::TypeKind::LayoutType)
+      return py::module_::import("torch").attr("strided");
   }
   return ToPython(value);
 }

@@ -34,14 +34,11 @@ py::dict ReadMetrics() {
   using py::literals::operator""_a;
   Metrics& all = metrics();
   std::scoped_lock lock(all.fallbacks_mutex);
-  return py::dict("compilations"_a = all.compilations.load(),
-                  "compile_seconds"_a = all.compile_seconds.load(),
-                  "cache_hits"_a = all.cache_hits.load(),
-                  "disk_cache_hits"_a = all.disk_cache_hits.load(),
-                  "executions"_a = all.executions.load(),
-                  "bytes_to_device"_a = all.bytes_to_device.load(),
-                  "bytes_to_host"_a = all.bytes_to_host.load(),
-                  "cpu_fallbacks"_a = all.cpu_fallbacks);
+  return py::dict(
+      "compilations"_a = all.compilations.load(), "compile_seconds"_a = all.compile_seconds.load(),
+      "cache_hits"_a = all.cache_hits.load(), "disk_cache_hits"_a = all.disk_cache_hits.load(),
+      "executions"_a = all.executions.load(), "bytes_to_device"_a = all.bytes_to_device.load(),
+      "bytes_to_host"_a = all.bytes_to_host.load(), "cpu_fallbacks"_a = all.cpu_fallbacks);
 }
 
 std::string DeviceName(c10::DeviceIndex index) {

@@ -11,7 +11,14 @@ from pathlib import Path
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 GOOGLE = "0x1ae0"
 # By PCI id. A v2 or v3 chip shows its two cores as two devices.
-DEVICES_PER_FUNCTION = {"0x0027": 2, "0x005e": 1, "0x0062": 1, "0x0063": 1, "0x006f": 1, "0x0076": 1}
+DEVICES_PER_FUNCTION = {
+    "0x0027": 2,
+    "0x005e": 1,
+    "0x0062": 1,
+    "0x0063": 1,
+    "0x006f": 1,
+    "0x0076": 1,
+}
 
 
 def _devices_in(function: Path) -> int:

@@ -99,19 +99,25 @@ Value GluBackward(const Value& grad, const Value& x, int64_t dim) {
 
 const Table kOps = {
     ExactPointwise("relu", kReals, [](Value x) { return Maximum(x, 0); }),
-    ExactPointwise("threshold", kReals,
-                   [](Value x, Number limit, Number value) { return Select(x <= limit, value, x); }),
+    ExactPointwise(
+        "threshold", kReals,
+        [](Value x, Number limit, Number value) { return Select(x <= limit, value, x); }),
     ExactPointwise("threshold_backward", kReals,
                    [](Value grad, Value x, double limit) { return Select(x <= limit, 0, grad); }),
-    Pointwise("leaky_relu", kFloats, [](Value x, double slope) { return Select(x > 0, x, x * slope); }),
+    Pointwise("leaky_relu", kFloats,
+              [](Value x, double slope) { return Select(x > 0, x, x * slope); }),
     Pointwise("leaky_relu_backward", kFloats, LeakyReluBackward),
-    Pointwise("_prelu_kernel", kFloats, [](Value x, Value slope) { return Select(x > 0, x, x * slope); }),
-    Pointwise("_prelu_kernel_backward", kFloats, [](Value grad, Value x, Value slope) -> Values {
-      return {Select(x > 0, grad, grad * slope), Select(x > 0, 0, grad * x)};
-    }),
+    Pointwise("_prelu_kernel", kFloats,
+              [](Value x, Value slope) { return Select(x > 0, x, x * slope); }),
+    Pointwise("_prelu_kernel_backward", kFloats,
+              [](Value grad, Value x, Value slope) -> Values {
+                return {Select(x > 0, grad, grad * slope), Select(x > 0, 0, grad * x)};
+              }),
     FloatPointwise("sigmoid", kInexact, Logistic),
-    Pointwise("sigmoid_backward", kInexact, [](Value grad, Value y) { return grad * Conj((1 - y) * y); }),
-    Pointwise("tanh_backward", kInexact, [](Value grad, Value y) { return grad * Conj(1 - y * y); }),
+    Pointwise("sigmoid_backward", kInexact,
+              [](Value grad, Value y) { return grad * Conj((1 - y) * y); }),
+    Pointwise("tanh_backward", kInexact,
+              [](Value grad, Value y) { return grad * Conj(1 - y * y); }),
     Pointwise("gelu", kFloats, Gelu),
     Pointwise("gelu_backward", kFloats, GeluBackward),
     Pointwise("silu", kInexact, [](Value x) { return x * Logistic(x); }),
@@ -123,22 +129,28 @@ const Table kOps = {
     Pointwise("softplus", kFloats, Softplus),
     Pointwise("softplus_backward", kFloats, SoftplusBackward),
     Pointwise("log_sigmoid_forward", kFloats, LogSigmoid),
-    Pointwise("log_sigmoid_backward", kFloats, [](Value grad, Value x) { return grad * Logistic(-x); }),
-    ExactPointwise("hardtanh", kReals, [](Value x, double low, double high) {
-      TPU_REQUIRE(c10::isSignedType(x.dtype()) || (low >= 0 && high >= 0));
-      return Clamp(x, low, high);
-    }),
-    Pointwise("hardtanh_backward", kFloats, [](Value grad, Value x, double low, double high) {
-      return Select((x <= low) | (x >= high), 0, grad);
-    }),
+    Pointwise("log_sigmoid_backward", kFloats,
+              [](Value grad, Value x) { return grad * Logistic(-x); }),
+    ExactPointwise("hardtanh", kReals,
+                   [](Value x, double low, double high) {
+                     TPU_REQUIRE(c10::isSignedType(x.dtype()) || (low >= 0 && high >= 0));
+                     return Clamp(x, low, high);
+                   }),
+    Pointwise("hardtanh_backward", kFloats,
+              [](Value grad, Value x, double low, double high) {
+                return Select((x <= low) | (x >= high), 0, grad);
+              }),
     Pointwise("hardsigmoid", kFloats, HardSigmoid),
-    Pointwise("hardsigmoid_backward", kFloats, [](Value grad, Value x) { return Select(Abs(x) < 3, grad / 6, 0); }),
+    Pointwise("hardsigmoid_backward", kFloats,
+              [](Value grad, Value x) { return Select(Abs(x) < 3, grad / 6, 0); }),
     Pointwise("hardswish", kFloats, [](Value x) { return x * HardSigmoid(x); }),
     Pointwise("hardswish_backward", kFloats, HardswishBackward),
-    ExactPointwise("hardshrink", kFloats, [](Value x, Number lambda) { return Select(Abs(x) <= lambda, 0, x); }),
+    ExactPointwise("hardshrink", kFloats,
+                   [](Value x, Number lambda) { return Select(Abs(x) <= lambda, 0, x); }),
     Pointwise("softshrink", kFloats, Softshrink),
-    ExactPointwise("hardshrink_backward softshrink_backward", kFloats,
-              [](Value grad, Value x, Number lambda) { return Select(Abs(x) <= lambda, 0, grad); }),
+    ExactPointwise(
+        "hardshrink_backward softshrink_backward", kFloats,
+        [](Value grad, Value x, Number lambda) { return Select(Abs(x) <= lambda, 0, grad); }),
     {"glu", kFloats, Glu},
     {"glu_backward", kFloats, GluBackward},
 };

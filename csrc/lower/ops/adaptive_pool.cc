@@ -32,7 +32,8 @@ Value AdaptiveAveragePoolBackward(const Value& grad, const Value& x) {
 const Table kOps = {
     {"_adaptive_avg_pool2d", kFloats, AdaptiveAveragePool<2>, Layout::kMemoryFormat},
     {"_adaptive_avg_pool3d", kFloats, AdaptiveAveragePool<3>},
-    {"_adaptive_avg_pool2d_backward", kFloats, AdaptiveAveragePoolBackward<2>, Layout::kMemoryFormat},
+    {"_adaptive_avg_pool2d_backward", kFloats, AdaptiveAveragePoolBackward<2>,
+     Layout::kMemoryFormat},
     {"_adaptive_avg_pool3d_backward", kFloats, AdaptiveAveragePoolBackward<3>},
 };
 

@@ -46,7 +46,8 @@ Value IntegerPower(const Value& base, const Value& exponent) {
   Values start = Broadcast({FullLike(base, 1), base, exponent});
   int64_t bits = 8 * static_cast<int64_t>(c10::elementSize(base.dtype()));
   Value power = For(bits, start, [](const Value&, const Values& s) -> Values {
-    return {Select(Equal(s[2] & 1, 1), s[0] * s[1], s[0]), Square(s[1]), ShiftRightLogical(s[2], 1)};
+    return {Select(Equal(s[2] & 1, 1), s[0] * s[1], s[0]), Square(s[1]),
+            ShiftRightLogical(s[2], 1)};
   })[0];
   return Select((exponent < 0) & NotEqual(Abs(base), 1), 0, power);
 }
@@ -119,15 +120,17 @@ Value NanToNum(const Value& x, std::optional<double> nan, std::optional<double> 
 }
 
 const Table kOps = {
-    Pointwise("add.Tensor", kAll, [](Value a, Value b, Factor alpha) { return a + alpha.Times(b); }),
+    Pointwise("add.Tensor", kAll,
+              [](Value a, Value b, Factor alpha) { return a + alpha.Times(b); }),
     Pointwise("sub.Tensor", kNumbers,
               [](Value a, Value b, Factor alpha) { return a - alpha.Times(b); }),
-    Pointwise("rsub.Tensor", kNumbers, [](Value a, Value b, Factor alpha) {
-      TPU_REQUIRE(!alpha.defined() || !IsInteger(a));
-      return b - alpha.Times(a);
-    }),
-    Pointwise("mul.Tensor", kAll, Both<operator* >),
-    FloatPointwise("div.Tensor", kInexact, Both<operator/>),
+    Pointwise("rsub.Tensor", kNumbers,
+              [](Value a, Value b, Factor alpha) {
+                TPU_REQUIRE(!alpha.defined() || !IsInteger(a));
+                return b - alpha.Times(a);
+              }),
+    Pointwise("mul.Tensor", kAll, Both<operator*>),
+    FloatPointwise("div.Tensor", kInexact, Both<operator/ >),
     Pointwise("div.Tensor_mode", kAll, Divide),
     Pointwise("floor_divide", kReals, FloorDivide),
     ExactPointwise("remainder.Tensor remainder.Scalar_Tensor", kReals, Remainder),
@@ -151,8 +154,10 @@ const Table kOps = {
 
     ExactPointwise("maximum clamp_min clamp_min.Tensor", kOrdered, Both<Maximum>),
     ExactPointwise("minimum clamp_max clamp_max.Tensor", kOrdered, Both<Minimum>),
-    ExactPointwise("fmax", kOrdered, [](Value a, Value b) { return Select(IsNan(a) | (b > a), b, a); }),
-    ExactPointwise("fmin", kOrdered, [](Value a, Value b) { return Select(IsNan(a) | (b < a), b, a); }),
+    ExactPointwise("fmax", kOrdered,
+                   [](Value a, Value b) { return Select(IsNan(a) | (b > a), b, a); }),
+    ExactPointwise("fmin", kOrdered,
+                   [](Value a, Value b) { return Select(IsNan(a) | (b < a), b, a); }),
     ExactPointwise("clamp clamp.Tensor", kReals, Clip),
 
     Pointwise("ceil", kReals, [](Value x) { return IsFloat(x) ? Ceil(x) : x; }),
@@ -163,9 +168,9 @@ const Table kOps = {
     Pointwise("frac", kFloats, [](Value x) { return x - Trunc(x); }),
 
     Pointwise("bitwise_not", kIntegral, [](Value x) { return ~x; }),
-    Pointwise("bitwise_and.Tensor", kIntegral, Both<operator& >),
+    Pointwise("bitwise_and.Tensor", kIntegral, Both<operator&>),
     Pointwise("bitwise_or.Tensor", kIntegral, Both<operator| >),
-    Pointwise("bitwise_xor.Tensor", kIntegral, Both<operator^>),
+    Pointwise("bitwise_xor.Tensor", kIntegral, Both<operator^ >),
     Pointwise("bitwise_left_shift.Tensor __lshift__.Tensor __lshift__.Scalar", kInts,
               [](Value x, Value count) { return x << count; }),
     Pointwise("bitwise_right_shift.Tensor __rshift__.Tensor __rshift__.Scalar", kInts, ShiftRight),

@@ -78,7 +78,8 @@ const Table kOps = {
      " -> (Tensor out, Tensor logsumexp)",
      kFloats, Attention},
     {"attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? bias, "
-     "Tensor out, Tensor logsumexp, bool is_causal, float? scale) -> (Tensor, Tensor, Tensor, Tensor)",
+     "Tensor out, Tensor logsumexp, bool is_causal, float? scale) -> (Tensor, Tensor, Tensor, "
+     "Tensor)",
      kFloats, AttentionBackward},
 };
 

@@ -56,9 +56,10 @@ const Table kOps = {
 
     {"where.self", kBools, Where, Layout::kPointwise},
     {"masked_fill.Scalar masked_fill.Tensor", kStorable, MaskedFill},
-    ExactPointwise("heaviside", kOrdered, [](Value x, Value at_zero) {
-      return Select(Equal(x, 0), at_zero, Convert(x > 0, x.dtype()));
-    }),
+    ExactPointwise("heaviside", kOrdered,
+                   [](Value x, Value at_zero) {
+                     return Select(Equal(x, 0), at_zero, Convert(x > 0, x.dtype()));
+                   }),
 
     {"_assert_async.msg", kAll, Assert},
     {"_assert_async", kAll, [](Value x) { return Assert(x, "expected a nonzero value"); }},

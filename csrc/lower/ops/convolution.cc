@@ -92,11 +92,12 @@ Values ConvolutionBackward(const Value& grad, const Value& x, const Value& weigh
   Conv conv(weight, stride, padding, dilation, groups);
   Values grads(3);
   if (wanted[0]) {
-    grads[0] = transposed
-                   ? Slice(conv.Forward(grad, weight), Dims(x.rank(), 0), x.shape(), Dims(x.rank(), 1))
-                   : conv.InputGradient(grad, weight, Trailing(x.shape(), conv.count));
+    grads[0] = transposed ? Slice(conv.Forward(grad, weight), Dims(x.rank(), 0), x.shape(),
+                                  Dims(x.rank(), 1))
+                          : conv.InputGradient(grad, weight, Trailing(x.shape(), conv.count));
   }
-  if (wanted[1]) grads[1] = transposed ? conv.WeightGradient(grad, x) : conv.WeightGradient(x, grad);
+  if (wanted[1])
+    grads[1] = transposed ? conv.WeightGradient(grad, x) : conv.WeightGradient(x, grad);
   if (wanted[2]) grads[2] = Convert(Sum(Widen(grad), OtherDims({1}, grad.rank())), grad.dtype());
   return grads;
 }

@@ -33,7 +33,8 @@ Value Linspace(const Number& start, const Number& end, int64_t steps, const Valu
   return Convert(Spaced(bound(start), bound(end), steps), out.dtype());
 }
 
-Value Logspace(const Number& start, const Number& end, int64_t steps, double base, const Value& out) {
+Value Logspace(const Number& start, const Number& end, int64_t steps, double base,
+               const Value& out) {
   TPU_REQUIRE(IsComplex(out) || !(IsComplex(start) || IsComplex(end)));
   // A rounding error in the exponent grows with the power, so this takes double precision.
   DType dtype = IsComplex(out) ? DType::ComplexDouble : DType::Double;

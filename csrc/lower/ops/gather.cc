@@ -20,8 +20,9 @@ Value IndexSelect(const Value& self, int64_t dim, const Value& index) {
 
 Value GatherAlong(const Value& self, int64_t dim, const Value& index) {
   Value x = AtLeast1D(self);
-  return TakeAlong(x, dim, CheckedIndex(AtLeast1D(index), x.size(dim), Negative::kRejected,
-                                        Check::Raises::kRuntimeError));
+  return TakeAlong(x, dim,
+                   CheckedIndex(AtLeast1D(index), x.size(dim), Negative::kRejected,
+                                Check::Raises::kRuntimeError));
 }
 
 Value TakeFlat(const Value& x, const Value& index) {
@@ -47,12 +48,9 @@ Value NonzeroStatic(const Value& x, int64_t size, int64_t fill) {
 }
 
 const Table kOps = {
-    {"embedding", kStorable, Embedding},
-    {"index_select", kStorable, IndexSelect},
-    {"gather", kStorable, GatherAlong},
-    {"take", kAll, TakeFlat},
-    {"index.Tensor", kStorable, Index},
-    {"nonzero_static", kAll, NonzeroStatic},
+    {"embedding", kStorable, Embedding}, {"index_select", kStorable, IndexSelect},
+    {"gather", kStorable, GatherAlong},  {"take", kAll, TakeFlat},
+    {"index.Tensor", kStorable, Index},  {"nonzero_static", kAll, NonzeroStatic},
 };
 
 }  // namespace

@@ -26,7 +26,8 @@ struct Labels {
     Value labels = Reshape(Convert(target, DType::Long), WithSize(x.shape(), dim, 1));
     counts = NotEqual(labels, ignore_index);
     labels = Select(counts, labels, 0);
-    CheckRange(labels, 0, x.size(dim) - 1, "Target {} is out of bounds", Check::Raises::kIndexError);
+    CheckRange(labels, 0, x.size(dim) - 1, "Target {} is out of bounds",
+               Check::Raises::kIndexError);
     classes = Convert(labels, DType::Int);
     weights = Convert(counts, WideDType(x.dtype()));
     if (class_weights) {
@@ -93,20 +94,24 @@ Value SmoothL1Backward(const Value& grad, const Value& x, const Value& y, int64_
 const Table kOps = {
     {"nll_loss_forward nll_loss2d_forward", kFloats, NllLoss},
     {"nll_loss_backward nll_loss2d_backward", kFloats, NllLossBackward},
-    Pointwise("mse_loss", kFloats,
-              [](Value x, Value y, int64_t reduction) { return Reduced(Square(x - y), reduction); }),
-    Pointwise("mse_loss_backward", kFloats, [](Value grad, Value x, Value y, int64_t reduction) {
-      return 2 * (x - y) * Shares(grad, x, reduction);
-    }),
+    Pointwise(
+        "mse_loss", kFloats,
+        [](Value x, Value y, int64_t reduction) { return Reduced(Square(x - y), reduction); }),
+    Pointwise("mse_loss_backward", kFloats,
+              [](Value grad, Value x, Value y, int64_t reduction) {
+                return 2 * (x - y) * Shares(grad, x, reduction);
+              }),
     Pointwise("smooth_l1_loss", kFloats, SmoothL1),
     Pointwise("smooth_l1_loss_backward", kFloats, SmoothL1Backward),
-    Pointwise("huber_loss", kFloats, [](Value x, Value y, int64_t reduction, double delta) {
-      TPU_REQUIRE(delta > 0);
-      return Reduced(Huber(x - y, delta), reduction);
-    }),
-    Pointwise("huber_loss_backward", kFloats, [](Value grad, Value x, Value y, int64_t reduction, double delta) {
-      return Shares(grad, x, reduction) * Clamp(x - y, -delta, delta);
-    }),
+    Pointwise("huber_loss", kFloats,
+              [](Value x, Value y, int64_t reduction, double delta) {
+                TPU_REQUIRE(delta > 0);
+                return Reduced(Huber(x - y, delta), reduction);
+              }),
+    Pointwise("huber_loss_backward", kFloats,
+              [](Value grad, Value x, Value y, int64_t reduction, double delta) {
+                return Shares(grad, x, reduction) * Clamp(x - y, -delta, delta);
+              }),
     Pointwise("binary_cross_entropy", kFloats, BinaryCrossEntropy),
     Pointwise("binary_cross_entropy_backward", kFloats, BinaryCrossEntropyBackward),
 };

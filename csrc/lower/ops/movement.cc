@@ -53,7 +53,8 @@ Value ConstantPad(const Value& x, const Dims& pads, const Number& value) {
     size_t dim = x.rank() - 1 - i;
     low[dim] = pads[2 * i];
     high[dim] = pads[2 * i + 1];
-    TPU_REQUIRE(x.shape()[dim] + std::min<int64_t>(low[dim], 0) + std::min<int64_t>(high[dim], 0) >= 0);
+    TPU_REQUIRE(x.shape()[dim] + std::min<int64_t>(low[dim], 0) + std::min<int64_t>(high[dim], 0) >=
+                0);
   }
   return Pad(x, Convert(value, x.dtype(), Overflow::kRaise), low, high);
 }
@@ -69,13 +70,14 @@ Value SliceBackward(const Value& grad, const Dims& shape, int64_t dim, int64_t s
              WithSize(zeros, dim, step - 1));
 }
 
-Value UnfoldBackward(const Value& grad, const Dims& shape, int64_t dim, int64_t size, int64_t step) {
+Value UnfoldBackward(const Value& grad, const Dims& shape, int64_t dim, int64_t size,
+                     int64_t step) {
   if (shape.empty()) return Sum(grad, AllDims(grad));
   dim = WrapDim(dim, std::ssize(shape));
   Dims windows = {grad.size(dim), size};
   Value updates = MoveDim(MoveDim(grad, dim, 0), -1, 1);
-  return Scatter(Constant(0, grad.dtype(), shape), {dim}, {Iota(windows, 0) * step + Iota(windows, 1)},
-                 updates, std::plus<>());
+  return Scatter(Constant(0, grad.dtype(), shape), {dim},
+                 {Iota(windows, 0) * step + Iota(windows, 1)}, updates, std::plus<>());
 }
 
 // How far each element of the last two dimensions lies above the main diagonal.
@@ -103,8 +105,10 @@ const Table kOps = {
     {"constant_pad_nd", kStorable, ConstantPad, Layout::kMemoryFormat},
     {"slice_backward", kStorable, SliceBackward},
     {"unfold_backward", kAll, UnfoldBackward},
-    {"tril", kStorable, [](Value x, int64_t k) { return Select(Diagonals(x) <= WithinPlane(x, k), x, 0); }},
-    {"triu", kStorable, [](Value x, int64_t k) { return Select(Diagonals(x) >= WithinPlane(x, k), x, 0); }},
+    {"tril", kStorable,
+     [](Value x, int64_t k) { return Select(Diagonals(x) <= WithinPlane(x, k), x, 0); }},
+    {"triu", kStorable,
+     [](Value x, int64_t k) { return Select(Diagonals(x) >= WithinPlane(x, k), x, 0); }},
     {"trace", kInts | kWideFloats | kComplexes, Trace},
 };
 

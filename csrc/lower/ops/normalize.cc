@@ -45,7 +45,9 @@ struct Backward {
 
   Values All(const Value& of_input, const Type& input, const Type& parameter,
              const Dims& wanted) const {
-    auto shaped = [](const Value& v, const Type& t) { return Reshape(Convert(v, t.dtype), t.shape); };
+    auto shaped = [](const Value& v, const Type& t) {
+      return Reshape(Convert(v, t.dtype), t.shape);
+    };
     Values grads = {shaped(of_input, input),
                     shaped(SumTo(grad * Normalized(), parameter_shape), parameter),
                     shaped(SumTo(grad, parameter_shape), parameter)};
@@ -165,8 +167,9 @@ Values GroupNormBackward(const Value& grad, const Value& self, const Value& mean
   Dims shape = {groups, channels / groups, 1};
   Value x = Reshape(Widen(self), {batch, groups, channels / groups, area});
   Dims per_group = {batch, groups, 1, 1};
-  Backward backward{Reshape(Widen(grad), x.shape()), x, Lined(mean, per_group, x, 0),
-                    Lined(rstd, per_group, x, 1), Lined(weight, shape, x, 1), shape};
+  Backward backward{Reshape(Widen(grad), x.shape()), x,
+                    Lined(mean, per_group, x, 0),    Lined(rstd, per_group, x, 1),
+                    Lined(weight, shape, x, 1),      shape};
   return backward.All(backward.OfInput({2, 3}), self.type, {{channels}, mean.dtype()}, wanted);
 }
 
@@ -177,7 +180,8 @@ const Table kOps = {
     {"_native_batch_norm_legit", kFloats, BatchNorm, Layout::kMemoryFormat},
     {"_native_batch_norm_legit.no_stats", kFloats, BatchNormWithoutState, Layout::kMemoryFormat},
     {"_batch_norm_with_update", kFloats, BatchNormWithUpdate, Layout::kMemoryFormat},
-    {"native_batch_norm_backward batch_norm_backward", kFloats, BatchNormBackward, Layout::kMemoryFormat},
+    {"native_batch_norm_backward batch_norm_backward", kFloats, BatchNormBackward,
+     Layout::kMemoryFormat},
     {"native_group_norm", kFloats, GroupNorm, Layout::kMemoryFormat},
     {"native_group_norm_backward", kFloats, GroupNormBackward, Layout::kMemoryFormat},
 };

@@ -55,9 +55,10 @@ enum class Decay : bool { kInGradient, kDecoupled };
 
 template <Decay kDecay>
 Values Adam(const Values& parameters, const Values& grads, const Values& means,
-            const Values& squares, const Values& max_squares, const Values& counts, const Number& lr,
-            const Number& beta1, const Number& beta2, const Number& decay, const Number& eps,
-            bool amsgrad, bool maximize, const Optional& grad_scale, const Optional& found_inf) {
+            const Values& squares, const Values& max_squares, const Values& counts,
+            const Number& lr, const Number& beta1, const Number& beta2, const Number& decay,
+            const Number& eps, bool amsgrad, bool maximize, const Optional& grad_scale,
+            const Optional& found_inf) {
   Step step({parameters, grads, means, squares, max_squares}, maximize, grad_scale, found_inf);
   Value rate1 = OneMinus(beta1);
   Value rate2 = OneMinus(beta2);
@@ -74,7 +75,9 @@ Values Adam(const Values& parameters, const Values& grads, const Values& means,
     if (amsgrad) square = step.Set(4, i, Maximum(step.Get(4, i), square));
 
     // 1 - beta^count
-    auto correction = [&](const Value& rate) { return -Expm1(Like(p, counts.at(i)) * Log1p(-Like(p, rate))); };
+    auto correction = [&](const Value& rate) {
+      return -Expm1(Like(p, counts.at(i)) * Log1p(-Like(p, rate)));
+    };
     Value spread = Sqrt(square) / Sqrt(correction(rate2)) + Like(p, eps);
     step.Set(0, i, p - Like(p, lr) / correction(rate1) * mean / spread);
   }
@@ -91,7 +94,9 @@ Values Sgd(const Values& parameters, const Values& grads, const Values& velociti
     Value grad = step.Gradient(i) + Like(p, decay) * p;
     if (!velocities.empty()) {
       Value velocity = step.Set(
-          2, i, is_first_step ? grad : Like(p, momentum) * step.Get(2, i) + (1 - Like(p, dampening)) * grad);
+          2, i,
+          is_first_step ? grad
+                        : Like(p, momentum) * step.Get(2, i) + (1 - Like(p, dampening)) * grad);
       grad = nesterov ? grad + Like(p, momentum) * velocity : velocity;
     }
     step.Set(0, i, p - Like(p, lr) * grad);

@@ -20,7 +20,8 @@ Window PoolWindow(const Value& x, int64_t count, const Dims& size, const Dims& s
     int64_t positions = window.Positions(i, extent);
     if (ceil_mode && (positions - 1) * window.strides[i] >= extent + pads[i]) --positions;
     TPU_REQUIRE(positions > 0);
-    int64_t reach = (positions - 1) * window.strides[i] + (window.sizes[i] - 1) * window.dilations[i];
+    int64_t reach =
+        (positions - 1) * window.strides[i] + (window.sizes[i] - 1) * window.dilations[i];
     window.high[i] = std::max<int64_t>(reach + 1 - extent - pads[i], 0);
   }
   return window;
@@ -36,12 +37,11 @@ Values MaxPool(const Value& x, const Dims& size, const Dims& stride, const Dims&
   Dims plane = Trailing(x.shape(), kCount);
   Value positions = BroadcastTo(Reshape(Iota({Product(plane)}, 0), plane), x.shape());
   Value nowhere = Highest(DType::Int);
-  Values found = ReduceWindow({x, positions}, {Lowest(x.dtype()), nowhere}, window,
-                              [](const Values& v) -> Values {
-                                Value first = Select(v[1] < v[3], StaysMaximum(v[0], v[2]),
-                                                     ~StaysMaximum(v[2], v[0]));
-                                return {Select(first, v[0], v[2]), Select(first, v[1], v[3])};
-                              });
+  Values found = ReduceWindow(
+      {x, positions}, {Lowest(x.dtype()), nowhere}, window, [](const Values& v) -> Values {
+        Value first = Select(v[1] < v[3], StaysMaximum(v[0], v[2]), ~StaysMaximum(v[2], v[0]));
+        return {Select(first, v[0], v[2]), Select(first, v[1], v[3])};
+      });
   // Apart from the positions, so that those cost nothing when nobody reads them.
   return {ReduceWindow(x, Lowest(x.dtype()), window, Maximum), Convert(found[1], DType::Long)};
 }

@@ -17,7 +17,8 @@ int Digits(DType dtype) {
 }
 
 Value Uniform(const Value& self, double low, double high) {
-  if (IsComplex(self)) return Complex(Uniform(Real(self), low, high), Uniform(Real(self), low, high));
+  if (IsComplex(self))
+    return Complex(Uniform(Real(self), low, high), Uniform(Real(self), low, high));
   TPU_REQUIRE(low <= high && high - low <= Largest(self.dtype()));
   Value unit = DrawFraction(self.shape(), WideDType(self.dtype()), Digits(self.dtype()));
   Value x = Convert(unit * (high - low) + low, self.dtype());
@@ -33,7 +34,8 @@ Value Normal(const Value& self, double mean, double deviation) {
 
 Value NormalAround(const Value& mean, const Value& deviation) {
   CheckAll(deviation >= 0, "normal expects all elements of std >= 0.0");
-  return DrawNormal(BroadcastShapes(mean.shape(), deviation.shape()), mean.dtype()) * deviation + mean;
+  return DrawNormal(BroadcastShapes(mean.shape(), deviation.shape()), mean.dtype()) * deviation +
+         mean;
 }
 
 Value Bernoulli(const Value& self, const Value& probability) {
@@ -67,7 +69,8 @@ Value Integers(const Value& self, int64_t low, std::optional<int64_t> end) {
   TPU_REQUIRE(!end || low < *end);
   int64_t greatest = GreatestWhole(self.dtype());
   int64_t high = end ? *end - 1 : greatest;
-  TPU_REQUIRE(IsFloat(self) || (high <= greatest && low >= (c10::isSignedType(self.dtype()) ? ~greatest : 0)));
+  TPU_REQUIRE(IsFloat(self) ||
+              (high <= greatest && low >= (c10::isSignedType(self.dtype()) ? ~greatest : 0)));
   // Zero stands for all 2^64 values.
   uint64_t count = static_cast<uint64_t>(high) - static_cast<uint64_t>(low) + 1;
   // With 32 bits, the remainder favours no value by more than one part in 65,536.
@@ -80,7 +83,8 @@ Value Permutation(int64_t count, Unused /*generator*/, const Value& out) {
   TPU_REQUIRE(count >= 0 && count - 1 <= GreatestWhole(out.dtype()));
   // Equal keys would keep their order, so each round makes that 2^32 times less likely.
   Value order = Iota({count}, 0, IndexDType(count));
-  for (int round = 0; round < 2; ++round) order = Sort({DrawBits({count}), order}, 0, std::less<>())[1];
+  for (int round = 0; round < 2; ++round)
+    order = Sort({DrawBits({count}), order}, 0, std::less<>())[1];
   return Convert(order, out.dtype());
 }
 
@@ -100,35 +104,43 @@ Value Multinomial(const Value& self, int64_t count, bool replacement) {
   // A parallel sum is not monotonic, which could give an impossible category a sliver.
   Value totals = Scan(Select(weights > 0, Cumsum(weights, -1), 0), ZeroOf(weights), -1, Maximum);
   Value points = DrawOpenUniform(WithSize(weights.shape(), -1, count), weights.dtype());
-  return Convert(InsertionPoints(totals, points * Max(totals, last, kKeepDims), false), DType::Long);
+  return Convert(InsertionPoints(totals, points * Max(totals, last, kKeepDims), false),
+                 DType::Long);
 }
 
 const Table kOps = {
     {"uniform_", kInexact, Uniform},
     {"normal_", kInexact, Normal},
     Pointwise("normal.Tensor_Tensor normal.float_Tensor", kFloats, NormalAround),
-    Pointwise("normal.Tensor_float", kInexact, [](Value mean, double deviation) { return mean + Normal(mean, 0, deviation); }),
-    {"log_normal_", kFloats, [](Value self, double mean, double deviation) {
+    Pointwise("normal.Tensor_float", kInexact,
+              [](Value mean, double deviation) { return mean + Normal(mean, 0, deviation); }),
+    {"log_normal_", kFloats,
+     [](Value self, double mean, double deviation) {
        TPU_REQUIRE(deviation > 0);
        return Exp(Normal(self, mean, deviation));
      }},
-    {"exponential_", kFloats, [](Value self, double rate) {
+    {"exponential_", kFloats,
+     [](Value self, double rate) {
        TPU_REQUIRE(rate > 0);
        return -Log(OpenUniform(self)) / rate;
      }},
-    {"cauchy_", kFloats, [](Value self, double median, double scale) {
+    {"cauchy_", kFloats,
+     [](Value self, double median, double scale) {
        TPU_REQUIRE(scale > 0);
        return median + scale * Tan(std::numbers::pi * (OpenUniform(self) - 0.5));
      }},
-    {"geometric_", kReals, [](Value self, double p) {
+    {"geometric_", kReals,
+     [](Value self, double p) {
        TPU_REQUIRE(p > 0 && p < 1);
-       return Convert(Ceil(Log(DrawOpenUniform(self.shape(), DType::Float)) / std::log1p(-p)), self.dtype());
+       return Convert(Ceil(Log(DrawOpenUniform(self.shape(), DType::Float)) / std::log1p(-p)),
+                      self.dtype());
      }},
     {"bernoulli_.float", kOrdered, [](Value self, double p) { return Coins(self.shape(), p); }},
     {"bernoulli_.Tensor", kOrdered, Bernoulli},
     {"bernoulli", kFloats, [](Value p) { return Bernoulli(p, p); }},
     {"native_dropout", kFloats, Dropout, Layout::kLikeFirst},
-    Pointwise("native_dropout_backward", kFloats, [](Value grad, Value kept, double scale) { return grad * kept * scale; }),
+    Pointwise("native_dropout_backward", kFloats,
+              [](Value grad, Value kept, double scale) { return grad * kept * scale; }),
     {"random_.from", kOrdered, Integers},
     {"random_.to", kOrdered, [](Value self, int64_t end) { return Integers(self, 0, end); }},
     {"random_", kOrdered, [](Value self) { return Integers(self, 0, std::nullopt); }},

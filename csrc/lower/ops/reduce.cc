@@ -99,16 +99,21 @@ Value ProductOfAll(const Value& x, std::optional<DType> dtype) {
 }
 
 const Table kOps = {
-    {"sum.dim_IntList", kAll, [](Value x, MaybeDims dims) { return Sum(Terms(x), ReducedDims(x, dims)); }},
-    {"mean.dim", kAll, [](Value x, MaybeDims dims) { return Mean(Terms(x), ReducedDims(x, dims)); }},
-    {"prod.dim_int", kAll, [](Value x, int64_t dim) { return Prod(Terms(x), ReducedDims(x, Dims{dim})); }},
+    {"sum.dim_IntList", kAll,
+     [](Value x, MaybeDims dims) { return Sum(Terms(x), ReducedDims(x, dims)); }},
+    {"mean.dim", kAll,
+     [](Value x, MaybeDims dims) { return Mean(Terms(x), ReducedDims(x, dims)); }},
+    {"prod.dim_int", kAll,
+     [](Value x, int64_t dim) { return Prod(Terms(x), ReducedDims(x, Dims{dim})); }},
     {"prod", kAll, ProductOfAll},
     {"nansum", kOrdered, NanSum},
     {"count_nonzero.dim_IntList", kAll, CountNonzero},
     {"all", kAll, [](Value x) { return Min(Truth(x), AllDims(x)); }},
     {"any", kAll, [](Value x) { return Max(Truth(x), AllDims(x)); }},
-    {"all.dim", kAll, [](Value x, int64_t dim) { return Min(Truth(x), ReducedDims(x, Dims{dim})); }},
-    {"any.dim", kAll, [](Value x, int64_t dim) { return Max(Truth(x), ReducedDims(x, Dims{dim})); }},
+    {"all.dim", kAll,
+     [](Value x, int64_t dim) { return Min(Truth(x), ReducedDims(x, Dims{dim})); }},
+    {"any.dim", kAll,
+     [](Value x, int64_t dim) { return Max(Truth(x), ReducedDims(x, Dims{dim})); }},
     {"all.dims", kAll, [](Value x, MaybeDims dims) { return Min(Truth(x), ListedDims(x, dims)); }},
     {"any.dims", kAll, [](Value x, MaybeDims dims) { return Max(Truth(x), ListedDims(x, dims)); }},
 

@@ -30,8 +30,10 @@ Value LogCumSumExp(const Value& self, int64_t dim) {
 const Table kOps = {
     {"cumsum", kAll, [](Value x, int64_t dim) { return Cumsum(Terms(x), dim); }},
     {"cumprod", kAll, Cumprod},
-    {"cummax", kOrdered, [](Value x, int64_t dim) { return RunningExtreme(x, dim, Lowest(x.dtype()), Maximum); }},
-    {"cummin", kOrdered, [](Value x, int64_t dim) { return RunningExtreme(x, dim, Highest(x.dtype()), Minimum); }},
+    {"cummax", kOrdered,
+     [](Value x, int64_t dim) { return RunningExtreme(x, dim, Lowest(x.dtype()), Maximum); }},
+    {"cummin", kOrdered,
+     [](Value x, int64_t dim) { return RunningExtreme(x, dim, Highest(x.dtype()), Minimum); }},
     {"_logcumsumexp", kFloats, LogCumSumExp},
 };
 

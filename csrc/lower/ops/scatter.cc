@@ -85,7 +85,8 @@ Value IndexPut(const Value& x, const Values& entries, const Value& values, bool 
     const Value& mask = entries[dim];
     if (!mask.defined() || !(IsBool(mask) || mask.dtype() == DType::Byte)) continue;
     // A mask gets here only alone, and with a single value.
-    Value chosen = BroadcastInDim(Convert(mask, DType::Bool), x.shape(), Range(dim, dim + mask.rank()));
+    Value chosen =
+        BroadcastInDim(Convert(mask, DType::Bool), x.shape(), Range(dim, dim + mask.rank()));
     return Select(chosen, accumulate ? x + values : values, x);
   }
   AdvancedIndex index(x, entries);
@@ -129,15 +130,19 @@ const Table kOps = {
     {"scatter.src scatter.value", kStorable, ScatterValues},
     {"scatter.reduce scatter.value_reduce", kAll, ScatterWith},
     {"scatter_add", kAll,
-     [](Value x, int64_t dim, Value index, Value source) { return ScatterWith(x, dim, index, source, "sum"); }},
+     [](Value x, int64_t dim, Value index, Value source) {
+       return ScatterWith(x, dim, index, source, "sum");
+     }},
     {"scatter_reduce.two", kAll,
      [](Value x, int64_t dim, Value index, Value source, std::string reduction, bool include_self) {
        return PutReduced(AlongDim(x, dim, index), x, source, reduction, include_self);
      }},
-    {"index_add", kAll, [](Value x, int64_t dim, Value index, Value source, Factor alpha) {
+    {"index_add", kAll,
+     [](Value x, int64_t dim, Value index, Value source, Factor alpha) {
        return Accumulate(BySlices(x, dim, index), x, alpha.Times(Widen(source)));
      }},
-    {"index_copy", kStorable, [](Value x, int64_t dim, Value index, Value source) {
+    {"index_copy", kStorable,
+     [](Value x, int64_t dim, Value index, Value source) {
        return BySlices(x, dim, index)(x, source, Overwrite);
      }},
     {"index_reduce", kReals,

@@ -49,7 +49,8 @@ enum class Nans : bool { kPropagate, kIgnore };
 template <Nans kNans>
 Values Median(const Value& x, int64_t dim, bool keep) {
   int64_t size = NonEmptySize(x, dim);
-  Value numbers = Sum(Convert(~IsNan(AtLeast1D(x)), DType::Int), {WrapDim(dim, x.rank())}, kKeepDims);
+  Value numbers =
+      Sum(Convert(~IsNan(AtLeast1D(x)), DType::Int), {WrapDim(dim, x.rank())}, kKeepDims);
   Value rank = (numbers - 1) / 2;
   if (kNans == Nans::kPropagate) rank = Select(numbers < size, numbers, rank);
   return AtRank(x, Sorted(x, dim, false), rank, dim, keep);
@@ -81,8 +82,9 @@ Value SearchSorted(const Value& sequence, const Value& values, bool as_int32, bo
   Value sorted = Convert(sequence, dtype);
   if (sorter) {
     TPU_REQUIRE(sorter->type == Type({sequence.shape(), DType::Long}));
-    sorted = TakeAlong(sorted, -1, CheckedIndex(*sorter, sequence.size(-1), Negative::kRejected,
-                                                Check::Raises::kRuntimeError));
+    sorted = TakeAlong(sorted, -1,
+                       CheckedIndex(*sorter, sequence.size(-1), Negative::kRejected,
+                                    Check::Raises::kRuntimeError));
   }
   Value found = InsertionPoints(sorted, Convert(values, dtype), right || side == "right");
   return Convert(found, as_int32 ? DType::Int : DType::Long);
@@ -95,7 +97,9 @@ Value Bucketize(const Value& values, const Value& boundaries, bool as_int32, boo
 
 const Table kOps = {
     {"sort.stable", kOrdered,
-     [](Value x, Unused /*stable*/, int64_t dim, bool descending) { return Sorted(x, dim, descending); }},
+     [](Value x, Unused /*stable*/, int64_t dim, bool descending) {
+       return Sorted(x, dim, descending);
+     }},
     {"topk", kReals, Top},
     {"kthvalue", kReals, KthValue},
     {"median.dim", kReals, Median<Nans::kPropagate>},

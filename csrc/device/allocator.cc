@@ -24,10 +24,39 @@ struct Allocation {
   graph::Storage state;
   c10::DeviceIndex device;
   int64_t counted_bytes;
+  void* address;
 };
+
+// To pickle a storage, PyTorch wraps its address in a second one.
+class AddressBook {
+ public:
+  void Add(Allocation* allocation) {
+    std::scoped_lock lock(mutex_);
+    if (allocation->address) allocations_[allocation->address] = allocation;
+  }
+  void Remove(const Allocation& allocation) {
+    std::scoped_lock lock(mutex_);
+    allocations_.erase(allocation.address);
+  }
+  Allocation* Find(const void* address) {
+    std::scoped_lock lock(mutex_);
+    auto found = allocations_.find(address);
+    return found == allocations_.end() ? nullptr : found->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<const void*, Allocation*> allocations_;
+};
+
+AddressBook& address_book() {
+  static auto& instance = *new AddressBook;
+  return instance;
+}
 
 void Free(void* context) {
   std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
+  address_book().Remove(*allocation);
   StorageBytes(allocation->device).Subtract(allocation->counted_bytes);
 }
 
@@ -49,7 +78,9 @@ c10::DataPtr Allocate(c10::DeviceIndex device, size_t bytes) {
   static const int64_t capacity = graph::DeviceMemory(device).total;
   if (counted < 0 || counted > capacity) graph::ThrowOutOfMemory(device, counted);
   StorageBytes(device).Add(counted);
-  return {NewAddress(bytes), new Allocation{{}, device, counted}, Free, {kTpu, device}};
+  auto* allocation = new Allocation{{}, device, counted, NewAddress(bytes)};
+  address_book().Add(allocation);
+  return {allocation->address, allocation, Free, {kTpu, device}};
 }
 
 void Report(const Gauge& gauge, c10::CachingAllocator::StatArray& stats) {
@@ -125,7 +156,10 @@ void ResizeStorage(const c10::Storage& storage, size_t bytes) {
 
 graph::Storage& StateOf(const c10::Storage& storage) {
   auto* allocation = storage.data_ptr().cast_context<Allocation>(Free);
-  TORCH_CHECK(allocation, "a tpu storage cannot be made from an address or from part of another");
+  if (allocation) return allocation->state;
+  allocation = address_book().Find(storage.data());
+  TORCH_CHECK(allocation && std::cmp_equal(allocation->counted_bytes, storage.nbytes()),
+              "a tpu storage cannot be made from a foreign address, or from part of another");
   return allocation->state;
 }
 

@@ -42,6 +42,8 @@ struct Call {
   c10::SmallVector<Operand, 6> operands;
   c10::SmallVector<c10::Scalar, 2> numbers;
   std::optional<at::Generator> generator;
+  // What the lowering asked to have read from the device, once that is known.
+  std::optional<int64_t> size;
   // Of all that can change the lowering, except for what the storages hold and their offsets.
   Hash key;
 

@@ -4,7 +4,13 @@
 #include <ATen/SDPBackend.h>
 #include <ATen/native/RangeUtils.h>
 #include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_ctc_loss.h>
+#include <ATen/ops/_ctc_loss_backward.h>
+#include <ATen/ops/_efficientzerotensor_ops.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/mvlgamma_native.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
 #include "device/call.h"
@@ -21,28 +27,11 @@ bool IsMask(const Tensor& index) {
   return index.scalar_type() == DType::Bool || index.scalar_type() == DType::Byte;
 }
 
-Tensor& Fill(Tensor& out, const Tensor& result) {
-  TORCH_CHECK(out.dtype() == result.dtype(), "Expected out tensor to have dtype ", result.dtype(),
-              ", but got ", out.dtype(), " instead");
-  ResizeOutput(out, result.sizes(), result.strides());
-  return out.copy_(result);
-}
-
 bool Equal(const Tensor& a, const Tensor& b) {
   TORCH_CHECK(a.device() == b.device(),
               "Cannot compare two tensors on different devices. Got: ", a.device(), " and ",
               b.device());
   return a.sizes() == b.sizes() && (a.numel() == 0 || a.eq(b).all().item<bool>());
-}
-
-Tensor Nonzero(const Tensor& self) {
-  return self.nonzero_static(self.count_nonzero().item<int64_t>());
-}
-
-Tensor MaskedSelect(const Tensor& self, const Tensor& mask) {
-  TORCH_CHECK(mask.scalar_type() == DType::Bool, "masked_select: expected BoolTensor for mask");
-  auto [values, chosen] = at::expand_outplace(self, mask);
-  return values->reshape(-1).index_select(0, Nonzero(chosen->reshape(-1)).squeeze(1));
 }
 
 // The bounds settle the size here, and reach the device as run-time values.
@@ -54,6 +43,36 @@ Tensor& Arange(const c10::Scalar& start, const c10::Scalar& end, const c10::Scal
   if (out.numel() != size) ResizeOutput(out, {size}, {1});
   Record("ramp_", {out, start, step});
   return out;
+}
+
+Tensor& InclusiveRange(const c10::Scalar& start, const c10::Scalar& end, const c10::Scalar& step,
+                       Tensor& out) {
+  at::native::arange_check_bounds(start, end, step);
+  auto size = static_cast<int64_t>((end.toDouble() - start.toDouble()) / step.toDouble() + 1);
+  if (out.numel() != size) ResizeOutput(out, {size}, {1});
+  Record("ramp_", {out, start, step});
+  return out;
+}
+
+// Lengths change with every batch, so they go to the device as data and stay out of the program.
+Tensor Lengths(c10::IntArrayRef lengths, const Tensor& like) {
+  return at::tensor(lengths).to(like.device());
+}
+
+std::tuple<Tensor, Tensor> CtcLoss(const Tensor& log_probs, const Tensor& targets,
+                                   c10::IntArrayRef input_lengths, c10::IntArrayRef target_lengths,
+                                   int64_t blank, bool zero_infinity) {
+  return at::_ctc_loss(log_probs, targets, Lengths(input_lengths, log_probs),
+                       Lengths(target_lengths, log_probs), blank, zero_infinity);
+}
+
+Tensor CtcLossBackward(const Tensor& grad, const Tensor& log_probs, const Tensor& targets,
+                       c10::IntArrayRef input_lengths, c10::IntArrayRef target_lengths,
+                       const Tensor& losses, const Tensor& alphas, int64_t blank,
+                       bool zero_infinity) {
+  return at::_ctc_loss_backward(grad, log_probs, targets, Lengths(input_lengths, grad),
+                                Lengths(target_lengths, grad), losses, alphas, blank,
+                                zero_infinity);
 }
 
 // Attention stays one op, unless dropout or an odd shape needs PyTorch's own composition.
@@ -150,15 +169,16 @@ void RegisterComposites() {
   auto& aten = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1,
                                    __FILE__, __LINE__);
   aten.impl("arange.start_out", Arange);
+  aten.impl("range.out", InclusiveRange);
   aten.impl("equal", Equal);
-  aten.impl("nonzero", Nonzero);
-  aten.impl("nonzero.out",
-            [](const Tensor& self, Tensor& out) -> Tensor& { return Fill(out, Nonzero(self)); });
-  aten.impl("masked_select", MaskedSelect);
-  aten.impl("masked_select.out",
-            [](const Tensor& self, const Tensor& mask, Tensor& out) -> Tensor& {
-              return Fill(out, MaskedSelect(self, mask));
-            });
+  aten.impl("mvlgamma.out", at::native::mvlgamma_out);
+  aten.impl("_efficientzerotensor",
+            static_cast<at::_ops::_efficientzerotensor::schema*>(at::zeros_symint));
+  aten.impl("rsub.Tensor", [](const Tensor& a, const Tensor& b, const c10::Scalar& alpha) {
+    return b.sub(a, alpha);
+  });
+  aten.impl("_ctc_loss", CtcLoss);
+  aten.impl("_ctc_loss_backward", CtcLossBackward);
 
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(ChooseAttention);
   aten.impl("_fused_sdp_choice", ChooseAttention);

@@ -2,8 +2,7 @@
 
 #include "device/overload.h"
 
-// Ops that take more than one recorded call, or that return more than tensors: those whose shape
-// depends on values read it from the device first.
+// Ops that take more than one recorded call, or some work on the host, or return more than tensors.
 namespace torch_tpu::device {
 
 void RegisterComposites();

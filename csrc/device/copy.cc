@@ -169,8 +169,9 @@ void Retype(const at::Tensor& tensor) {
   }
   std::vector<char> host(bytes);
   data->buffer()->Download(data->type(), host.data());
-  Type type = FillsStorage(tensor) ? graph::View(GeometryOf(tensor), nullptr).DenseType()
-                                   : Type{{bytes / tensor.element_size()}, tensor.scalar_type()};
+  Type type = FillsStorage(tensor)
+                  ? graph::View(GeometryOf(tensor), nullptr).DenseType()
+                  : Type{{bytes / tensor.element_size()}, StoredDType(tensor.scalar_type())};
   data = graph::Upload(data->device(), type, host.data());
 }
 

@@ -68,6 +68,15 @@ std::optional<size_t> ArgumentReturned(const FunctionSchema& schema, const Argum
   return std::nullopt;
 }
 
+bool MovesElements(const FunctionSchema& schema) {
+  constexpr std::array kPrefixes = {"aten::cat",           "aten::gather",       "aten::index_add",
+                                    "aten::index_copy",    "aten::index_select", "aten::kthvalue",
+                                    "aten::masked_select", "aten::put_",         "aten::scatter",
+                                    "aten::take"};
+  return std::ranges::any_of(kPrefixes,
+                             [&](const char* prefix) { return schema.name().starts_with(prefix); });
+}
+
 void AddOverload(const std::shared_ptr<const Implementation>& implementation,
                  const FunctionSchema& schema, std::optional<c10::OperatorHandle> handle) {
   std::string name = schema.name().substr(schema.name().find("::") + 2);
@@ -92,7 +101,10 @@ void AddOverload(const std::shared_ptr<const Implementation>& implementation,
   for (const Argument& result : schema.returns()) {
     overload.returned.push_back(ArgumentReturned(schema, result));
   }
-  overload.is_pointwise = handle && handle->hasTag(at::Tag::pointwise);
+  bool is_pointwise = handle && handle->hasTag(at::Tag::pointwise);
+  overload.casts_out = is_pointwise || schema.name() == "aten::cat";
+  if (is_pointwise) overload.overlap = Overload::Overlap::kWholeOrNone;
+  if (MovesElements(implementation->schema)) overload.overlap = Overload::Overlap::kNone;
   overload.takes_indices = std::ranges::any_of(schema.arguments(), [](const Argument& argument) {
     return *argument.type() == *c10::ListType::ofOptionalTensors();
   });

@@ -116,12 +116,17 @@ void CheckOverlaps(const Call& call) {
   for (const Call::Operand& output : call.operands) {
     if (!output.written) continue;
     for (const Call::Operand& input : call.operands) {
-      if (!input.written) at::assert_no_partial_overlap(*output.tensor, *input.tensor);
+      if (input.written) continue;
+      if (call.overload.overlap == Overload::Overlap::kNone) {
+        at::assert_no_overlap(*output.tensor, *input.tensor);
+      } else {
+        at::assert_no_partial_overlap(*output.tensor, *input.tensor);
+      }
     }
   }
 }
 
-// Appends the call and returns null, or returns the signature that says why it cannot.
+// Returns null once the call is on the tape, or else the signature that says what is in the way.
 SignatureRef TryAppend(const Call& call, Tensors& fresh) {
   bool is_recording_gradients = c10::GradMode::is_enabled();
   bool in_backward = CutWhenBackwardEnds(call.device);
@@ -130,7 +135,7 @@ SignatureRef TryAppend(const Call& call, Tensors& fresh) {
       if (operand.tensor->requires_grad()) PrepareBackwardOnThisThread();
     }
   }
-  if (call.overload.is_pointwise) CheckOverlaps(call);
+  if (call.overload.overlap != Overload::Overlap::kAny) CheckOverlaps(call);
 
   // Another thread may write to an operand during the analysis, so the key is then taken anew.
   for (;;) {
@@ -143,7 +148,7 @@ SignatureRef TryAppend(const Call& call, Tensors& fresh) {
         const Signature& signature = **found;
         if (signature.refusal || !signature.resizes.empty()) return *found;
         fresh = Append(call, signature, tape, in_backward && is_recording_gradients);
-        return nullptr;
+        return signature.reads_size ? *found : nullptr;
       }
       states = StatesOf(call, tape);
     }
@@ -165,6 +170,12 @@ void Record(const Overload& overload, Stack& stack) {
   Call call(overload, arguments);
   Tensors fresh;
   SignatureRef obstacle = TryAppend(call, fresh);
+  if (obstacle && obstacle->reads_size) {
+    auto size = fresh[0].item<int64_t>();
+    call.size = size;
+    call.key.Add(size);
+    obstacle = TryAppend(call, fresh);
+  }
   if (!obstacle) return Return(overload, stack, fresh);
 
   if (const std::optional<std::string>& refusal = obstacle->refusal) {

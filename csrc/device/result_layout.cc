@@ -30,6 +30,15 @@ Dims PointwiseStrides(const Dims& shape, const std::vector<at::Tensor>& tensors)
   return output.sizes() == shape ? output.strides().vec() : ContiguousStrides(shape);
 }
 
+Dims ColumnMajorStrides(const Dims& shape) {
+  Dims strides = ContiguousStrides(shape);
+  if (shape.size() >= 2) {
+    strides.end()[-2] = 1;
+    strides.back() = std::max<int64_t>(shape.end()[-2], 1);
+  }
+  return strides;
+}
+
 Dims MemoryFormatStrides(const Dims& shape, const std::vector<at::Tensor>& tensors) {
   for (const at::Tensor& tensor : tensors) {
     c10::MemoryFormat format = tensor.suggest_memory_format();
@@ -45,6 +54,9 @@ Dims MemoryFormatStrides(const Dims& shape, const std::vector<at::Tensor>& tenso
 
 std::vector<at::Tensor> RunMeta(const Implementation& implementation, const Stack& inputs) {
   if (!implementation.meta || !implementation.handle) return {};
+  // This one meta function fails on an empty index, which the real kernels accept.
+  if (implementation.schema.name() == "aten::index_add" && inputs[2].toTensor().numel() == 0)
+    return {};
   Stack stack = MapTensors(inputs, AsMeta);
   implementation.meta->callBoxed(*implementation.handle, {}, &stack);
   return TensorsIn(stack);
@@ -52,6 +64,7 @@ std::vector<at::Tensor> RunMeta(const Implementation& implementation, const Stac
 
 Dims ResultStrides(lower::Layout layout, const Dims& shape, const Stack& inputs) {
   if (layout == lower::Layout::kContiguous || shape.empty()) return ContiguousStrides(shape);
+  if (layout == lower::Layout::kColumnMajor) return ColumnMajorStrides(shape);
   std::vector<at::Tensor> tensors = TensorsIn(inputs);
   if (layout == lower::Layout::kMemoryFormat) return MemoryFormatStrides(shape, tensors);
   if (layout == lower::Layout::kPointwise) return PointwiseStrides(shape, tensors);

@@ -34,10 +34,7 @@ class Analysis {
     Stack arguments = MapTensors(call_.arguments, [&](const at::Tensor& tensor) {
       return IsTpu(tensor) ? AddPlaceholder(tensor) : tensor;
     });
-    int numbers = 0;
-    std::vector<at::Tensor> fresh = trace_.Run(call_.overload, arguments, [&](DType dtype) {
-      return AddParameter({Source::kNumber, numbers++}, {{}, dtype}, Overflow::kWrap);
-    });
+    std::vector<at::Tensor> fresh = Lower(arguments);
 
     for (int i = 0; i < std::ssize(fresh); ++i) {
       signature_.fresh.push_back(ShapeOf(fresh[i]));
@@ -56,6 +53,23 @@ class Analysis {
   }
 
  private:
+  std::vector<at::Tensor> Lower(const Stack& arguments) {
+    lower::Context& context = trace_.context();
+    context.size = call_.size;
+    try {
+      int numbers = 0;
+      return trace_.Run(call_.overload, arguments, [&](DType dtype) {
+        return AddParameter({Source::kNumber, numbers++}, {{}, dtype}, Overflow::kWrap);
+      });
+    } catch (const Refusal&) {
+      if (!context.wanted_size.defined() || !call_.overload.implementation->op) throw;
+      signature_.reads_size = true;
+      at::Tensor size = NewTensor(call_.device, DType::Long, {}, {});
+      trace_.Write(size, context.wanted_size);
+      return {size};
+    }
+  }
+
   Value AddParameter(Source source, Type type, std::optional<Overflow> host_number = {}) {
     sources_.push_back(source);
     int number = static_cast<int>(sources_.size()) - 1;

@@ -43,6 +43,8 @@ struct Signature {
   std::vector<Destination> destinations;
   std::vector<Shape> fresh;
   int64_t draws = 0;
+  // The one fresh tensor is then no result, but a size that the real lowering needs.
+  bool reads_size = false;
 };
 
 // Lowers the call. This may run Python, so no tape may be locked.

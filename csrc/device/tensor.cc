@@ -33,8 +33,8 @@ at::Tensor EmptyStrided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
   at::detail::check_size_nonnegative(sizes);
   DType element = c10::dtype_or_default(dtype);
-  TORCH_CHECK_TYPE(hlo::syntax::IsSupported(element), "the tpu device does not support the dtype ",
-                   element);
+  TORCH_CHECK_TYPE(hlo::syntax::IsSupported(StoredDType(element)),
+                   "the tpu device does not support the dtype ", element);
   bool has_index = device && device->has_index();
   return NewTensor(has_index ? device->index() : CurrentDevice(), element, sizes, strides);
 }
@@ -111,7 +111,7 @@ at::Tensor SameView(const at::Tensor& like, c10::Storage storage) {
 
 graph::Geometry GeometryOf(const at::Tensor& tensor) {
   return {tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset(),
-          tensor.scalar_type(), static_cast<int64_t>(tensor.storage().nbytes())};
+          StoredDType(tensor.scalar_type()), static_cast<int64_t>(tensor.storage().nbytes())};
 }
 
 bool FillsStorage(const at::Tensor& tensor) {

@@ -16,6 +16,11 @@ at::Tensor NewTensor(c10::DeviceIndex device, DType dtype, c10::IntArrayRef size
 // A tensor on `storage` that looks at it as `like` does at its own.
 at::Tensor SameView(const at::Tensor& like, c10::Storage storage);
 
+// XLA has no complex32, so such elements are kept as bits. Only copies can use them.
+inline DType StoredDType(DType dtype) {
+  return dtype == DType::ComplexHalf ? DType::UInt32 : dtype;
+}
+
 graph::Geometry GeometryOf(const at::Tensor& tensor);
 // Whether each byte of the storage is in the tensor exactly once.
 bool FillsStorage(const at::Tensor& tensor);

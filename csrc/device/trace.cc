@@ -32,6 +32,18 @@ Value ApplyBits(const at::Tensor& tensor, Value value) {
   return tensor.is_neg() ? -value : value;
 }
 
+bool IsComplexHalf(const at::Tensor& tensor) { return tensor.scalar_type() == DType::ComplexHalf; }
+
+Value UnpackComplexHalf(const Value& bits) {
+  Value parts = hlo::Convert(hlo::Bitcast(bits, DType::Half), DType::Float);
+  return hlo::Complex(hlo::At(parts, -1, 0), hlo::At(parts, -1, 1));
+}
+
+Value PackComplexHalf(const Value& x) {
+  Value parts = hlo::Convert(hlo::Stack({hlo::Real(x), hlo::Imag(x)}, -1), DType::Half);
+  return hlo::Bitcast(parts, DType::UInt32);
+}
+
 // A reduction with no dtype of its own computes in that of its out= argument.
 void InheritOutDType(const Overload& overload, c10::ArrayRef<c10::IValue> arguments,
                      Stack& inputs) {
@@ -66,17 +78,19 @@ Value Trace::OffsetOf(const at::Tensor& placeholder) const {
 }
 
 Value Trace::Read(const at::Tensor& placeholder) const {
-  if (placeholder.numel() == 0) {
-    return hlo::Constant(0, placeholder.scalar_type(), placeholder.sizes().vec());
+  Value value = hlo::Constant(0, StoredDType(placeholder.scalar_type()), placeholder.sizes().vec());
+  if (placeholder.numel() > 0) {
+    Value contents = Contents(placeholder);
+    value = ViewOf(placeholder, contents).Read(contents, OffsetOf(placeholder));
   }
-  Value contents = Contents(placeholder);
-  return ApplyBits(placeholder,
-                   ViewOf(placeholder, contents).Read(contents, OffsetOf(placeholder)));
+  return ApplyBits(placeholder, IsComplexHalf(placeholder) ? UnpackComplexHalf(value) : value);
 }
 
 void Trace::Write(const at::Tensor& placeholder, Value value) const {
   if (placeholder.numel() == 0) return;
-  value = ApplyBits(placeholder, hlo::Convert(value, placeholder.scalar_type()));
+  value = IsComplexHalf(placeholder)
+              ? PackComplexHalf(ApplyBits(placeholder, hlo::Convert(value, DType::ComplexFloat)))
+              : ApplyBits(placeholder, hlo::Convert(value, placeholder.scalar_type()));
   Value contents = Contents(placeholder);
   StateOf(placeholder).traced = std::make_unique<Value>(
       ViewOf(placeholder, contents).Write(contents, value, OffsetOf(placeholder)));
@@ -102,7 +116,12 @@ std::vector<at::Tensor> Trace::Run(const Overload& overload, c10::ArrayRef<c10::
   for (size_t i = 0; i < fresh_count; ++i) fresh.push_back(NewPlaceholder(results[i]));
   for (size_t i = 0; i < targets.size(); ++i) {
     const Result& result = results[fresh_count + i];
-    if (result.value.defined()) Store(targets[i].first.toTensor(), result, targets[i].second);
+    if (!result.value.defined()) continue;
+    const auto& [target, is_out] = targets[i];
+    if (is_out && !overload.casts_out && result.value.dtype() != target.toTensor().scalar_type()) {
+      throw Refusal("its out= tensor has another dtype than its result");
+    }
+    Store(target.toTensor(), result, is_out);
   }
   return fresh;
 }
@@ -130,8 +149,11 @@ std::vector<Trace::Result> Trace::Compute(const Overload& overload, const Stack&
           implementation.op ? Lower(overload, inputs, next_number) : Decompose(overload, inputs);
     }
     for (size_t i = 0; i < expected.size(); ++i) {
-      Value value = hlo::Convert(results.at(i).value, expected[i].scalar_type());
-      results[i] = {hlo::Reshape(value, expected[i].sizes().vec()), expected[i].strides().vec()};
+      // PyTorch leaves empty those results that were not asked for.
+      Type type{expected[i].sizes().vec(), expected[i].scalar_type()};
+      Value value = expected[i].numel() == 0 ? hlo::Constant(0, type.dtype, type.shape)
+                                             : hlo::Convert(results.at(i).value, type.dtype);
+      results.at(i) = {hlo::Reshape(value, type.shape), expected[i].strides().vec()};
     }
   } catch (const c10::Error& error) {
     throw Refusal(error.msg());
@@ -149,7 +171,10 @@ std::vector<Trace::Result> Trace::Lower(const Overload& overload, const Stack& i
     arguments.push_back(ToArgument(overload, i, inputs[i], next_number));
   }
   if (std::vector<at::Tensor> tensors = TensorsIn(inputs); !tensors.empty()) {
+    context_.first_is_contiguous = tensors[0].is_contiguous();
     lower::RequireDType(tensors[0].scalar_type(), op.dtypes);
+    TORCH_CHECK(context_.op_name == "assign_" || std::ranges::none_of(tensors, IsComplexHalf),
+                "it has no lowering for complex32");
   }
   std::vector<Result> results;
   for (const Value& value : op.lowering.call(arguments)) {
@@ -212,13 +237,14 @@ void Trace::Store(const at::Tensor& target, const Result& result, bool is_out) c
   const Value& value = result.value;
   TORCH_CHECK(c10::canCast(value.dtype(), target.scalar_type()), "result type ", value.dtype(),
               " can't be cast to the desired output type ", target.scalar_type());
+  // PyTorch lets only these ops write to a tensor whose elements share memory.
+  static const std::set<std::string> kMayOverlap = {"fill_", "zero_", "masked_fill", "index_fill_",
+                                                    "_index_put_impl_"};
+  if (!kMayOverlap.contains(context_.op_name)) at::assert_no_internal_overlap(target);
+
   if (is_out) ResizeOutput(target, value.shape(), result.strides);
   TORCH_CHECK(target.sizes() == value.shape(), "output with shape ", target.sizes(),
               " doesn't match the broadcast shape ", c10::IntArrayRef(value.shape()));
-  // PyTorch lets only these ops write to a tensor whose elements share memory.
-  static const std::set<std::string> kMayOverlap = {"fill_", "zero_", "masked_fill", "index_fill",
-                                                    "_index_put_impl_"};
-  if (!kMayOverlap.contains(context_.op_name)) at::assert_no_internal_overlap(target);
   Write(target, value);
 }
 

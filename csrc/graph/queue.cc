@@ -25,6 +25,7 @@ void Verify(const hlo::Check& check, int64_t least, int64_t greatest) {
         "line that caused it.";
   }
   TORCH_CHECK_INDEX(check.raises != hlo::Check::Raises::kIndexError, message);
+  TORCH_CHECK_LINALG(check.raises != hlo::Check::Raises::kLinAlgError, message);
   TORCH_CHECK(false, message);
 }
 

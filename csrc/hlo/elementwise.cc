@@ -66,6 +66,11 @@ double Largest(DType dtype) {
   return std::numeric_limits<double>::max();
 }
 
+double Epsilon(DType dtype) {
+  if (c10::toRealValueType(dtype) == DType::Double) return std::numeric_limits<double>::epsilon();
+  return std::numeric_limits<float>::epsilon();
+}
+
 Value Operand::Beside(const Operand& other) const {
   if (value_.defined()) return value_;
   TORCH_CHECK(other.value_.defined(), "an operand is missing");

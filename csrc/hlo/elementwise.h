@@ -25,6 +25,8 @@ Value Lowest(DType dtype);
 Value Highest(DType dtype);
 // The greatest finite number of a floating dtype.
 double Largest(DType dtype);
+// The gap between 1 and the next number, for float32 and wider dtypes.
+double Epsilon(DType dtype);
 
 // A value, or a C++ number that takes the dtype of the value beside it.
 class Operand {

@@ -104,6 +104,16 @@ Value SumTo(const Value& x, const Dims& shape) {
   return Reshape(Sum(x, dims), shape);
 }
 
+// Counting from the nearer end makes both ends exact.
+Value Spaced(const Value& start, const Value& end, int64_t steps) {
+  TPU_REQUIRE(steps >= 0);
+  if (steps <= 1) return BroadcastTo(start, {steps});
+  Value step = (end - start) / (steps - 1);
+  Value position = Iota({steps}, 0);
+  return Select(position < steps / 2, start + step * Convert(position, step.dtype()),
+                end - step * Convert(steps - 1 - position, step.dtype()));
+}
+
 Value SortsBefore(const Value& a, const Value& b) {
   return IsFloat(a) ? (a < b) | (IsNan(b) & ~IsNan(a)) : a < b;
 }
@@ -142,18 +152,6 @@ Value Take(const Value& x, int64_t dim, const Value& index) {
   int64_t count = index.rank();
   return Transpose(taken, Join(Join(Range(count, count + dim), Range(0, count)),
                                Range(count + dim, taken.rank())));
-}
-
-Value SpreadToPositions(const Value& grad, const Value& positions, const Dims& shape,
-                        int64_t count) {
-  auto flat = [&](const Dims& dims) {
-    return Join(Leading(dims, count), {Product(Trailing(dims, count))});
-  };
-  Value updates = Reshape(Widen(grad), flat(grad.shape()));
-  Value sums =
-      PutAlong(Constant(0, updates.dtype(), flat(shape)), -1,
-               Reshape(Convert(positions, DType::Int), updates.shape()), updates, std::plus<>());
-  return Reshape(Convert(sums, grad.dtype()), shape);
 }
 
 Precision PrecisionFor(DType dtype) {

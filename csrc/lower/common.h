@@ -34,6 +34,9 @@ Value Along(const Value& vector, int64_t dim, int64_t rank);
 // Undoes a broadcast by summing.
 Value SumTo(const Value& x, const Dims& shape);
 
+// Evenly spaced numbers from one scalar to another.
+Value Spaced(const Value& start, const Value& end, int64_t steps);
+
 // Whether `a` sorts before `b`, with NaN last.
 Value SortsBefore(const Value& a, const Value& b);
 // Where `values` belong in the rows of `sorted`, or in its only row: before any equal elements,
@@ -48,10 +51,6 @@ Value PutAlong(const Value& x, int64_t dim, const Value& index, const Value& upd
                const Combine& combine);
 // Replaces dimension `dim` by the dimensions of `index`.
 Value Take(const Value& x, int64_t dim, const Value& index);
-// The gradient of any max pooling: `positions` count within the last `count` dimensions.
-Value SpreadToPositions(const Value& grad, const Value& positions, const Dims& shape,
-                        int64_t count);
-
 // Accumulates 16-bit floats in float32, and leaves the result so.
 Value Contract(const Value& a, const DotDims& a_dims, const Value& b, const DotDims& b_dims);
 // Over the last two dimensions; the others must be equal.

@@ -11,12 +11,21 @@ const Type& ResultType(size_t index) { return Context::Current()->result_types.a
 
 Precision MatmulPrecision() { return Context::Current()->precision; }
 
+bool IsFirstContiguous() { return Context::Current()->first_is_contiguous; }
+
 Value DrawBits(const Dims& shape, DType dtype) {
   Context& context = *Context::Current();
   Value bits = RandomBits(context.seed, context.counter + context.draws, {shape, dtype});
   // PyTorch's tools expect a generator's offset to stay a multiple of 4.
   context.draws += (bits.numel() + 3) / 4 * 4;
   return bits;
+}
+
+int64_t ReadSize(const Value& size) {
+  Context& context = *Context::Current();
+  if (context.size) return *context.size;
+  context.wanted_size = Convert(size, DType::Long);
+  TORCH_CHECK(false, "the shape of ", context.op_name, " depends on values");
 }
 
 void CheckRange(const Value& x, int64_t low, int64_t high, const std::string& message,

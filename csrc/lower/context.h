@@ -16,6 +16,7 @@ struct Context {
   // From PyTorch's meta function, if the op has one in C++.
   std::vector<Type> result_types;
   Precision precision = Precision::kHighest;
+  bool first_is_contiguous = false;
 
   Value seed;
   Value counter;
@@ -23,15 +24,25 @@ struct Context {
 
   std::vector<Check> checks;
   Values checked;
+
+  // The question that ReadSize asks on the first pass, and its answer on the second.
+  Value wanted_size;
+  std::optional<int64_t> size;
 };
 
 // The type that PyTorch gives to a result. Only for ops with a C++ meta function.
 const Type& ResultType(size_t index = 0);
 
 Precision MatmulPrecision();
+// Of the op's first tensor. Strides hardly ever matter to a lowering.
+bool IsFirstContiguous();
 
 // Fresh uint32 or uint64 bits from the op's generator.
 Value DrawBits(const Dims& shape, DType dtype = DType::UInt32);
+
+// Reads one number that the result's shape depends on. The lowering stops here while the device
+// computes it, and then starts again.
+int64_t ReadSize(const Value& size);
 
 // Raises by the next read unless all of `x` is within [low, high]. "{}" in the message stands for
 // the offending value.

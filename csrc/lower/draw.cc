@@ -27,4 +27,25 @@ Value DrawNormal(const Dims& shape, DType dtype) {
   return Complex(At(parts, 0, 0), At(parts, 0, 1));
 }
 
+Values WhileDrawing(Values initial, const std::function<Value(const Values&)>& condition,
+                    const RegionBody& body) {
+  // Each round has a seed of its own. Scrambling keeps it apart from those of nested loops, and
+  // from the small seeds that people choose.
+  constexpr uint64_t kOddMultiplier = 0x9e3779b97f4a7c15;
+  Context& context = *Context::Current();
+  Value outer_seed = context.seed;
+  initial.push_back(outer_seed + context.counter + context.draws);
+  Values results = While(initial, condition, [&](Values state) {
+    Value seed = (state.back() ^ ShiftRightLogical(state.back(), 29)) * kOddMultiplier + 1;
+    state.pop_back();
+    context.seed = seed;
+    Values next = body(state);
+    next.push_back(seed);
+    return next;
+  });
+  context.seed = outer_seed;
+  results.pop_back();
+  return results;
+}
+
 }  // namespace torch_tpu::lower

@@ -11,4 +11,8 @@ Value DrawFraction(const Dims& shape, DType dtype, int digits);
 Value DrawOpenUniform(const Dims& shape, DType dtype);
 Value DrawNormal(const Dims& shape, DType dtype);
 
+// A While whose body draws new numbers in every round.
+Values WhileDrawing(Values initial, const std::function<Value(const Values&)>& condition,
+                    const RegionBody& body);
+
 }  // namespace torch_tpu::lower

@@ -65,7 +65,7 @@ enum DTypes : uint8_t {
 void RequireDType(DType dtype, int accepted);
 
 // The strides of an op's results, where PyTorch has no C++ meta function to give them.
-enum class Layout : uint8_t { kContiguous, kPointwise, kLikeFirst, kMemoryFormat };
+enum class Layout : uint8_t { kContiguous, kPointwise, kLikeFirst, kMemoryFormat, kColumnMajor };
 
 struct Lowering {
   template <typename Function>

@@ -5,6 +5,7 @@
 #include "base/settings.h"
 #include "cache/executables.h"
 #include "device/allocator.h"
+#include "device/autocast.h"
 #include "device/composites.h"
 #include "device/copy.h"
 #include "device/fallback.h"
@@ -12,6 +13,7 @@
 #include "device/overload.h"
 #include "device/runtime.h"
 #include "device/tensor.h"
+#include "device/transformer.h"
 #include "graph/tape.h"
 #include "pjrt/client.h"
 #include "python/decomposition.h"
@@ -27,7 +29,9 @@ void Register(std::string cpu_plugin, std::string libtpu, int tpu_devices) {
   device::RegisterCopies();
   device::RegisterLowerings();
   device::RegisterComposites();
+  device::RegisterTransformerOps();
   device::RegisterFallback();
+  device::RegisterAutocast();
 }
 
 py::dict ReadMetrics() {

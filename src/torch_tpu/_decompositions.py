@@ -10,10 +10,21 @@ from torch._decomp import decomposition_table
 
 from torch_tpu import _C
 
-DECOMPOSED = """
-    _addmm_activation _weight_norm_interface addr channel_shuffle col2im im2col linalg_cross
-    narrow_copy pixel_shuffle pixel_unshuffle renorm tril_indices triu_indices
-""".split()
+DECOMPOSED = [
+    "_addmm_activation",
+    "_weight_norm_interface",
+    "addr",
+    "channel_shuffle",
+    "col2im",
+    "im2col",
+    "linalg_cross",
+    "narrow_copy",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "renorm",
+    "tril_indices",
+    "triu_indices",
+]
 
 
 def register() -> None:

@@ -124,11 +124,7 @@ const Table kOps = {
               [](Value a, Value b, Factor alpha) { return a + alpha.Times(b); }),
     Pointwise("sub.Tensor", kNumbers,
               [](Value a, Value b, Factor alpha) { return a - alpha.Times(b); }),
-    Pointwise("rsub.Tensor", kNumbers,
-              [](Value a, Value b, Factor alpha) {
-                TPU_REQUIRE(!alpha.defined() || !IsInteger(a));
-                return b - alpha.Times(a);
-              }),
+
     Pointwise("mul.Tensor", kAll, Both<operator*>),
     FloatPointwise("div.Tensor", kInexact, Both<operator/ >),
     Pointwise("div.Tensor_mode", kAll, Divide),

@@ -73,6 +73,18 @@ Values AttentionBackward(const Value& grad, const Value& query, const Value& key
           bias ? Convert(SumTo(of_scores, bias->shape()), bias->dtype()) : Value{}};
 }
 
+// From [batch, position, 3 x head x width] to a scaled query, a key and a value.
+Values SplitProjections(const Value& projections, const Value& bias, int64_t heads) {
+  TPU_REQUIRE(heads > 0);
+  int64_t width = projections.size(2) / 3 / heads;
+  Value all = Reshape(Widen(projections) + Widen(bias),
+                      {projections.size(0), projections.size(1), 3, heads, width});
+  auto part = [&](int64_t i, double scale) {
+    return Convert(MoveDim(At(all, 2, i), 2, 1) * scale, projections.dtype());
+  };
+  return {part(0, 1 / std::sqrt(width)), part(1, 1), part(2, 1)};
+}
+
 const Table kOps = {
     {"attention(Tensor query, Tensor key, Tensor value, Tensor? bias, bool is_causal, float? scale)"
      " -> (Tensor out, Tensor logsumexp)",
@@ -81,6 +93,7 @@ const Table kOps = {
      "Tensor out, Tensor logsumexp, bool is_causal, float? scale) -> (Tensor, Tensor, Tensor, "
      "Tensor)",
      kFloats, AttentionBackward},
+    {"_transform_bias_rescale_qkv", kFloats, SplitProjections},
 };
 
 }  // namespace

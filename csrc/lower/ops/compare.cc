@@ -13,7 +13,7 @@ Value Where(const Value& condition, const Value& a, const Value& b) {
 }
 
 Value MaskedFill(const Value& x, const Value& mask, const Value& value) {
-  TPU_REQUIRE(value.rank() == 0);
+  TPU_REQUIRE(value.rank() == 0 && (IsComplex(x) || !IsComplex(value)));
   return Select(mask, Convert(value, x.dtype(), Overflow::kRaise), x);
 }
 

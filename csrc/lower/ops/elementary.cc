@@ -50,6 +50,18 @@ Value FromParts(const Value& real, const Value& imag) {
   return Complex(real, imag);
 }
 
+Values Frexp(const Value& self) {
+  Value x = Widen(self);
+  bool is_double = x.dtype() == DType::Double;
+  int64_t shift = is_double ? 52 : 23;
+  int64_t bias = is_double ? 1022 : 126;
+  Value bits = Bitcast(x, is_double ? DType::Long : DType::Int);
+  Value is_regular = NotEqual(x, 0) & (Abs(x) < kInfinity);
+  Value exponent = Select(is_regular, (ShiftRightLogical(bits, shift) & (2 * bias + 3)) - bias, 0);
+  return {Convert(Bitcast(bits - (exponent << shift), x.dtype()), self.dtype()),
+          Convert(exponent, DType::Int)};
+}
+
 const Table kOps = {
     FloatPointwise("exp", kInexact, Exp),
     FloatPointwise("exp2", kInexact,
@@ -89,11 +101,12 @@ const Table kOps = {
                    [](Value x) { return Select(Equal(x, 0), 1, Sin(x * pi) / (x * pi)); }),
 
     FloatPointwise("angle", kInexact, Angle),
-    ExactPointwise("_conj_physical", kAll, Conj),
+    ExactPointwise("_conj_physical conj_physical.out", kAll, Conj),
     {"complex", kWideFloats, FromParts, Layout::kPointwise},
     {"polar", kWideFloats,
      [](Value r, Value angle) { return FromParts(r * Cos(angle), r * Sin(angle)); },
      Layout::kPointwise},
+    {"frexp.Tensor", kFloats, Frexp, Layout::kPointwise},
 };
 
 }  // namespace

@@ -16,16 +16,6 @@ Value Ramp(const Value& self, const Number& start, const Number& step) {
   return Reshape(Convert(start, dtype) + positions * Convert(step, dtype), self.shape());
 }
 
-// Counting from the nearer end makes both ends exact.
-Value Spaced(const Value& start, const Value& end, int64_t steps) {
-  TPU_REQUIRE(steps >= 0);
-  if (steps <= 1) return BroadcastTo(start, {steps});
-  Value step = (end - start) / (steps - 1);
-  Value position = Iota({steps}, 0);
-  return Select(position < steps / 2, start + step * Convert(position, step.dtype()),
-                end - step * Convert(steps - 1 - position, step.dtype()));
-}
-
 Value Linspace(const Number& start, const Number& end, int64_t steps, const Value& out) {
   TPU_REQUIRE(IsComplex(out) || !(IsComplex(start) || IsComplex(end)));
   DType dtype = IsInteger(out) ? DType::Double : WideDType(out.dtype());

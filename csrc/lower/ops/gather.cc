@@ -6,11 +6,6 @@
 namespace torch_tpu::lower {
 namespace {
 
-Value Embedding(const Value& table, const Value& index) {
-  TPU_REQUIRE(table.rank() == 2);
-  return Take(table, 0, CheckedIndex(index, table.size(0)));
-}
-
 Value IndexSelect(const Value& self, int64_t dim, const Value& index) {
   TPU_REQUIRE(index.rank() <= 1 && (self.rank() > 0 || index.numel() == 1));
   Value x = AtLeast1D(self);
@@ -47,10 +42,40 @@ Value NonzeroStatic(const Value& x, int64_t size, int64_t fill) {
   return Stack(coordinates, 1);
 }
 
+int64_t ReadCount(const Value& mask) {
+  return ReadSize(Sum(Convert(mask, IndexDType(mask.numel())), AllDims(mask)));
+}
+
+Value Nonzero(const Value& x) { return NonzeroStatic(x, ReadCount(Convert(x, DType::Bool)), 0); }
+
+Value MaskedSelect(const Value& x, const Value& mask) {
+  TPU_REQUIRE(IsBool(mask));
+  Values pair = Broadcast({x, mask});
+  return Take(Flatten(pair[0]), 0, TruePositions(Flatten(pair[1]), ReadCount(pair[1])));
+}
+
+// Each position, as many times as `repeats` says.
+Value RepeatedPositions(const Value& repeats, std::optional<int64_t> known_size) {
+  TPU_REQUIRE(repeats.rank() == 1 &&
+              (repeats.dtype() == DType::Long || repeats.dtype() == DType::Int));
+  CheckAll(repeats >= 0, "repeats can not be negative");
+  Value total = Sum(Convert(repeats, DType::Long), {0});
+  int64_t size = known_size ? *known_size : ReadSize(total);
+  if (known_size) CheckRange(total, size, size, "the repeats add up to {}, not to output_size");
+  Value ends = Cumsum(Convert(repeats, IndexDType(size)), 0);
+  return Convert(InsertionPoints(ends, Iota({size}, 0, ends.dtype()), /*right=*/true),
+                 repeats.dtype());
+}
+
 const Table kOps = {
-    {"embedding", kStorable, Embedding}, {"index_select", kStorable, IndexSelect},
-    {"gather", kStorable, GatherAlong},  {"take", kAll, TakeFlat},
-    {"index.Tensor", kStorable, Index},  {"nonzero_static", kAll, NonzeroStatic},
+    {"index_select", kStorable, IndexSelect},
+    {"gather", kStorable, GatherAlong},
+    {"take", kAll, TakeFlat},
+    {"index.Tensor", kStorable, Index},
+    {"nonzero_static", kAll, NonzeroStatic},
+    {"nonzero", kAll, Nonzero, Layout::kColumnMajor},
+    {"masked_select", kAll, MaskedSelect},
+    {"repeat_interleave.Tensor", kInts, RepeatedPositions},
 };
 
 }  // namespace

@@ -91,6 +91,74 @@ Value SmoothL1Backward(const Value& grad, const Value& x, const Value& y, int64_
   return Shares(grad, x, reduction) * (beta == 0 ? Sign(x - y) : Clamp((x - y) / beta, -1, 1));
 }
 
+// How far each wrong class of each sample comes within the margin of the right one.
+struct Margins {
+  Margins(const Value& self, const Value& target, double margin, const Optional& class_weights) {
+    TPU_REQUIRE(self.rank() <= 2 && AtLeast1D(self).size(-1) > 0 && target.rank() <= 1 &&
+                target.dtype() == DType::Long);
+    Value x = Reshape(self, {target.numel(), AtLeast1D(self).size(-1)});
+    Value classes = Unsqueeze(
+        CheckedIndex(Flatten(target), x.size(1), Negative::kRejected, Check::Raises::kRuntimeError),
+        1);
+    is_label = Equal(Iota(x.shape(), 1), classes);
+    excess = Select(is_label, 0, Maximum(margin - TakeAlong(x, 1, classes) + x, 0));
+    TPU_REQUIRE(!class_weights ||
+                (class_weights->rank() <= 1 && class_weights->numel() == x.size(1)));
+    weights = (class_weights ? Take(Flatten(*class_weights), 0, classes) : Constant(1, x.dtype())) /
+              x.size(1);
+  }
+
+  Value is_label, excess, weights;
+};
+
+Value MultiMargin(const Value& x, const Value& target, double power, double margin,
+                  const Optional& class_weights, int64_t reduction) {
+  TPU_REQUIRE(power == 1 || power == 2);
+  Margins margins(x, target, margin, class_weights);
+  Value losses = Sum((power == 1 ? margins.excess : Square(margins.excess)) * margins.weights, {1});
+  return Reduced(Reshape(losses, target.shape()), reduction);
+}
+
+Value MultiMarginBackward(const Value& grad, const Value& x, const Value& target, double power,
+                          double margin, const Optional& class_weights, int64_t reduction) {
+  Margins margins(x, target, margin, class_weights);
+  Value slopes = (power == 1 ? Sign(margins.excess) : 2 * margins.excess) * margins.weights;
+  slopes = Select(margins.is_label, -Sum(slopes, {1}, kKeepDims), slopes);
+  return Reshape(slopes * Unsqueeze(Shares(grad, target, reduction), -1), x.shape());
+}
+
+// How often each class is listed in a target, which ends at its first negative entry.
+Value TimesListed(const Value& x, const Value& target) {
+  Value classes = Convert(target, DType::Int);
+  Value ended = Scan(classes < 0, Constant(false, DType::Bool), -1, Maximum);
+  return PutAlong(FullLike(x, 0), -1, Select(ended, -1, classes), FullLike(x, 1), std::plus<>());
+}
+
+// For each listed class and each unlisted one, in the last two dimensions.
+Value HingeOfPairs(const Value& x, const Value& listed) {
+  return Select(Unsqueeze(listed, -2) > 0, 0, Maximum(1 - Unsqueeze(x, -1) + Unsqueeze(x, -2), 0));
+}
+
+Values MultilabelMargin(const Value& self, const Value& target, int64_t reduction) {
+  Value x = AtLeast1D(self);
+  TPU_REQUIRE(x.rank() <= 2 && x.size(-1) > 0 &&
+              AtLeast1D(target).type == Type({x.shape(), DType::Long}));
+  CheckRange(target, -1, x.size(-1) - 1, "target {} is out of range");
+  Value listed = TimesListed(x, AtLeast1D(target));
+  Value losses = Sum(HingeOfPairs(x, listed) * Unsqueeze(listed, -1), {x.rank() - 1, x.rank()});
+  return {Reduced(losses / x.size(-1), reduction), Reshape(Sign(listed), target.shape())};
+}
+
+Value MultilabelMarginBackward(const Value& grad, const Value& self, const Value& target,
+                               int64_t reduction) {
+  Value x = AtLeast1D(self);
+  Value listed = TimesListed(x, AtLeast1D(target));
+  Value pulls = Sign(HingeOfPairs(x, listed)) * Unsqueeze(listed, -1);
+  Value slopes = (Sum(pulls, {x.rank() - 1}) - Sum(pulls, {x.rank()})) /
+                 (reduction == kMean ? x.numel() : x.size(-1));
+  return Reshape(slopes * Unsqueeze(grad, -1), self.shape());
+}
+
 const Table kOps = {
     {"nll_loss_forward nll_loss2d_forward", kFloats, NllLoss},
     {"nll_loss_backward nll_loss2d_backward", kFloats, NllLossBackward},
@@ -114,6 +182,10 @@ const Table kOps = {
               }),
     Pointwise("binary_cross_entropy", kFloats, BinaryCrossEntropy),
     Pointwise("binary_cross_entropy_backward", kFloats, BinaryCrossEntropyBackward),
+    {"multi_margin_loss", kWideFloats, MultiMargin},
+    {"multi_margin_loss_backward", kWideFloats, MultiMarginBackward},
+    {"multilabel_margin_loss_forward", kWideFloats, MultilabelMargin},
+    {"multilabel_margin_loss_backward", kWideFloats, MultilabelMarginBackward},
 };
 
 }  // namespace

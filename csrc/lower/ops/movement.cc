@@ -1,4 +1,4 @@
-// Ops that copy, join, pad or rearrange elements.
+// Ops that copy, join or rearrange elements.
 
 #include "lower/common.h"
 
@@ -44,21 +44,6 @@ Value Repeat(const Value& x, const Dims& repeats) {
   return Reshape(BroadcastTo(Reshape(x, spaced), tiled), result);
 }
 
-// `pads` are pairs, starting from the last dimension.
-Value ConstantPad(const Value& x, const Dims& pads, const Number& value) {
-  TPU_REQUIRE(pads.size() % 2 == 0 && std::ssize(pads) <= 2 * x.rank());
-  Dims low(x.rank(), 0);
-  Dims high(x.rank(), 0);
-  for (size_t i = 0; i < pads.size() / 2; ++i) {
-    size_t dim = x.rank() - 1 - i;
-    low[dim] = pads[2 * i];
-    high[dim] = pads[2 * i + 1];
-    TPU_REQUIRE(x.shape()[dim] + std::min<int64_t>(low[dim], 0) + std::min<int64_t>(high[dim], 0) >=
-                0);
-  }
-  return Pad(x, Convert(value, x.dtype(), Overflow::kRaise), low, high);
-}
-
 Value SliceBackward(const Value& grad, const Dims& shape, int64_t dim, int64_t start,
                     Unused /*end*/, int64_t step) {
   if (grad.numel() == 0) return Constant(0, grad.dtype(), shape);
@@ -102,7 +87,6 @@ const Table kOps = {
     {"flip", kStorable, Flip, Layout::kLikeFirst},
     {"roll", kStorable, Roll, Layout::kMemoryFormat},
     {"repeat", kStorable, Repeat},
-    {"constant_pad_nd", kStorable, ConstantPad, Layout::kMemoryFormat},
     {"slice_backward", kStorable, SliceBackward},
     {"unfold_backward", kAll, UnfoldBackward},
     {"tril", kStorable,

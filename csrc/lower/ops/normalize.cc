@@ -173,6 +173,14 @@ Values GroupNormBackward(const Value& grad, const Value& self, const Value& mean
   return backward.All(backward.OfInput({2, 3}), self.type, {{channels}, mean.dtype()}, wanted);
 }
 
+Values WeightNormBackward(const Value& grad, const Value& direction, const Value& length,
+                          const Value& norm) {
+  Value unit = Widen(direction) / Widen(norm);
+  Value along = SumTo(Widen(grad) * unit, length.shape());
+  return {Convert((Widen(grad) - along * unit) * (Widen(length) / Widen(norm)), direction.dtype()),
+          Convert(along, length.dtype())};
+}
+
 const Table kOps = {
     {"native_layer_norm", kFloats, LayerNorm},
     {"native_layer_norm_backward", kFloats, LayerNormBackward},
@@ -184,6 +192,7 @@ const Table kOps = {
      Layout::kMemoryFormat},
     {"native_group_norm", kFloats, GroupNorm, Layout::kMemoryFormat},
     {"native_group_norm_backward", kFloats, GroupNormBackward, Layout::kMemoryFormat},
+    {"_weight_norm_interface_backward", kFloats, WeightNormBackward},
 };
 
 }  // namespace

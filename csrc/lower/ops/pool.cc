@@ -1,6 +1,6 @@
 // Pooling over fixed windows, in two or three dimensions.
 
-#include "lower/common.h"
+#include "lower/max_pool.h"
 
 namespace torch_tpu::lower {
 namespace {
@@ -27,21 +27,13 @@ Window PoolWindow(const Value& x, int64_t count, const Dims& size, const Dims& s
   return window;
 }
 
-// Whether the earlier element `a` stays the maximum. As on the CPU, the last NaN wins.
-Value StaysMaximum(const Value& a, const Value& b) { return ~((b > a) | IsNan(b)); }
-
 template <int64_t kCount>
 Values MaxPool(const Value& x, const Dims& size, const Dims& stride, const Dims& padding,
                const Dims& dilation, bool ceil_mode) {
   Window window = PoolWindow(x, kCount, size, stride, padding, dilation, ceil_mode);
-  Dims plane = Trailing(x.shape(), kCount);
-  Value positions = BroadcastTo(Reshape(Iota({Product(plane)}, 0), plane), x.shape());
+  Value positions = PlanePositions(x, kCount);
   Value nowhere = Highest(DType::Int);
-  Values found = ReduceWindow(
-      {x, positions}, {Lowest(x.dtype()), nowhere}, window, [](const Values& v) -> Values {
-        Value first = Select(v[1] < v[3], StaysMaximum(v[0], v[2]), ~StaysMaximum(v[2], v[0]));
-        return {Select(first, v[0], v[2]), Select(first, v[1], v[3])};
-      });
+  Values found = ReduceWindow({x, positions}, {Lowest(x.dtype()), nowhere}, window, KeepMaximum);
   // Apart from the positions, so that those cost nothing when nobody reads them.
   return {ReduceWindow(x, Lowest(x.dtype()), window, Maximum), Convert(found[1], DType::Long)};
 }
@@ -101,6 +93,16 @@ Value AveragePoolBackward(const Value& grad, const Value& self, const Dims& size
                       {window.sizes, ones, ones, zeros, zeros}, std::plus<>());
 }
 
+template <int64_t kCount>
+Value MaxUnpool(const Value& x, const Value& positions, const Dims& sizes) {
+  TPU_REQUIRE(std::ssize(sizes) == kCount && (x.rank() == kCount + 1 || x.rank() == kCount + 2));
+  TPU_REQUIRE(positions.type == Type({x.shape(), DType::Long}) &&
+              Product(Trailing(x.shape(), x.rank() - 1)) > 0);
+  CheckRange(positions, 0, Product(sizes) - 1, "Found an invalid max index: {}");
+  return SpreadToPositions(x, positions, Join(Leading(x.shape(), kCount), sizes), kCount,
+                           Overwrite);
+}
+
 const Table kOps = {
     {"max_pool2d_with_indices", kReals, MaxPool<2>},
     {"max_pool3d_with_indices", kReals, MaxPool<3>, Layout::kMemoryFormat},
@@ -110,6 +112,8 @@ const Table kOps = {
     {"avg_pool3d", kReals, AveragePool<3>},
     {"avg_pool2d_backward", kFloats, AveragePoolBackward<2>},
     {"avg_pool3d_backward", kFloats, AveragePoolBackward<3>},
+    {"max_unpool2d", kFloats, MaxUnpool<2>, Layout::kMemoryFormat},
+    {"max_unpool3d", kFloats, MaxUnpool<3>},
 };
 
 }  // namespace

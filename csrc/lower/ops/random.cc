@@ -34,8 +34,9 @@ Value Normal(const Value& self, double mean, double deviation) {
 
 Value NormalAround(const Value& mean, const Value& deviation) {
   CheckAll(deviation >= 0, "normal expects all elements of std >= 0.0");
-  return DrawNormal(BroadcastShapes(mean.shape(), deviation.shape()), mean.dtype()) * deviation +
-         mean;
+  DType dtype = mean.weak ? deviation.dtype() : mean.dtype();
+  Value noise = DrawNormal(BroadcastShapes(mean.shape(), deviation.shape()), dtype);
+  return Convert(noise * Convert(deviation, noise.dtype()) + Convert(mean, noise.dtype()), dtype);
 }
 
 Value Bernoulli(const Value& self, const Value& probability) {
@@ -108,12 +109,22 @@ Value Multinomial(const Value& self, int64_t count, bool replacement) {
                  DType::Long);
 }
 
+// The second result is the slope that each element got.
+Values RandomRelu(const Value& x, const Value& noise, double low, double high, bool training) {
+  if (!training)
+    return {Convert(Select(x > 0, Widen(x), Widen(x) * ((low + high) / 2)), x.dtype()), {}};
+  Value slopes = Select(x <= 0, Uniform(x, low, high), 1);
+  return {x * slopes, Reshape(slopes, noise.shape())};
+}
+
 const Table kOps = {
     {"uniform_", kInexact, Uniform},
     {"normal_", kInexact, Normal},
-    Pointwise("normal.Tensor_Tensor normal.float_Tensor", kFloats, NormalAround),
-    Pointwise("normal.Tensor_float", kInexact,
-              [](Value mean, double deviation) { return mean + Normal(mean, 0, deviation); }),
+    {"normal.Tensor_Tensor normal.float_Tensor", kFloats, NormalAround},
+    {"normal.Tensor_float", kInexact,
+     [](Value mean, double deviation) {
+       return Convert(Widen(mean) + Normal(mean, 0, deviation), mean.dtype());
+     }},
     {"log_normal_", kFloats,
      [](Value self, double mean, double deviation) {
        TPU_REQUIRE(deviation > 0);
@@ -146,6 +157,7 @@ const Table kOps = {
     {"random_", kOrdered, [](Value self) { return Integers(self, 0, std::nullopt); }},
     {"randperm.generator_out", kReals, Permutation},
     {"multinomial", kFloats, Multinomial},
+    {"rrelu_with_noise", kFloats, RandomRelu, Layout::kLikeFirst},
 };
 
 }  // namespace

@@ -98,6 +98,12 @@ Value ProductOfAll(const Value& x, std::optional<DType> dtype) {
   return Convert(Prod(Widen(Convert(x, result)), AllDims(x)), result);
 }
 
+Value XorOfBits(const Value& x, const Dims& dims) {
+  Value bits = Bitcast(Convert(x, IsFloat(x) ? DType::Double : DType::Long), DType::UInt64);
+  return Reduce({bits}, {ZeroOf(bits)}, ReducedDims(x, dims),
+                [](const Values& v) { return Values{v[0] ^ v[1]}; })[0];
+}
+
 const Table kOps = {
     {"sum.dim_IntList", kAll,
      [](Value x, MaybeDims dims) { return Sum(Terms(x), ReducedDims(x, dims)); }},
@@ -132,6 +138,7 @@ const Table kOps = {
     {"var_mean.correction", kInexact, SpreadAndMean<Spread::kVariance>},
     {"std_mean.correction", kInexact, SpreadAndMean<Spread::kDeviation>},
     {"linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype", kInexact, VectorNorm},
+    {"hash_tensor", kOrdered, XorOfBits},
 };
 
 }  // namespace

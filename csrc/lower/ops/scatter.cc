@@ -111,21 +111,6 @@ Value MaskedScatter(const Value& x, const Value& mask, const Value& source) {
   return Reshape(Select(chosen, Take(Flatten(source), 0, ranks - 1), Flatten(x)), x.shape());
 }
 
-Value EmbeddingBackward(const Value& grad, const Value& index, int64_t rows, int64_t padding_row,
-                        bool scale_by_frequency) {
-  Value positions = Flatten(Convert(index, IndexDType(rows)));
-  Value updates = Reshape(Widen(grad), {positions.numel(), grad.size(-1)});
-  if (scale_by_frequency) {
-    Value counts = Scatter(Constant(0, updates.dtype(), {rows}), {0}, {positions},
-                           Constant(1, updates.dtype()), std::plus<>());
-    updates = updates / Unsqueeze(Take(counts, 0, positions), 1);
-  }
-  // Scatter drops an update whose position is out of range.
-  if (padding_row >= 0) positions = Select(Equal(positions, padding_row), rows, positions);
-  Value zeros = Constant(0, updates.dtype(), {rows, grad.size(-1)});
-  return Convert(Scatter(zeros, {0}, {positions}, updates, std::plus<>()), grad.dtype());
-}
-
 const Table kOps = {
     {"scatter.src scatter.value", kStorable, ScatterValues},
     {"scatter.reduce scatter.value_reduce", kAll, ScatterWith},
@@ -153,7 +138,6 @@ const Table kOps = {
     {"_index_put_impl_", kStorable, IndexPut},
     {"put_", kAll, PutFlat},
     {"masked_scatter_", kAll, MaskedScatter},
-    {"embedding_dense_backward", kFloats, EmbeddingBackward},
 };
 
 }  // namespace

@@ -37,12 +37,22 @@ Value LogSoftmaxBackward(const Value& grad, const Value& y, int64_t dim) {
   return Widen(grad) - Exp(Widen(y)) * Sum(Widen(grad), ReducedDims(y, Dims{dim}), kKeepDims);
 }
 
+// The mask is true where `x` is left out. One of type 1 is [batch, key], for scores of attention.
+Value MaskedSoftmax(const Value& x, Value mask, std::optional<int64_t> dim,
+                    std::optional<int64_t> mask_type) {
+  if (mask_type == 1 && mask.rank() == 2 && x.rank() == 4)
+    mask = BroadcastInDim(mask, x.shape(), {0, 3});
+  return Convert(Softmax(Select(BroadcastTo(mask, x.shape()), -kInfinity, x), dim.value_or(-1)),
+                 x.dtype());
+}
+
 const Table kOps = {
     {"_softmax", kFloats, Softmax},
     {"_log_softmax", kFloats, LogSoftmax},
     {"_safe_softmax", kAll, SafeSoftmax},
     {"_softmax_backward_data", kFloats, SoftmaxBackward},
     {"_log_softmax_backward_data", kFloats, LogSoftmaxBackward},
+    {"_masked_softmax", kFloats, MaskedSoftmax},
 };
 
 }  // namespace

@@ -20,18 +20,21 @@ class Stream(torch.Stream):
         return super().__new__(cls, **arguments)
 
 
-class Event(torch.Event):
+class _EventType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Event) and instance.device.type == "tpu"
+
+
+class Event(metaclass=_EventType):
     """A point in a device's queue. Recording a timed one waits for the work before it."""
 
-    def __new__(
+    def __new__(  # type: ignore[misc]
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> Self:
-        arguments: dict[str, Any] = {
-            "enable_timing": enable_timing,
-            "blocking": blocking,
-            "interprocess": interprocess,
-        }
-        return super().__new__(cls, device="tpu", **arguments)  # type: ignore[call-arg]
+    ) -> torch.Event:
+        # PyTorch's methods turn down subclasses of its Event as arguments.
+        return torch.Event(
+            "tpu", enable_timing=enable_timing, blocking=blocking, interprocess=interprocess
+        )
 
 
 def _with_id(like: torch.Stream, stream_id: int) -> Stream:

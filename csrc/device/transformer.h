@@ -1,0 +1,8 @@
+#pragma once
+
+namespace torch_tpu::device {
+
+// The path that nn.Transformer and nn.MultiheadAttention take when no gradient is needed.
+void RegisterTransformerOps();
+
+}  // namespace torch_tpu::device

@@ -1,0 +1,127 @@
+// The error function, the gamma function, and their relatives.
+
+#include <numbers>
+
+#include "lower/common.h"
+
+namespace torch_tpu::lower {
+namespace {
+
+using std::numbers::inv_sqrtpi;
+using std::numbers::pi;
+using std::numbers::sqrt2;
+
+// exp(x^2) erfc(x). Where the first would overflow, Laplace's continued fraction takes over.
+Value Erfcx(const Value& x) {
+  Value fraction = x;
+  for (int depth = 16; depth > 0; --depth) fraction = x + 0.5 * depth / fraction;
+  return Select(x < 5, Exp(x * x) * Erfc(x), inv_sqrtpi / fraction);
+}
+
+Value LogNormalCdf(const Value& x) {
+  Value t = x * (1 / sqrt2);
+  return Select(x < -1, Log(Erfcx(-t) / 2) - t * t, Log1p(-Erfc(t) / 2));
+}
+
+// 2p - 1 loses the digits of a small p, so the tails are solved for by Newton's method.
+Value NormalQuantile(const Value& p) {
+  Value tail = Minimum(p, 1 - p);
+  Value far = For(6, {-Sqrt(-2 * Log(tail))}, [&](const Value& /*i*/, const Values& x) -> Values {
+    return {x[0] - (LogNormalCdf(x[0]) - Log(tail)) * Erfcx(x[0] / -sqrt2) * std::sqrt(pi / 2)};
+  })[0];
+  Value quantile =
+      Select((tail > 0) & (tail < 0.1), CopySign(far, p - 0.5), sqrt2 * ErfInv(2 * p - 1));
+  return Select(tail < 0, kNan, quantile);
+}
+
+Value Entropy(const Value& x) {
+  return Select(x < 0, -kInfinity, Select(Equal(x, 0), 0, -x * Log(x)));
+}
+
+Value DigammaWithPole(const Value& x) { return Select(Equal(x, 0), -1 / x, Digamma(x)); }
+
+// XLA's own is wrong for a negative q, whose terms below zero are summed here by reflection.
+Value HurwitzZeta(const Value& s, const Value& q) {
+  Value fraction = q - Floor(q);
+  Value below =
+      Select(Equal(s % 2, 0), FullLike(s, 1), -1) * (Zeta(s, 1 - fraction) - Zeta(s, 1 - q));
+  Value reflected = Select(Equal(fraction, 0), kInfinity,
+                           Select(Equal(s % 1, 0), Zeta(s, fraction) + below, kNan));
+  return Select((q <= 0) & (s > 1), reflected, Zeta(s, q));
+}
+
+Value PolygammaOf(int64_t order, const Value& x) {
+  if (order == 0) return DigammaWithPole(x);
+  return HurwitzZeta(Constant(order + 1, x.dtype()), x) *
+         ((order % 2 == 1 ? 1 : -1) * std::tgamma(order + 1));
+}
+
+// The regularized incomplete gamma functions P and Q, for float64 operands. The smaller of the
+// two is computed, by a series below the mode and by a continued fraction above it.
+Values IncompleteGamma(const Value& a, const Value& x) {
+  Value is_regular = (a > 0) & (x > 0) & (a < kInfinity) & (x < kInfinity);
+  Value uses_series = x < a + 1;
+  Value one = Constant(1, DType::Double, is_regular.shape());
+  Value first = Select(uses_series, one / a, one / (x + 1 - a));
+
+  // Lentz's `c` and `d` serve the fraction, and `d` doubles as the series' latest term.
+  enum : uint8_t { kStep, kSum, kC, kD, kActive };
+  auto refine = [&](const Values& s) -> Values {
+    const Value& i = s[kStep];
+    Value b = x + 1 - a + 2 * i;
+    Value c = b + i * (a - i) / s[kC];
+    Value d = Select(uses_series, s[kD] * x / (a + i), 1 / (b + i * (a - i) * s[kD]));
+    Value sum = Select(uses_series, s[kSum] + d, s[kSum] * c * d);
+    // A TPU's double has 48 bits.
+    Value moves = Abs(sum - s[kSum]) > 1e-14 * Abs(sum);
+    return {i + 1, Select(s[kActive], sum, s[kSum]), c, d, s[kActive] & moves};
+  };
+  Value sum = While(
+      {Constant(1, DType::Double), first, one * 1e30, first, is_regular},
+      [](const Values& s) { return Max(s[kActive], AllDims(s[kActive])); }, refine)[kSum];
+  Value smaller = sum * Exp(a * Log(x) - x - Lgamma(a));
+
+  Value is_undefined = ~((a >= 0) & (x >= 0)) | Equal(a, x);
+  Value limit = Select(is_undefined, kNan, Convert(x > a, DType::Double));
+  return {Select(is_regular, Select(uses_series, smaller, 1 - smaller), limit),
+          Select(is_regular, Select(uses_series, 1 - smaller, smaller), 1 - limit)};
+}
+
+// Its exponent is a difference of large terms, which float32 would leave no digits of.
+template <int kWhich>
+Value Igamma(const Value& a, const Value& x) {
+  return Convert(IncompleteGamma(Convert(a, DType::Double), Convert(x, DType::Double))[kWhich],
+                 a.dtype());
+}
+
+// How a gamma sample moves with its shape, at a fixed quantile.
+Value GammaSampleSlope(const Value& shape, const Value& sample) {
+  Value a = Convert(shape, DType::Double);
+  Value x = Convert(sample, DType::Double);
+  Value step = 1e-4 * Minimum(a, Sqrt(a));
+  Values tails = IncompleteGamma(Stack({a - step, a + step}, 0), x);
+  Value change = Select(x < a + 1, At(tails[0], 0, 0) - At(tails[0], 0, 1),
+                        At(tails[1], 0, 1) - At(tails[1], 0, 0));
+  Value density = Exp((a - 1) * Log(x) - x - Lgamma(a));
+  return Convert(Select(x > 0, change / (2 * step) / density, 0), shape.dtype());
+}
+
+const Table kOps = {
+    FloatPointwise("erf", kFloats, Erf),
+    FloatPointwise("erfc", kFloats, Erfc),
+    FloatPointwise("erfinv", kFloats, ErfInv),
+    FloatPointwise("special_erfcx", kWideFloats, Erfcx),
+    FloatPointwise("special_log_ndtr", kWideFloats, LogNormalCdf),
+    FloatPointwise("special_ndtri", kWideFloats, NormalQuantile),
+    FloatPointwise("special_entr", kFloats, Entropy),
+    FloatPointwise("lgamma", kFloats, Lgamma),
+    FloatPointwise("digamma", kFloats, DigammaWithPole),
+    FloatPointwise("polygamma", kFloats, PolygammaOf),
+    FloatPointwise("special_zeta", kWideFloats, HurwitzZeta),
+    Pointwise("igamma", kFloats, Igamma<0>),
+    Pointwise("igammac", kFloats, Igamma<1>),
+    Pointwise("_standard_gamma_grad", kWideFloats, GammaSampleSlope),
+};
+
+}  // namespace
+}  // namespace torch_tpu::lower

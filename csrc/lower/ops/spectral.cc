@@ -1,0 +1,133 @@
+// Eigenvalues, singular values and the matrix exponential.
+
+#include <numbers>
+
+#include "lower/common.h"
+#include "lower/matrix.h"
+
+namespace torch_tpu::lower {
+namespace {
+
+constexpr int kMaxSweeps = 30;
+
+Dims MatrixDims(const Value& a) { return {a.rank() - 2, a.rank() - 1}; }
+
+// Dividing a matrix by this keeps its squares from overflowing or vanishing.
+Value Magnitude(const Value& a) {
+  Value largest = Max(Abs(a), MatrixDims(a), kKeepDims);
+  CheckInfo(~(largest < kInfinity), "the matrix contains non-finite values");
+  return Select(largest > 0, largest, 1);
+}
+
+Values HermitianEigen(const Value& self, const std::string& triangle) {
+  Value a = LowerTriangle(triangle == "L" || triangle == "l" ? self : Adjoint(self));
+  Value magnitude = Magnitude(a);
+  Values found = Eigh(a / Convert(magnitude, a.dtype()), Epsilon(a.dtype()));
+  return {found[1] * Squeeze(magnitude, -1), found[0]};
+}
+
+// Rotates each row of `top` with that of `bottom`, to make their first `length` elements
+// orthogonal. The third result says whether any pair needed it.
+Values RotatePairs(const Value& top, const Value& bottom, int64_t length) {
+  auto inner = [&](const Value& a, const Value& b) {
+    return Sum(SliceDim(Conj(a) * b, -1, 0, length), {a.rank() - 1}, kKeepDims);
+  };
+  Value alpha = Real(inner(top, top));
+  Value beta = Real(inner(bottom, bottom));
+  Value gamma = inner(top, bottom);
+  Value tolerance = Epsilon(top.dtype()) * Sqrt(alpha) * Sqrt(beta);
+  Value turns = (Abs(gamma) > tolerance) & (tolerance > 0);
+  Value zeta = (beta - alpha) / (2 * Abs(gamma));
+  Value tangent = Select(turns, CopySign(1 / (Abs(zeta) + Sqrt(1 + zeta * zeta)), zeta), 0);
+  Value cosine = Convert(1 / Sqrt(1 + tangent * tangent), top.dtype());
+  Value sine = cosine * Convert(tangent, top.dtype()) * Sign(gamma);
+  // Rounding alone keeps long rows a little above the tolerance, which is no reason to go on.
+  Value matters = turns & (Abs(gamma) > tolerance * (2 * std::sqrt(length)));
+  return {cosine * top - Conj(sine) * bottom, sine * top + cosine * bottom,
+          Max(matters, AllDims(matters))};
+}
+
+// One-sided Jacobi. Rows meet as the players of a round-robin tournament do, which needs only
+// slices, and leaves them in their first order after each sweep.
+Value Orthogonalize(const Value& rows, int64_t length) {
+  int64_t half = (rows.size(-2) + 1) / 2;
+  auto part = [](const Value& x, int64_t from, int64_t to) { return SliceDim(x, -2, from, to); };
+  auto round = [&](const Value& /*i*/, const Values& state) -> Values {
+    Values next = RotatePairs(state[0], state[1], length);
+    const Value &top = next[0], &bottom = next[1];
+    if (half == 1) return next;
+    return {Concat({part(top, 0, 1), part(bottom, 0, 1), part(top, 1, half - 1)}, -2),
+            Concat({part(bottom, 1, half), part(top, half - 1, half)}, -2), state[2] | next[2]};
+  };
+  auto sweep = [&](const Values& state) {
+    Values next = For(2 * half - 1, {state[0], state[1], Constant(false, DType::Bool)}, round);
+    next.push_back(state[3] + 1);
+    return next;
+  };
+  Value even = PadDim(rows, ZeroOf(rows), -2, 0, rows.size(-2) % 2);
+  Values done = While(
+      {part(even, 0, half), part(even, half, 2 * half), Constant(true, DType::Bool),
+       Constant(0, DType::Int)},
+      [](const Values& state) { return state[2] & (state[3] < kMaxSweeps); }, sweep);
+  return part(Concat({done[0], done[1]}, -2), 0, rows.size(-2));
+}
+
+Values Svd(const Value& a, bool full_matrices) {
+  int64_t rows = a.size(-2);
+  int64_t columns = a.size(-1);
+  if (rows < columns) {
+    Values flipped = Svd(Adjoint(a), full_matrices);
+    return {Adjoint(flipped[2]), flipped[1], Adjoint(flipped[0])};
+  }
+  Value identity = Identity(WithSize(a.shape(), -2, columns), a.dtype());
+  if (a.numel() == 0) return {Identity(WithSize(a.shape(), -1, rows), a.dtype()), a, identity};
+
+  // The rotations that make A's columns orthogonal turn the identity into V.
+  Value magnitude = Magnitude(a);
+  Value scaled = SwapLastDims(a / Convert(magnitude, a.dtype()));
+  Value both = Orthogonalize(Concat({scaled, identity}, -1), rows);
+  auto norms = [&](int64_t from, int64_t to) {
+    return Norm(SliceDim(both, -1, from, to), 2, {a.rank() - 1});
+  };
+  // Rounding makes V's columns drift from unit length, and A's drift with them.
+  both = both / Convert(Unsqueeze(norms(rows, rows + columns), -1), a.dtype());
+  Value values = norms(0, rows);
+  Values sorted = Sort({values, Iota(values.shape(), -1)}, -1, std::greater<>());
+  both = TakeRows(both, sorted[1]);
+
+  // QR normalizes those columns, and fills in for any that are zero or missing.
+  Values packed = Householder(SwapLastDims(SliceDim(both, -1, 0, rows)));
+  Value u = OrthogonalFactor(packed[0], packed[1], full_matrices ? rows : columns);
+  Value signs = Select(Real(Diagonal(packed[0])) < 0, Constant(-1, a.dtype()), 1);
+  return {u, sorted[0] * Squeeze(magnitude, -1),
+          Unsqueeze(signs, -1) * Conj(SliceDim(both, -1, rows, rows + columns))};
+}
+
+// Halves the matrix until its series converges quickly, then squares the sum as many times.
+Value MatrixExp(const Value& self) {
+  constexpr int kTerms = 18;
+  TPU_REQUIRE(self.rank() >= 2 && self.size(-1) == self.size(-2));
+  if (self.numel() == 0) return self;
+  Value a = Widen(self);
+  Value norm = Max(Sum(Abs(a), {a.rank() - 2}, kKeepDims), MatrixDims(a), kKeepDims);
+  Value halvings = Select(norm < kInfinity, Maximum(Ceil(Log(norm) / std::numbers::ln2), 0), 0);
+  Value small = a * Convert(Pow(2, -halvings), a.dtype());
+  Value identity = Identity(a.shape(), a.dtype());
+  Values series = For(kTerms, {identity}, [&](const Value& i, const Values& sum) -> Values {
+    return {identity + ExactMatmul(small, sum[0]) / Convert(kTerms - i, a.dtype())};
+  });
+  auto square = [](const Values& s) -> Values {
+    return {Select(s[1] > 0, ExactMatmul(s[0], s[0]), s[0]), s[1] - 1};
+  };
+  auto is_due = [](const Values& s) { return Max(s[1] > 0, AllDims(s[1])); };
+  return Convert(While({series[0], halvings}, is_due, square)[0], self.dtype());
+}
+
+const Table kOps = {
+    {"_linalg_eigh", kSolvable, HermitianEigen},
+    {"_linalg_svd", kSolvable, Svd},
+    {"linalg_matrix_exp", kInexact, MatrixExp},
+};
+
+}  // namespace
+}  // namespace torch_tpu::lower

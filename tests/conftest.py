@@ -1,0 +1,28 @@
+"""Sets the variables that the whole suite runs under, before the device first reads them."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["TORCH_TPU_FALLBACK"] = "error"
+os.environ.setdefault("TORCH_TPU_CPU_DEVICES", "2")
+os.environ.setdefault("TORCH_TPU_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "cache"))
+
+import torch
+
+import torch_tpu  # noqa: F401
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sweep", action="store_true", help="run all of tests/ops, not a slice")
+    parser.addoption("--record", type=Path, help="a folder for the sweep's outcomes and programs")
+
+
+@pytest.fixture(autouse=True)
+def fresh_device():
+    torch.manual_seed(0)
+    torch.tpu.reset_metrics()
+    yield
+    # An error that the device has yet to report belongs to this test, not to the next.
+    torch.tpu.synchronize()

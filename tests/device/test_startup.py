@@ -1,0 +1,136 @@
+"""Importing, the variables, and the life of the process. Most tests need one of their own."""
+
+from pathlib import Path
+
+import pytest
+from xla_plugins import xla_cpu_pjrt
+
+import _torch_tpu_probe
+from support import run_python
+
+CPU_PLUGIN = Path(xla_cpu_pjrt.__file__).with_name("xla_cpu_pjrt.so")
+
+
+def test_import_starts_no_client_and_normal_use_prints_nothing():
+    process = run_python("""
+        import torch
+        assert not hasattr(torch, "tpu")
+        import torch_tpu
+        torch.manual_seed(1)
+        assert torch.tpu.is_available() and torch.tpu.device_count() == 1
+        assert not torch.tpu.is_initialized()
+        model = torch.nn.Linear(64, 64).to("tpu")
+        model(torch.ones(64, 64, device="tpu")).sum().backward()
+        assert model.bias.grad.tolist() == [64] * 64
+        (model.weight @ model.weight).relu()  # Exit with work still recorded.
+    """)
+    assert process.stdout == process.stderr == ""
+
+
+def test_choosing_a_plugin_autoloads_and_takes_any_path():
+    code = "import torch; print(torch.tpu.device_count(), torch.ones(2, device='tpu:2').sum())"
+    process = run_python(code, TORCH_TPU_PLUGIN=CPU_PLUGIN, TORCH_TPU_CPU_DEVICES=3)
+    assert process.stdout == "3 tensor(2., device='tpu:2')\n"
+
+
+def test_a_bad_variable_names_itself_and_can_be_corrected():
+    run_python("""
+        import os, pytest, torch, torch_tpu
+        for name, value in [
+            ("TORCH_TPU_PLUGIN", "/no/such/plugin.so"), ("TORCH_TPU_PLUGIN", "gpu"),
+            ("TORCH_TPU_MODE", "fast"), ("TORCH_TPU_FALLBACK", "never"),
+            ("TORCH_TPU_CPU_DEVICES", "0"), ("TORCH_TPU_CPU_DEVICES", "two"),
+        ]:
+            os.environ[name] = value
+            with pytest.raises(ValueError, match=f"{name}.*{value}"):
+                torch.ones(1, device="tpu")
+            del os.environ[name]
+        assert torch.ones(1, device="tpu").item() == 1
+    """)
+
+
+@pytest.mark.parametrize("path", [__file__, "torch._C.__file__"])
+def test_a_file_that_is_no_plugin_is_named(path):
+    run_python(f"""
+        import os, pytest, torch, torch_tpu
+        path = os.environ["TORCH_TPU_PLUGIN"] = {path if path.startswith("torch") else repr(path)}
+        with pytest.raises(RuntimeError, match="TORCH_TPU_PLUGIN") as raised:
+            torch.ones(1, device="tpu")
+        assert path in str(raised.value)
+    """)
+
+
+def test_chips_without_libtpu_name_the_extra():
+    run_python("""
+        import sys, pytest, torch, _torch_tpu_probe
+        _torch_tpu_probe.count_tpu_devices = lambda: 4
+        sys.modules["libtpu"] = None
+        import torch_tpu
+        assert torch.tpu.is_available()
+        with pytest.raises(RuntimeError, match=r"torch-tpu-pjrt\\[tpu\\]"):
+            torch.ones(1, device="tpu")
+    """)
+
+
+def test_chips_are_counted_by_their_pci_ids(tmp_path, monkeypatch):
+    devices = [
+        ("0x1ae0", "0x006f"),
+        ("0x1ae0", "0x0027"),
+        ("0x1ae0", "0x0042"),
+        ("0x10de", "0x006f"),
+    ]
+    for slot, (vendor, device) in enumerate(devices):
+        (folder := tmp_path / str(slot)).mkdir()
+        (folder / "vendor").write_text(vendor + "\n")
+        (folder / "device").write_text(device + "\n")
+    monkeypatch.setattr(_torch_tpu_probe, "PCI_DEVICES", tmp_path)
+    assert _torch_tpu_probe.count_tpu_devices() == 3
+
+
+def test_another_torch_gets_one_sentence():
+    run_python("""
+        import pytest, torch
+        torch.__version__ = "2.99.0"
+        with pytest.raises(ImportError, match="built for torch 2.13.0 but torch 2.99.0 is"):
+            import torch_tpu
+    """)
+
+
+def test_import_after_a_backward_pass_works():
+    run_python("""
+        import torch
+        torch.ones(2, requires_grad=True).sum().backward()
+        import torch_tpu
+        x = torch.ones(2, device="tpu", requires_grad=True)
+        (3 * x).sum().backward()
+        assert x.grad.tolist() == [3, 3]
+    """)
+
+
+def test_a_forked_child_raises_and_the_parent_goes_on():
+    run_python("""
+        import multiprocessing, pytest, torch, torch_tpu
+        x = torch.ones(2, device="tpu") + 1
+
+        def child():
+            for use in (lambda: x + 1, x.cpu, lambda: torch.ones(1, device="tpu")):
+                with pytest.raises(RuntimeError, match="forked.*spawn"):
+                    use()
+
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        process.join(60)
+        assert process.exitcode == 0
+        loader = torch.utils.data.DataLoader(range(4), batch_size=2, num_workers=1, pin_memory=True)
+        assert [(x * batch.to("tpu")).tolist() for batch in loader] == [[0, 2], [4, 6]]
+    """)
+
+
+@pytest.mark.parametrize(("mode", "executions"), [("fused", 1), ("per_op", 3), ("blocking", 3)])
+def test_the_mode_variable(mode, executions):
+    code = """
+        import torch, torch_tpu
+        assert (torch.tensor(1.0).to("tpu") + 1).mul(3).neg().item() == -6
+        print(torch.tpu.metrics()["executions"])
+    """
+    assert int(run_python(code, TORCH_TPU_MODE=mode).stdout) == executions

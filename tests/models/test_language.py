@@ -1,0 +1,79 @@
+"""Language models from transformers, unmodified."""
+
+import copy
+import sys
+
+import demo
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+from support import counted
+
+TEXT = "It is a truth universally acknowledged, that a single man in possession of a good fortune"
+
+
+def small_llama():
+    config = LlamaConfig(
+        vocab_size=512,
+        hidden_size=64,
+        intermediate_size=172,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.2,
+    )
+    return LlamaForCausalLM(config).eval()
+
+
+def assert_learns_and_generates_as_on_the_cpu(model, ids):
+    tpu, cpu = runs = demo.Run(), demo.Run()
+    for device, run in zip(("tpu", "cpu"), runs, strict=True):
+        learner = copy.deepcopy(model).to(device)
+        demo.fine_tune(learner, ids.expand(3, 1, -1), run)
+        demo.generate(learner, ids[:6], 6, run)
+    assert tpu.losses == pytest.approx(cpu.losses, rel=1e-4) and tpu.losses[-1] < tpu.losses[0]
+    assert tpu.tokens == cpu.tokens
+
+
+def test_pretrained_gpt2():
+    name = "openai-community/gpt2"
+    ids = torch.tensor(AutoTokenizer.from_pretrained(name)(TEXT).input_ids)
+    assert_learns_and_generates_as_on_the_cpu(AutoModelForCausalLM.from_pretrained(name), ids)
+
+
+def test_llama_with_grouped_heads():
+    assert_learns_and_generates_as_on_the_cpu(small_llama(), torch.randint(3, 512, (24,)))
+
+
+def test_generation_does_not_recompile_the_model_per_token():
+    model, ids = small_llama().to("tpu"), torch.randint(3, 512, (1, 5)).to("tpu")
+
+    def new_programs(tokens):
+        torch.tpu.reset_metrics()
+        model.generate(ids, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False).cpu()
+        return counted("compilations") + counted("disk_cache_hits"), counted("executions")
+
+    new_programs(6)
+    new_programs(6)
+    programs, executions = new_programs(12)
+    # Whole steps would make every execution of the six new lengths a new program.
+    assert programs <= 6 * 5 and programs < executions / 4
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_demo_reads_text_as_editors_save_it(tmp_path, encoding):
+    (tmp_path / "text").write_bytes("café\r\nau lait\r\n".encode(encoding))
+    assert demo.read_text(tmp_path / "text") == "café au lait"
+
+
+def test_the_demo_runs_on_a_model_in_a_folder(tmp_path, monkeypatch, capsys):
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    model = small_llama()
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    for part in (tokenizer, model):
+        part.save_pretrained(tmp_path)
+    options = f"--model {tmp_path} --steps 2 --length 16 --new-tokens 2"
+    monkeypatch.setattr(sys, "argv", ["demo.py", *options.split()])
+    demo.main()
+    assert "fallbacks: none\nThe losses agree" in capsys.readouterr().out

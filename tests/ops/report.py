@@ -1,0 +1,119 @@
+"""Writes the page of operators from what a sweep recorded: report.py FOLDER PAGE."""
+
+import json
+import sys
+from collections import Counter, defaultdict
+from pathlib import Path
+
+DTYPES = {
+    "float32": "f32",
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "float64": "f64",
+    "int64": "i64",
+    "int32": "i32",
+    "uint8": "u8",
+    "bool": "bool",
+    "complex64": "c64",
+}
+OP_CHECKS = [*DTYPES, "gradient", "out", "in_place", "noncontiguous", "strides", "errors"]
+GROUPS = {
+    **{f"`op_db`, {check.replace('_', ' ')}": [check] for check in OP_CHECKS},
+    "`module_db`, train and eval": ["train", "eval"],
+    "`optim_db`, every form": ["default", "loop", "foreach", "fused"],
+}
+ON_DEVICE = ("passes", "wider")
+CHIPS = ("v6e", "v5e", "v5p", "tpu7x")
+
+INTRODUCTION = """\
+# Operators
+
+`make test-ops` writes this page, and `make test-tpu-compile` adds what compiles for a TPU.
+
+The sweep runs the test databases of PyTorch 2.13 on XLA's CPU plugin, with fallbacks forbidden,
+and compares with PyTorch's CPU. Nothing here was executed on a TPU.
+
+- **Samples.** float32, errors, modules and optimizers run every sample. Other dtypes and gradients
+  run up to 16 seeded samples of an entry, and the other checks up to 4.
+- **Tolerance.** That of `torch.testing`, or the widest that the database gives the entry. An
+  element may instead agree with the CPU's result in double precision.
+- **Random samples** are compared by shape and dtype. `tests/ops/test_random.py` tests their
+  distributions.
+- **Exceptions** are listed with their reasons in `tests/ops/exceptions.toml`.
+
+## Totals
+
+"Wider" entries pass with a tolerance from that file. "Not run" means that the CPU answers none of
+the samples, as with CUDA's jiterator.
+
+| Check | Entries | Pass | Wider | CPU fallback | Differ | Unsupported | Not run | On the device |
+|---|---|---|---|---|---|---|---|---|"""
+
+
+def total_row(label, outcomes):
+    counts = Counter("fails" if outcome == "unexpected" else outcome for outcome in outcomes)
+    cells = [counts[o] for o in (*ON_DEVICE, "fallback", "fails", "unsupported", "no samples")]
+    share = f"{sum(counts[o] for o in ON_DEVICE) / len(outcomes):.1%}"
+    return [label, len(outcomes), *cells, share]
+
+
+def how_it_runs(checks):
+    record = checks.get("float32", next(iter(checks.values())))
+    if record["outcome"] in ON_DEVICE:
+        return "decomposed" if record.get("decomposed") else "native"
+    return {"no samples": "not run", "fails": "differs"}.get(record["outcome"], record["outcome"])
+
+
+def compiles(folder, errors):
+    results = [errors.get(path.stem, "unknown") for path in folder.glob("*.mlir")]
+    if not results or "unknown" in results:
+        return "not tried" if results else ""
+    return "no" if any(results) else "yes"
+
+
+def entry_row(entry, checks, tpu):
+    passed = {check for check, record in checks.items() if record["outcome"] in ON_DEVICE}
+    dtypes = " ".join(short for dtype, short in DTYPES.items() if dtype in passed)
+    gradient = "" if "gradient" not in checks else "yes" if "gradient" in passed else "no"
+    return [f"`{entry}`", how_it_runs(checks), dtypes, gradient, tpu]
+
+
+def line(cells):
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def main(folder, page):
+    records = list(map(json.loads, (folder / "outcomes.jsonl").read_text().splitlines()))
+    entries = defaultdict(dict)
+    for record in records:
+        if record["check"] in OP_CHECKS:
+            entries[record["entry"]][record["check"]] = record
+    results = (folder / f"{chip}.json" for chip in CHIPS)
+    errors = {path.stem: json.loads(path.read_text()) for path in results if path.exists()}
+
+    lines = [INTRODUCTION]
+    for label, checks in GROUPS.items():
+        lines.append(
+            line(total_row(label, [r["outcome"] for r in records if r["check"] in checks]))
+        )
+    lines += ["", "## Compiling for a TPU", ""]
+    lines += [
+        "libtpu compiles each distinct program of the sweep for v6e, and a sample for others."
+    ]
+    lines += ["", "| Chip | Programs | Compile |", "|---|---|---|"]
+    lines += [line([chip, len(e), list(e.values()).count(None)]) for chip, e in errors.items()]
+    lines += ["", "## Entries", ""]
+    lines += ["A decomposed entry uses one of PyTorch's Python decompositions. The last column is"]
+    lines += ["empty for an entry that needs no program of its own, such as a view.", ""]
+    lines += [
+        "| Entry | Runs | Dtypes on the device | Gradient | Compiles for v6e |",
+        "|---" * 5 + "|",
+    ]
+    for entry in sorted(entries, key=str.lower):
+        tpu = compiles(folder / "programs" / entry, errors.get("v6e", {}))
+        lines.append(line(entry_row(entry, entries[entry], tpu)))
+    page.write_text("\n".join(lines) + "\n")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

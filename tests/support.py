@@ -1,0 +1,71 @@
+"""What tests of every kind share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from torch_tpu import _C
+
+MODES = ("fused", "per_op", "blocking")
+FALLBACKS = ("warn", "error", "allow")
+
+
+def to(device, tree):
+    """Copies every tensor in a nest of lists, tuples and dicts."""
+    return tree_map_only(torch.Tensor, lambda t: t.detach().to(device, copy=True), tree)
+
+
+def assert_matches_cpu(function, *arguments, **tolerances):
+    expected = function(*to("cpu", arguments))
+    actual = function(*to("tpu", arguments))
+    torch.testing.assert_close(to("cpu", actual), to("cpu", expected), equal_nan=True, **tolerances)
+
+
+def with_gradients(function):
+    """Makes a function also return the gradients of its floating arguments."""
+
+    def both(*arguments):
+        leaves = [a for a in arguments if torch.is_tensor(a) and a.is_floating_point()]
+        for leaf in leaves:
+            leaf.requires_grad_()
+        result = function(*arguments)
+        weights = torch.linspace(-1, 2, result.numel()).view(result.shape).to(result)
+        return result, torch.autograd.grad(result, leaves, weights)
+
+    return both
+
+
+@contextmanager
+def _setting(setter, value):
+    previous = setter(value)
+    try:
+        yield
+    finally:
+        setter(previous)
+
+
+def mode(name):
+    return _setting(_C.set_mode, MODES.index(name))
+
+
+def fallback(name):
+    return _setting(_C.set_fallback, FALLBACKS.index(name))
+
+
+def counted(name):
+    return torch.tpu.metrics()[name]
+
+
+def run_python(code, **variables):
+    """Runs code in a new process, with only the given TORCH_TPU_* variables and no disk cache."""
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("TORCH_TPU_", "TF_"))}
+    environment |= {"TORCH_TPU_CACHE_DIR": "off"} | {k: str(v) for k, v in variables.items()}
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert process.returncode == 0, process.stderr
+    return process

@@ -1,0 +1,47 @@
+"""A few programs through libtpu. `make test-tpu-compile` does all those of the sweep."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import tpu_compiler
+from torch import nn
+
+from torch_tpu import _C
+
+pytestmark = pytest.mark.skipif(not tpu_compiler.can_isolate(), reason="needs `unshare --net`")
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("programs")
+    torch.tpu.synchronize()
+    _C.save_programs_in(str(folder))
+    layer = nn.TransformerEncoderLayer(24, 2, 40, batch_first=True)
+    model = nn.Sequential(nn.Embedding(50, 24), nn.Conv1d(7, 7, 1), layer).to("tpu")
+    optimizer = torch.optim.AdamW(model.parameters())
+    ids = torch.randint(24, (3, 7), device="tpu")
+    F.cross_entropy(model(ids).flatten(0, 1), ids.flatten()).backward()
+    optimizer.step()
+    # A TPU lacks these two, so they are lowered another way.
+    (ids @ ids.t()).cpu()
+    torch.fft.fft(ids.double()).cpu()
+    _C.save_programs_in(None)
+    return sorted(folder.iterdir())
+
+
+@pytest.mark.parametrize("chip", tpu_compiler.TOPOLOGIES)
+def test_a_training_step_compiles(chip, programs):
+    assert len(programs) >= 4
+    assert tpu_compiler.compile_for(chip, programs) == [None] * len(programs)
+
+
+def test_a_program_that_a_tpu_cannot_run_is_reported(tmp_path):
+    (tmp_path / "dot.mlir").write_text("""
+        func.func @main(%x: tensor<8x8xi64>) -> tensor<8x8xi64> {
+          %y = stablehlo.dot_general %x, %x, contracting_dims = [1] x [0]
+              : (tensor<8x8xi64>, tensor<8x8xi64>) -> tensor<8x8xi64>
+          return %y : tensor<8x8xi64>
+        }
+    """)
+    (error,) = tpu_compiler.compile_for("v6e", [tmp_path / "dot.mlir"])
+    assert "element types" in error

@@ -1,0 +1,113 @@
+"""Compiles saved programs with libtpu, for chips that this machine does not have.
+
+libtpu can abort on a program, and unless told otherwise it calls a cloud metadata server. So it
+runs in a child process that has no network.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tqdm import tqdm
+
+LIBTPU = Path(__file__).parents[1] / "build" / "libtpu" / "libtpu" / "libtpu.so"
+TOPOLOGIES = {"v6e": "v6e:1x1", "v5e": "v5e:1x1", "v5p": "v5p:1x1x1", "tpu7x": "tpu7x:1x1x1"}
+# v6e gets every program, and each other chip this many.
+SAMPLE_SIZE = 150
+PROGRAMS_PER_CHILD = 200
+
+NO_NETWORK = ["unshare", "--net"] + ["--map-root-user"] * (os.geteuid() != 0)
+OFFLINE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v6e-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "LIBTPU_INIT_ARGS": "--enable_runtime_uptime_telemetry=false --tpu_hbm_report_enable=false "
+    "--xla_tpu_enable_diagnostic_coordinator=false --remote_coredump_enabled=false",
+    "XLA_FLAGS": "",
+}
+CHILD = """
+import json, pathlib, sys
+from torch_tpu import _C
+library, topology, *paths = sys.argv[1:]
+for path in paths:
+    try:
+        _C.compile_for_topology(library, topology, pathlib.Path(path).read_text())
+        print("null", flush=True)
+    except RuntimeError as error:
+        print(json.dumps(str(error)[:500]), flush=True)
+"""
+
+
+def can_isolate():
+    return subprocess.run([*NO_NETWORK, "true"], capture_output=True).returncode == 0
+
+
+def compile_for(chip, paths):
+    """Returns each program's error, or None if it compiles."""
+    errors = []
+    while len(errors) < len(paths):
+        command = [*NO_NETWORK, sys.executable, "-c", CHILD, LIBTPU, TOPOLOGIES[chip]]
+        with tempfile.TemporaryDirectory() as logs:
+            environment = os.environ | OFFLINE | {"TPU_LOG_DIR": logs}
+            child = subprocess.run(
+                command + paths[len(errors) :], env=environment, capture_output=True, text=True
+            )
+        errors += map(json.loads, child.stdout.splitlines())
+        if len(errors) < len(paths):
+            errors.append(f"the compiler died: {child.stderr[:500]}")
+    return errors
+
+
+def compile_missing(chip, paths, results, jobs):
+    """Adds to a file of results, so that an interrupted run goes on where it stopped."""
+    done = json.loads(results.read_text()) if results.exists() else {}
+    missing = [path for path in paths if path.stem not in done]
+    count = -(-len(missing) // PROGRAMS_PER_CHILD)
+    shares = [missing[start :: max(count, jobs)] for start in range(max(count, jobs))]
+    with ThreadPoolExecutor(jobs) as pool, tqdm(total=len(missing), desc=chip) as progress:
+        for share, errors in zip(
+            shares, pool.map(compile_for, [chip] * len(shares), shares), strict=True
+        ):
+            done |= {path.stem: error for path, error in zip(share, errors, strict=True)}
+            results.write_text(json.dumps(done))
+            progress.update(len(share))
+    return {path: done[path.stem] for path in paths}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sweep", type=Path, help="the folder that pytest's --record wrote")
+    parser.add_argument("--jobs", type=int, default=1)
+    arguments = parser.parse_args()
+    if not can_isolate():
+        sys.exit("libtpu must run without a network, but `unshare --net` is not allowed here")
+
+    # A program's file is named by the hash of its text.
+    distinct = {path.name: path for path in sorted(arguments.sweep.glob("programs/*/*.mlir"))}
+    programs, failures = list(distinct.values()), Counter()
+    if not programs:
+        sys.exit(f"{arguments.sweep} holds no programs: run `make test-ops`")
+    for chip in TOPOLOGIES:
+        count = len(programs) if chip == "v6e" else min(SAMPLE_SIZE, len(programs))
+        chosen = random.Random(chip).sample(programs, count)
+        results = arguments.sweep / f"{chip}.json"
+        for path, error in compile_missing(chip, chosen, results, arguments.jobs).items():
+            if error:
+                failures[chip] += 1
+                print(f"{chip}: {path}: {error}")
+        print(f"{chip}: {count - failures[chip]} of {count} programs compile")
+    sys.exit(1 if failures else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -48,11 +48,20 @@ Value SquaredAbs(const Value& x) {
   return IsComplex(x) ? Square(Real(x)) + Square(Imag(x)) : x * x;
 }
 
+Value DivideExactly(const Value& x, const Operand& divisor) {
+  return x / OptimizationBarrier(divisor.Beside(x));
+}
+
 Value CopySign(const Value& magnitude, const Value& sign) {
   return Select(SignBit(sign), -Abs(magnitude), Abs(magnitude));
 }
 
 Value LogAddExp(const Value& a, const Value& b) {
+  if (IsComplex(a)) {
+    Value larger = Select(Real(a) < Real(b), b, a);
+    Value smaller = Select(Real(a) < Real(b), a, b);
+    return Select(Equal(Real(smaller), -kInfinity), larger, larger + Log1p(Exp(smaller - larger)));
+  }
   Value sum = Maximum(a, b) + Log1p(Exp(-Abs(a - b)));
   return Select(IsInf(a) & Equal(a, b), a, sum);
 }
@@ -108,7 +117,7 @@ Value SumTo(const Value& x, const Dims& shape) {
 Value Spaced(const Value& start, const Value& end, int64_t steps) {
   TPU_REQUIRE(steps >= 0);
   if (steps <= 1) return BroadcastTo(start, {steps});
-  Value step = (end - start) / (steps - 1);
+  Value step = DivideExactly(end - start, steps - 1);
   Value position = Iota({steps}, 0);
   return Select(position < steps / 2, start + step * Convert(position, step.dtype()),
                 end - step * Convert(steps - 1 - position, step.dtype()));

@@ -17,6 +17,8 @@ Value AtLeast1D(const Value& x);
 Value Square(const Value& x);
 // |x|^2, which is real for complex x too.
 Value SquaredAbs(const Value& x);
+// XLA turns a division by a constant into a multiplication, which can miss a whole result.
+Value DivideExactly(const Value& x, const Operand& divisor);
 Value CopySign(const Value& magnitude, const Value& sign);
 Value LogAddExp(const Value& a, const Value& b);
 // The vector norm of any order. It is real for complex x too.

@@ -78,6 +78,13 @@ DType WideDType(DType dtype) { return c10::isReducedFloatingType(dtype) ? DType:
 
 Value Widen(const Value& x) { return Convert(x, WideDType(x.dtype())); }
 
+Values Narrowed(Values values, DType dtype) {
+  for (Value& value : values) {
+    if (value.defined()) value = Convert(value, dtype);
+  }
+  return values;
+}
+
 Op Pointwise(std::string names, int dtypes, Lowering lowering, Promotion promotion) {
   Lowering promoted = lowering;
   promoted.call = [inner = std::move(lowering), dtypes, promotion](const Arguments& arguments) {

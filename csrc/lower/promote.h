@@ -11,6 +11,8 @@ DType CommonDType(const Values& operands);
 // The dtype that PyTorch computes in: float32 for the 16-bit floats.
 DType WideDType(DType dtype);
 Value Widen(const Value& x);
+// Converts those that are defined.
+Values Narrowed(Values values, DType dtype);
 
 enum class Promotion : uint8_t {
   kWide,     // To the common dtype, computing 16-bit floats in float32.

@@ -22,8 +22,6 @@ DECOMPOSED = [
     "pixel_shuffle",
     "pixel_unshuffle",
     "renorm",
-    "tril_indices",
-    "triu_indices",
 ]
 
 

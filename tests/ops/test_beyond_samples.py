@@ -170,6 +170,15 @@ def test_the_inference_path_of_an_encoder_with_padding():
         assert_matches_cpu(lambda x, mask: encoder.eval().to(x.device)(x, None, mask), x, padding)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_divisions_by_a_constant_are_exact(dtype):
+    def program(x):
+        ramp = torch.linspace(50, 1, 50, dtype=torch.uint8, device=x.device)
+        return x.expand(49, -1).mean(0), (x / 123).round(decimals=2), x.histc(49, 0, 49), ramp
+
+    assert_matches_cpu(program, torch.arange(100, dtype=dtype), rtol=0, atol=0)
+
+
 def test_weight_norm():
     assert_matches_cpu(
         with_gradients(torch._weight_norm), torch.randn(3, 4, 2), torch.rand(3, 1, 1)

@@ -24,8 +24,9 @@ struct Conv {
     TPU_REQUIRE(std::ranges::min(paddings) >= 0 && std::ranges::min(Join(strides, dilations)) > 0);
   }
 
+  // The result of 16-bit floats is float32, so that a bias can join before it is rounded.
   static Value Run(const Value& x, const Value& kernel, const Convolution& convolution) {
-    return Convolve(x, kernel, convolution, x.dtype(), PrecisionFor(x.dtype()));
+    return Convolve(x, kernel, convolution, WideDType(x.dtype()), PrecisionFor(x.dtype()));
   }
 
   int64_t Reach(int64_t i) const { return (sizes[i] - 1) * dilations[i]; }
@@ -80,9 +81,8 @@ Value ConvolutionForward(const Value& x, const Value& weight, const Optional& bi
   Value y = transposed ? conv.InputGradient(x, weight, TransposedExtents(conv, x, output_padding))
                        : conv.Forward(x, weight);
   TPU_REQUIRE(Product(Trailing(y.shape(), conv.count)) > 0);
-  if (!bias) return y;
-  TPU_REQUIRE(bias->shape() == Dims{y.size(1)});
-  return y + Along(*bias, 1, y.rank());
+  TPU_REQUIRE(!bias || bias->type == Type({{y.size(1)}, x.dtype()}));
+  return Convert(bias ? y + Along(Widen(*bias), 1, y.rank()) : y, x.dtype());
 }
 
 Values ConvolutionBackward(const Value& grad, const Value& x, const Value& weight,
@@ -98,8 +98,8 @@ Values ConvolutionBackward(const Value& grad, const Value& x, const Value& weigh
   }
   if (wanted[1])
     grads[1] = transposed ? conv.WeightGradient(grad, x) : conv.WeightGradient(x, grad);
-  if (wanted[2]) grads[2] = Convert(Sum(Widen(grad), OtherDims({1}, grad.rank())), grad.dtype());
-  return grads;
+  if (wanted[2]) grads[2] = Sum(Widen(grad), OtherDims({1}, grad.rank()));
+  return Narrowed(grads, grad.dtype());
 }
 
 const Table kOps = {

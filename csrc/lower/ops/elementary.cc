@@ -71,7 +71,7 @@ const Table kOps = {
     FloatPointwise("log2", kInexact, Log2),
     FloatPointwise("log10", kInexact, Log10),
     FloatPointwise("log1p", kInexact, Log1p),
-    Pointwise("logaddexp", kFloats, LogAddExp),
+    Pointwise("logaddexp", kInexact, LogAddExp),
     Pointwise("logaddexp2", kFloats,
               [](Value a, Value b) { return LogAddExp(a * ln2, b * ln2) / ln2; }),
     FloatPointwise("xlogy.Tensor", kFloats,

@@ -29,7 +29,9 @@ Value Logspace(const Number& start, const Number& end, int64_t steps, double bas
   // A rounding error in the exponent grows with the power, so this takes double precision.
   DType dtype = IsComplex(out) ? DType::ComplexDouble : DType::Double;
   auto bound = [&](const Value& x) { return Convert(Convert(x, out.dtype()), dtype); };
-  return Convert(Pow(base, Spaced(bound(start), bound(end), steps)), out.dtype());
+  Value exponents =
+      steps == 1 ? Flatten(Convert(start, dtype)) : Spaced(bound(start), bound(end), steps);
+  return Convert(Pow(base, exponents), out.dtype());
 }
 
 Value Eye(int64_t rows, int64_t columns, const Value& out) {

@@ -67,6 +67,21 @@ Value RepeatedPositions(const Value& repeats, std::optional<int64_t> known_size)
                  repeats.dtype());
 }
 
+enum class Half : bool { kLower, kUpper };
+
+template <Half kHalf>
+Value TrianglePositions(int64_t rows, int64_t columns, int64_t offset, std::optional<DType> dtype) {
+  TPU_REQUIRE(rows >= 0 && columns >= 0);
+  // The last diagonal of the lower part.
+  int64_t edge = std::clamp(offset, -rows - 1, columns + 1) - (kHalf == Half::kUpper);
+  int64_t below = 0;
+  for (int64_t row = 0; row < rows; ++row) below += std::clamp<int64_t>(row + edge + 1, 0, columns);
+  Value is_below = Iota({rows, columns}, 1) - Iota({rows, columns}, 0) <= edge;
+  Value positions = kHalf == Half::kLower ? NonzeroStatic(is_below, below, 0)
+                                          : NonzeroStatic(~is_below, rows * columns - below, 0);
+  return Convert(SwapLastDims(positions), dtype.value_or(DType::Long));
+}
+
 const Table kOps = {
     {"index_select", kStorable, IndexSelect},
     {"gather", kStorable, GatherAlong},
@@ -76,6 +91,8 @@ const Table kOps = {
     {"nonzero", kAll, Nonzero, Layout::kColumnMajor},
     {"masked_select", kAll, MaskedSelect},
     {"repeat_interleave.Tensor", kInts, RepeatedPositions},
+    {"tril_indices", kAll, TrianglePositions<Half::kLower>},
+    {"triu_indices", kAll, TrianglePositions<Half::kUpper>},
 };
 
 }  // namespace

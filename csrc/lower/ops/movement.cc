@@ -78,7 +78,7 @@ int64_t WithinPlane(const Value& x, int64_t diagonal) {
 Value Trace(const Value& self) {
   TPU_REQUIRE(self.rank() == 2);
   Value x = IsInteger(self) ? Convert(self, DType::Long) : self;
-  return Sum(Select(Equal(Diagonals(x), 0), x, 0), {0, 1});
+  return Convert(Sum(Select(Equal(Diagonals(x), 0), Widen(x), 0), {0, 1}), x.dtype());
 }
 
 const Table kOps = {
@@ -93,7 +93,7 @@ const Table kOps = {
      [](Value x, int64_t k) { return Select(Diagonals(x) <= WithinPlane(x, k), x, 0); }},
     {"triu", kStorable,
      [](Value x, int64_t k) { return Select(Diagonals(x) >= WithinPlane(x, k), x, 0); }},
-    {"trace", kInts | kWideFloats | kComplexes, Trace},
+    {"trace", kNumbers, Trace},
 };
 
 }  // namespace

@@ -15,13 +15,6 @@ Values Gates(const Value& sums, const Optional& bias, const Value& state, int64_
   return gates;
 }
 
-Values Narrowed(Values values, DType dtype) {
-  for (Value& value : values) {
-    if (value.defined()) value = Convert(value, dtype);
-  }
-  return values;
-}
-
 Value SigmoidSlope(const Value& y) { return y * (1 - y); }
 
 // The last result of each cell holds what its backward pass needs.

@@ -12,6 +12,11 @@ Value Terms(const Value& x) { return Widen(Convert(x, ResultType().dtype)); }
 
 Value Truth(const Value& x) { return Convert(x, DType::Bool); }
 
+Value Average(const Value& x, const MaybeDims& over) {
+  Dims dims = ReducedDims(x, over);
+  return DivideExactly(Sum(Terms(x), dims), Product(Pick(x.shape(), dims)));
+}
+
 // For `all` and `any`, an empty list reduces nothing.
 Dims ListedDims(const Value& x, const MaybeDims& dims) {
   return dims && dims->empty() ? Dims{} : ReducedDims(x, dims);
@@ -107,8 +112,7 @@ Value XorOfBits(const Value& x, const Dims& dims) {
 const Table kOps = {
     {"sum.dim_IntList", kAll,
      [](Value x, MaybeDims dims) { return Sum(Terms(x), ReducedDims(x, dims)); }},
-    {"mean.dim", kAll,
-     [](Value x, MaybeDims dims) { return Mean(Terms(x), ReducedDims(x, dims)); }},
+    {"mean.dim", kAll, Average},
     {"prod.dim_int", kAll,
      [](Value x, int64_t dim) { return Prod(Terms(x), ReducedDims(x, Dims{dim})); }},
     {"prod", kAll, ProductOfAll},

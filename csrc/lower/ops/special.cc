@@ -47,7 +47,8 @@ Value HurwitzZeta(const Value& s, const Value& q) {
       Select(Equal(s % 2, 0), FullLike(s, 1), -1) * (Zeta(s, 1 - fraction) - Zeta(s, 1 - q));
   Value reflected = Select(Equal(fraction, 0), kInfinity,
                            Select(Equal(s % 1, 0), Zeta(s, fraction) + below, kNan));
-  return Select((q <= 0) & (s > 1), reflected, Zeta(s, q));
+  return Select(s > 1, Select(q <= 0, reflected, Zeta(s, q)),
+                Select(Equal(s, 1), kInfinity, FullLike(s, kNan)));
 }
 
 Value PolygammaOf(int64_t order, const Value& x) {

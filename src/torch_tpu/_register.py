@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils import backend_registration
 
 import _torch_tpu_probe
 from torch_tpu import _C, _decompositions, _tpu
@@ -26,9 +27,9 @@ def register() -> None:
     backend = torch._C._get_privateuse1_backend_name()
     if backend != "privateuseone":
         raise ImportError(
-            f"torch_tpu needs PyTorch's one slot for an external device, which {backend!r} has taken"
+            f"torch_tpu needs PyTorch's one slot for an external device, but {backend!r} has it"
         )
-    torch.utils.rename_privateuse1_backend("tpu")
+    backend_registration.rename_privateuse1_backend("tpu")
     _C.register_device(
         _find_library("xla_plugins.xla_cpu_pjrt", "xla_cpu_pjrt.so"),
         _find_library("libtpu", "libtpu.so"),
@@ -36,7 +37,7 @@ def register() -> None:
     )
     _decompositions.register()
     torch._register_device_module("tpu", _tpu)
-    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
 
     # A step ends here, so every step is the same program whatever the loop does next.
     register_optimizer_step_post_hook(lambda *_: _C.cut())

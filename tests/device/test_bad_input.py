@@ -85,7 +85,7 @@ def test_sparse_tensors_are_refused():
 
 def test_a_fallback_is_counted_or_forbidden():
     x = torch.tensor([[2.0, 0], [0, 3]], device="tpu")
-    with pytest.raises(NotImplementedError, match="linalg_eig.*TORCH_TPU_FALLBACK=error"):
+    with pytest.raises(NotImplementedError, match=r"linalg_eig.*TORCH_TPU_FALLBACK=error"):
         torch.linalg.eig(x)
     with fallback("allow"):
         values, _ = torch.linalg.eig(x)

@@ -124,7 +124,8 @@ def test_memory_stays_flat_over_ops_that_nobody_reads():
             global x
             for _ in range(ops // 2):
                 x = (x + step).abs()
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, torch.tpu.max_memory_reserved()
+            kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            return kilobytes, torch.tpu.max_memory_reserved()
 
         host, device = peaks_after(20_000)
         compilations = torch.tpu.metrics()["compilations"]

@@ -179,6 +179,28 @@ def test_divisions_by_a_constant_are_exact(dtype):
     assert_matches_cpu(program, torch.arange(100, dtype=dtype), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("shape", [(9,), (4, 9), (3, 130), (2, 3, 4)], ids=str)
+def test_nearest_with_a_scale_that_leaves_a_size_unchanged(shape):
+    assert_matches_cpu(lambda x: F.interpolate(x, scale_factor=1.1), torch.randn(1, 2, *shape))
+
+
+def test_embedding_bag_scales_by_frequency_as_embedding_does():
+    # The CPU's embedding_bag looks up the counts of other rows.
+    table, index = torch.randn(5, 3), torch.tensor([[4, 1, 4], [0, 4, 1]])
+    bag = with_gradients(lambda w, i: F.embedding_bag(i, w, mode="sum", scale_grad_by_freq=True))
+    rows = with_gradients(lambda w, i: F.embedding(i, w, scale_grad_by_freq=True).sum(1))
+    torch.testing.assert_close(
+        bag(table.tpu(), index.tpu()), rows(table, index), check_device=False
+    )
+
+
+def test_infinities_in_hypot_and_bessel_functions():
+    x = torch.tensor([-torch.inf, torch.nan, torch.inf, 0])
+    assert_matches_cpu(
+        lambda x: (x.hypot(x[:, None]), torch.special.scaled_modified_bessel_k0(x)), x
+    )
+
+
 def test_weight_norm():
     assert_matches_cpu(
         with_gradients(torch._weight_norm), torch.randn(3, 4, 2), torch.rand(3, 1, 1)

@@ -43,7 +43,7 @@ Value HankelFactor(double order, const Value& z) {
 
 // exp(x) K(x)
 Value ScaledK(double order, const Value& x) {
-  return Select(Equal(x, 0), kInfinity, Sqrt(pi / (2 * x)) * HankelFactor(order, x));
+  return Select(Equal(x, 0), kInfinity, std::sqrt(pi / 2) / Sqrt(x) * HankelFactor(order, x));
 }
 
 // J(x) + i Y(x)

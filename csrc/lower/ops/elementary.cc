@@ -82,7 +82,10 @@ const Table kOps = {
     Pointwise("logit_backward", kFloats, LogitBackward),
     FloatPointwise("sqrt", kInexact, Sqrt),
     FloatPointwise("rsqrt", kInexact, Rsqrt),
-    Pointwise("hypot", kFloats, [](Value a, Value b) { return Abs(Complex(a, b)); }),
+    Pointwise("hypot", kFloats,
+              [](Value a, Value b) {
+                return Select(IsInf(a) | IsInf(b), kInfinity, Abs(Complex(a, b)));
+              }),
 
     FloatPointwise("sin", kInexact, Sin),
     FloatPointwise("cos", kInexact, Cos),

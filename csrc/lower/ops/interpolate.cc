@@ -16,6 +16,8 @@ struct Axis {
   int64_t outputs;
   bool align_corners;
   Scale scale;
+  // For these, the CPU has a kernel that lets whole ratios of sizes override the scale.
+  bool is_small_image;
 
   // In inputs per output.
   double Step() const {
@@ -33,9 +35,9 @@ struct Axis {
 using Row = std::vector<Tap>;
 using Method = Row (*)(const Axis& axis, int64_t output);
 
-// The choice of a neighbour follows PyTorch's shortcuts and its rounding to float32.
+// The choice of a neighbour follows PyTorch's rounding to float32.
 Row Nearest(const Axis& axis, int64_t output) {
-  if (axis.outputs == axis.inputs || axis.outputs == 2 * axis.inputs) {
+  if (axis.is_small_image && (axis.outputs == axis.inputs || axis.outputs == 2 * axis.inputs)) {
     return {{output * axis.inputs / axis.outputs, 1}};
   }
   return {{axis.Within(static_cast<float>(output) * static_cast<float>(axis.Step())), 1}};
@@ -100,9 +102,11 @@ Row Lanczos(const Axis& axis, int64_t output) {
   });
 }
 
-Plan PlanOf(Method method, bool align_corners, const std::vector<Scale>& scales) {
+Plan PlanOf(Method method, const Dims& sizes, bool align_corners,
+            const std::vector<Scale>& scales) {
+  bool is_small_image = sizes.size() == 2 && sizes[0] + sizes[1] <= 128;
   return [=](int64_t i, int64_t inputs, int64_t outputs) {
-    Axis axis{inputs, outputs, align_corners, scales.at(i)};
+    Axis axis{inputs, outputs, align_corners, scales.at(i), is_small_image};
     return Tabulate(outputs, [&](int64_t output) { return method(axis, output); });
   };
 }
@@ -111,12 +115,12 @@ Plan PlanOf(Method method, bool align_corners, const std::vector<Scale>& scales)
 template <Method kMethod, typename... Scales>
 struct Resize {
   static Value Aligned(const Value& x, const Dims& sizes, bool align_corners, Scales... scales) {
-    return Resample(x, sizes, PlanOf(kMethod, align_corners, {scales...}));
+    return Resample(x, sizes, PlanOf(kMethod, sizes, align_corners, {scales...}));
   }
   static Value AlignedBackward(const Value& grad, const Dims& sizes, const Dims& input_shape,
                                bool align_corners, Scales... scales) {
     return ResampleBackward(grad, Trailing(input_shape, std::ssize(sizes)),
-                            PlanOf(kMethod, align_corners, {scales...}));
+                            PlanOf(kMethod, sizes, align_corners, {scales...}));
   }
   static Value Plain(const Value& x, const Dims& sizes, Scales... scales) {
     return Aligned(x, sizes, false, scales...);

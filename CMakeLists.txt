@@ -35,7 +35,7 @@ file(CONFIGURE OUTPUT "${GENERATED}/_build.py" CONTENT "TORCH_VERSION = \"${TORC
 
 include_directories(csrc)
 include_directories(SYSTEM "${GENERATED}" "${TORCH_DIR}/include" "${PLUGIN_DIR}/include")
-add_compile_options(-Wall -Wno-missing-field-initializers)
+add_compile_options(-Wall -Wno-missing-field-initializers "-fmacro-prefix-map=${CMAKE_SOURCE_DIR}/=")
 
 # Each layer shares one precompiled header, because parsing PyTorch's takes most of the build.
 file(GLOB core_sources CONFIGURE_DEPENDS

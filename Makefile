@@ -25,8 +25,8 @@ test: build build/libtpu
 	$(PYTEST) $(ARGS)
 
 test-ops: build
-	rm -rf $(SWEEP)
-	XLA_FLAGS="$(QUICK_COMPILES)" $(PYTEST) tests/ops --sweep --record $(SWEEP)
+	rm -rf $(SWEEP)/programs $(SWEEP)/outcomes.jsonl
+	XLA_FLAGS="$(QUICK_COMPILES)" $(PYTEST) tests/ops/test_*_db.py --sweep --record $(SWEEP)
 	$(BIN)/python tests/ops/report.py $(SWEEP) docs/operators.md
 
 test-tpu-compile: build build/libtpu

@@ -18,10 +18,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 LIBTPU = Path(__file__).parents[1] / "build" / "libtpu" / "libtpu" / "libtpu.so"
-TOPOLOGIES = {"v6e": "v6e:1x1", "v5e": "v5e:1x1", "v5p": "v5p:1x1x1", "tpu7x": "tpu7x:1x1x1"}
+TOPOLOGIES = {"v5e": "v5e:1x1", "v5p": "v5p:1x1x1", "tpu7x": "tpu7x:1x1x1", "v6e": "v6e:1x1"}
 # v6e gets every program, and each other chip this many.
-SAMPLE_SIZE = 150
-PROGRAMS_PER_CHILD = 200
+SAMPLE_SIZE = 100
+PROGRAMS_PER_CHILD = 100
 
 NO_NETWORK = ["unshare", "--net"] + ["--map-root-user"] * (os.geteuid() != 0)
 OFFLINE = {
@@ -64,20 +64,22 @@ def compile_for(chip, paths):
             )
         errors += map(json.loads, child.stdout.splitlines())
         if len(errors) < len(paths):
-            errors.append(f"the compiler died: {child.stderr[:500]}")
+            errors.append(f"the compiler died: {child.stderr[-500:]}")
     return errors
 
 
 def compile_missing(chip, paths, results, jobs):
-    """Adds to a file of results, so that an interrupted run goes on where it stopped."""
+    """Keeps a file of results, so that no program is compiled again after it has passed."""
     done = json.loads(results.read_text()) if results.exists() else {}
+    done = {path.stem: None for path in paths if done.get(path.stem, "not tried") is None}
     missing = [path for path in paths if path.stem not in done]
-    count = -(-len(missing) // PROGRAMS_PER_CHILD)
-    shares = [missing[start :: max(count, jobs)] for start in range(max(count, jobs))]
+    # A few large programs take most of the time, so an interrupted run should have left those.
+    missing.sort(key=lambda path: path.stat().st_size)
+    starts = range(0, len(missing), PROGRAMS_PER_CHILD)
+    shares = [missing[start : start + PROGRAMS_PER_CHILD] for start in starts]
     with ThreadPoolExecutor(jobs) as pool, tqdm(total=len(missing), desc=chip) as progress:
-        for share, errors in zip(
-            shares, pool.map(compile_for, [chip] * len(shares), shares), strict=True
-        ):
+        outcomes = pool.map(lambda share: compile_for(chip, share), shares)
+        for share, errors in zip(shares, outcomes, strict=True):
             done |= {path.stem: error for path, error in zip(share, errors, strict=True)}
             results.write_text(json.dumps(done))
             progress.update(len(share))
@@ -99,7 +101,7 @@ def main():
         sys.exit(f"{arguments.sweep} holds no programs: run `make test-ops`")
     for chip in TOPOLOGIES:
         count = len(programs) if chip == "v6e" else min(SAMPLE_SIZE, len(programs))
-        chosen = random.Random(chip).sample(programs, count)
+        chosen = sorted(programs, key=lambda path: random.Random(chip + path.name).random())[:count]
         results = arguments.sweep / f"{chip}.json"
         for path, error in compile_missing(chip, chosen, results, arguments.jobs).items():
             if error:

@@ -24,17 +24,16 @@ class Lru {
   // Adds a default value if the key is new.
   T& operator[](const Hash& key) {
     if (T* found = Find(key)) return *found;
-    if (entries_.size() >= capacity_) {
-      index_.erase(entries_.back().first);
-      entries_.pop_back();
-    }
+    Trim(capacity_ - 1);
     index_[key] = entries_.emplace(entries_.begin(), key, T{});
     return entries_.front().second;
   }
 
-  void Clear() {
-    index_.clear();
-    entries_.clear();
+  size_t size() const { return entries_.size(); }
+
+  // Keeps at most `count` entries.
+  void Trim(size_t count) {
+    for (; entries_.size() > count; entries_.pop_back()) index_.erase(entries_.back().first);
   }
 
  private:

@@ -58,7 +58,8 @@ void DiskCache::Store(const Hash& key, const std::string& payload) {
   fs::remove(draft, error);
 
   // Listing the folder is slow, so it happens at the first write and then only now and then.
-  if ((bytes_until_eviction_ -= std::ssize(payload)) < 0) {
+  bytes_until_eviction_ -= std::ssize(payload);
+  if (bytes_until_eviction_ < 0) {
     bytes_until_eviction_ = capacity_bytes_ / 16;
     EvictOldest();
   }

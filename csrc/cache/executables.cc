@@ -18,11 +18,13 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kExecutablesInMemory = 1024;
+constexpr size_t kExecutablesToKeep = 8;
 constexpr int64_t kBytesOnDisk = int64_t{2} << 30;
 
 struct Memory {
   std::mutex mutex;
   Lru<ExecutableRef> executables{kExecutablesInMemory};
+  size_t unchecked_bytes = 0;
   std::optional<fs::path> programs_directory;
 };
 
@@ -89,6 +91,25 @@ ExecutableRef Compile(const std::string& stablehlo) {
   return executable;
 }
 
+bool HasSpareMappings() {
+  int64_t limit = std::numeric_limits<int64_t>::max();
+  std::ifstream("/proc/sys/vm/max_map_count") >> limit;
+  std::ifstream mappings("/proc/self/maps");
+  return std::count(std::istreambuf_iterator<char>(mappings), {}, '\n') <= limit / 2;
+}
+
+// The CPU plugin maps three regions of memory per kernel, and crashes when Linux allows no more.
+void MakeRoomFor(const std::string& stablehlo) {
+  constexpr size_t kBytesPerCheck = size_t{128} << 10;
+  std::scoped_lock lock(memory().mutex);
+  memory().unchecked_bytes += stablehlo.size();
+  if (memory().unchecked_bytes < kBytesPerCheck) return;
+  memory().unchecked_bytes = 0;
+  Lru<ExecutableRef>& executables = memory().executables;
+  while (executables.size() > kExecutablesToKeep && !HasSpareMappings())
+    executables.Trim(executables.size() * 3 / 4);
+}
+
 void SaveProgram(const std::string& stablehlo, const Hash& text_hash) {
   std::scoped_lock lock(memory().mutex);
   if (const auto& directory = memory().programs_directory) {
@@ -109,6 +130,7 @@ ExecutableRef Find(const Hash& text_hash) {
 ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash) {
   if (ExecutableRef found = Find(text_hash)) return found;
   SaveProgram(stablehlo, text_hash);
+  MakeRoomFor(stablehlo);
 
   static const Hash toolchain = Toolchain();
   Hash key = Hash(toolchain).Add(text_hash);

@@ -79,15 +79,15 @@ Tensor CtcLossBackward(const Tensor& grad, const Tensor& log_probs, const Tensor
 int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& value,
                         const OptionalTensor& mask, double dropout, bool /*is_causal*/,
                         std::optional<double> /*scale*/, bool enable_gqa) {
-  auto fits = [&](const Tensor& t) { return t.dim() == 4 && t.numel() > 0; };
+  // Sizes are symbolic when torch.compile asks.
+  auto fits = [&](const Tensor& t) { return t.dim() == 4 && t.sym_numel() > 0; };
+  auto q = query.sym_sizes(), k = key.sym_sizes(), v = value.sym_sizes();
   bool is_plain = at::globalContext().userEnabledOverrideableSDP() && dropout == 0 &&
                   query.is_floating_point() && fits(query) && fits(key) && fits(value) &&
-                  key.size(0) == query.size(0) && key.size(3) == query.size(3) &&
-                  key.sizes().slice(0, 3) == value.sizes().slice(0, 3) &&
-                  (enable_gqa ? query.size(1) % key.size(1) == 0 : query.size(1) == key.size(1));
+                  k[0] == q[0] && k[3] == q[3] && k.slice(0, 3) == v.slice(0, 3) &&
+                  (enable_gqa ? q[1] % k[1] == 0 : q[1] == k[1]);
   if (is_plain && mask && mask->defined()) {
-    is_plain = at::is_expandable_to(mask->sizes(),
-                                    {query.size(0), query.size(1), query.size(2), key.size(2)});
+    is_plain = at::is_expandable_to(mask->sym_sizes(), {q[0], q[1], q[2], k[2]});
   }
   return static_cast<int64_t>(is_plain ? at::SDPBackend::overrideable : at::SDPBackend::math);
 }
@@ -98,7 +98,7 @@ Attention(const Tensor& query, const Tensor& key, const Tensor& value, const Opt
   TORCH_CHECK_NOT_IMPLEMENTED(dropout == 0, "fused attention on the tpu device has no dropout");
   // The result is laid out as [batch, position, head, width], as on the CPU and on CUDA.
   std::vector<Tensor> results = Record("attention", {query, key, value, bias, is_causal, scale});
-  Tensor no_state = at::empty({}, c10::kLong);
+  Tensor no_state = query.new_empty({}, c10::kLong);
   return {results[0].transpose(1, 2),
           results[1],
           {},

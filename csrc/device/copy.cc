@@ -43,7 +43,7 @@ void SetData(const at::Tensor& tensor, DataRef data) {
 
 // Waits for the data of the tensor's storage. Null if nothing has been written to it.
 DataRef Observe(const at::Tensor& tensor) {
-  TORCH_CHECK(!Trace::Current(), "its decomposition reads a value");
+  TORCH_CHECK(!Trace::Current(), "it reads a value on the host");
   auto tape = Tape::Lock(tensor.device().index());
   tape->Synchronize();
   DataRef data = StateOf(tensor).data;

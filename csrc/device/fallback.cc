@@ -79,7 +79,9 @@ void RunOnCpu(const c10::OperatorHandle& op, Stack& stack, const std::string& re
   const c10::FunctionSchema& schema = op.schema();
   TORCH_CHECK(!Trace::Current(), "it needs ", schema.name(), ", and ", reason);
   TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
-                              schema.name(), " has no kernel for the tpu device, nor for the CPU");
+                              schema.name(),
+                              " has no kernel for the tpu device, nor for the CPU. "
+                              "docs/custom-ops.md shows how to write one");
   for (const c10::Argument& result : schema.returns()) {
     TORCH_CHECK_NOT_IMPLEMENTED(!result.alias_info() || result.alias_info()->isWrite(),
                                 schema.name(), " is a view that the tpu device does not support");

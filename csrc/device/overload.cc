@@ -77,11 +77,14 @@ bool MovesElements(const FunctionSchema& schema) {
                              [&](const char* prefix) { return schema.name().starts_with(prefix); });
 }
 
-void AddOverload(const std::shared_ptr<const Implementation>& implementation,
-                 const FunctionSchema& schema, std::optional<c10::OperatorHandle> handle) {
+std::string NameOf(const FunctionSchema& schema) {
   std::string name = schema.name().substr(schema.name().find("::") + 2);
-  if (!schema.overload_name().empty()) name += "." + schema.overload_name();
-  Overload overload{implementation, schema, handle, Hash().Add(name)};
+  return schema.overload_name().empty() ? name : name + "." + schema.overload_name();
+}
+
+Overload Describe(const std::shared_ptr<const Implementation>& implementation,
+                  const FunctionSchema& schema, const std::optional<c10::OperatorHandle>& handle) {
+  Overload overload{implementation, schema, handle, Hash().Add(NameOf(schema))};
 
   // An in-place or out= form writes what the functional one returns; then comes what both mutate.
   const std::vector<Argument>& inputs = implementation->schema.arguments();
@@ -109,7 +112,13 @@ void AddOverload(const std::shared_ptr<const Implementation>& implementation,
     return *argument.type() == *c10::ListType::ofOptionalTensors();
   });
 
-  auto [entry, is_new] = Overloads().emplace(name, std::move(overload));
+  return overload;
+}
+
+void AddOverload(const std::shared_ptr<const Implementation>& implementation,
+                 const FunctionSchema& schema, std::optional<c10::OperatorHandle> handle) {
+  std::string name = NameOf(schema);
+  auto [entry, is_new] = Overloads().emplace(name, Describe(implementation, schema, handle));
   TORCH_CHECK(is_new, name, " is implemented twice");
   if (!handle) return;
   static auto& aten = *new torch::Library(torch::Library::IMPL, "aten",
@@ -168,6 +177,17 @@ void RegisterLowerings() {
 
 void RegisterDecomposition(const std::string& name, Decomposition decomposition) {
   AddAtenOp(name, nullptr, std::move(decomposition));
+}
+
+Overload NewFunction(Decomposition decomposition) {
+  static const FunctionSchema schema = torch::jit::parseSchema(
+      "tpu::function(Tensor[] inputs, Tensor(a!)[] mutated, Scalar[] numbers) -> Tensor[]");
+  static std::atomic<uint64_t> count = 0;
+  auto implementation = std::make_shared<const Implementation>(schema, std::nullopt, nullptr,
+                                                               std::move(decomposition));
+  Overload overload = Describe(implementation, schema, {});
+  overload.id.Add(++count);
+  return overload;
 }
 
 const Overload& FindOverload(const std::string& name) { return Overloads().at(name); }

@@ -56,6 +56,10 @@ struct Overload {
 void RegisterLowerings();
 void RegisterDecomposition(const std::string& name, Decomposition decomposition);
 
+// A new op without a name: (Tensor[] inputs, Tensor(a!)[] mutated, Scalar[] numbers) -> Tensor[].
+// Its decomposition returns its results, and then the mutated tensors.
+Overload NewFunction(Decomposition decomposition);
+
 // `name` is as in its table, such as "add.Tensor"; for an op of our own, without the schema.
 const Overload& FindOverload(const std::string& name);
 

@@ -179,7 +179,7 @@ void Record(const Overload& overload, Stack& stack) {
   if (!obstacle) return Return(overload, stack, fresh);
 
   if (const std::optional<std::string>& refusal = obstacle->refusal) {
-    TORCH_CHECK(overload.handle, overload.schema.name(), ": ", *refusal);
+    if (!overload.handle) throw Refusal(*refusal);
     return RunOnCpu(*overload.handle, stack, *refusal, overload.written);
   }
   for (const auto& [index, shape] : obstacle->resizes) {

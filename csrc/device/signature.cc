@@ -119,7 +119,8 @@ class Analysis {
       signature_.sources.push_back(source);
     }
 
-    graph::Kernel kernel{.definition = definition.text, .checks = context.checks};
+    graph::Kernel kernel{
+        .definition = definition.text, .checks = context.checks, .libraries = context.libraries};
     for (size_t i = 0; i < results_.size(); ++i) {
       kernel.results.push_back({std::make_shared<Type>(results_[i].type), Overwritten(i)});
     }

@@ -63,7 +63,7 @@ const at::Tensor& Resize(const at::Tensor& self, c10::IntArrayRef sizes,
     SetGeometry(self, sizes, ContiguousStrides(sizes), self.storage_offset());
   }
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the op's schema.
 }
 
 at::Tensor& SetStorage(at::Tensor& self, c10::Storage storage, int64_t offset,

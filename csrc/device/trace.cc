@@ -18,7 +18,7 @@ thread_local Trace* current = nullptr;
 
 Value Contents(const at::Tensor& placeholder) {
   const graph::Storage& state = StateOf(placeholder);
-  TORCH_CHECK(!state.data, "its decomposition uses a tensor that is not among its arguments");
+  TORCH_CHECK(!state.data, "it uses a tensor that is not among its arguments");
   return state.traced ? *state.traced : Value{};
 }
 
@@ -186,6 +186,7 @@ std::vector<Trace::Result> Trace::Lower(const Overload& overload, const Stack& i
 std::vector<Trace::Result> Trace::Decompose(const Overload& overload, const Stack& inputs) {
   // Copies, because a view that Python takes of a placeholder would lose its run-time offset.
   Stack copies = MapTensors(inputs, [&](const at::Tensor& tensor) {
+    TORCH_CHECK(!IsComplexHalf(tensor), "it takes complex32");
     return IsTpu(tensor) ? NewPlaceholder({Read(tensor), DenseStrides(tensor)}) : tensor;
   });
   const Implementation& implementation = *overload.implementation;
@@ -197,7 +198,8 @@ std::vector<Trace::Result> Trace::Decompose(const Overload& overload, const Stac
 
   std::vector<Result> results;
   for (const at::Tensor& tensor : implementation.decomposition(implementation.schema, copies)) {
-    TORCH_CHECK(!tensor.defined() || IsTpu(tensor), "its decomposition leaves the device");
+    TORCH_CHECK(!tensor.defined() || IsTpu(tensor), "it leaves the device");
+    TORCH_CHECK(!tensor.defined() || !IsComplexHalf(tensor), "it returns complex32");
     results.push_back(tensor.defined() ? Result{Read(tensor), DenseStrides(tensor)} : Result{});
   }
   return results;
@@ -238,9 +240,9 @@ void Trace::Store(const at::Tensor& target, const Result& result, bool is_out) c
   TORCH_CHECK(c10::canCast(value.dtype(), target.scalar_type()), "result type ", value.dtype(),
               " can't be cast to the desired output type ", target.scalar_type());
   // PyTorch lets only these ops write to a tensor whose elements share memory.
-  static const std::set<std::string> kMayOverlap = {"fill_", "zero_", "masked_fill", "index_fill_",
+  static const std::set<std::string> may_overlap = {"fill_", "zero_", "masked_fill", "index_fill_",
                                                     "_index_put_impl_"};
-  if (!kMayOverlap.contains(context_.op_name)) at::assert_no_internal_overlap(target);
+  if (!may_overlap.contains(context_.op_name)) at::assert_no_internal_overlap(target);
 
   if (is_out) ResizeOutput(target, value.shape(), result.strides);
   TORCH_CHECK(target.sizes() == value.shape(), "output with shape ", target.sizes(),

@@ -20,6 +20,11 @@ class Trace {
   // Returns the value of the next run-time number, given its dtype.
   using NextNumber = std::function<hlo::Value(DType)>;
 
+  struct Result {
+    hlo::Value value;
+    Dims strides;
+  };
+
   explicit Trace(c10::DeviceIndex device);
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
@@ -31,6 +36,7 @@ class Trace {
   lower::Context& context() { return context_; }
 
   void SetRunTimeOffset(const at::Tensor& placeholder, hlo::Value offset);
+  at::Tensor NewPlaceholder(const Result& result) const;
   hlo::Value Read(const at::Tensor& placeholder) const;
   void Write(const at::Tensor& placeholder, hlo::Value value) const;
 
@@ -39,11 +45,6 @@ class Trace {
                               const NextNumber& next_number = nullptr);
 
  private:
-  struct Result {
-    hlo::Value value;
-    Dims strides;
-  };
-
   std::vector<Result> Compute(const Overload& overload, const Stack& inputs,
                               const NextNumber& next_number);
   std::vector<Result> Lower(const Overload& overload, const Stack& inputs,
@@ -52,7 +53,6 @@ class Trace {
   lower::Argument ToArgument(const Overload& overload, size_t index, const c10::IValue& input,
                              const NextNumber& next_number) const;
   void Store(const at::Tensor& target, const Result& result, bool is_out) const;
-  at::Tensor NewPlaceholder(const Result& result) const;
   hlo::Value OffsetOf(const at::Tensor& placeholder) const;
 
   c10::DeviceIndex device_;

@@ -89,7 +89,12 @@ class Assembler {
 
   const std::string& Define(const Kernel& kernel) {
     auto [entry, is_new] = names_.try_emplace(kernel.id, "@op" + std::to_string(names_.size()));
-    if (is_new) functions_ += "func.func private " + entry->second + kernel.definition;
+    if (is_new) {
+      functions_ += "func.func private " + entry->second + kernel.definition;
+      for (const std::string& library : kernel.libraries) {
+        if (libraries_.insert(library).second) functions_ += library;
+      }
+    }
     return entry->second;
   }
 
@@ -99,6 +104,7 @@ class Assembler {
   std::vector<Wire> results_;
   Values checked_;
   std::unordered_map<Hash, std::string, Hash::Bucket> names_;
+  std::set<std::string_view> libraries_;
   std::string functions_;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -24,6 +25,8 @@ struct Kernel {
   std::string definition;
   std::vector<Result> results;
   std::vector<hlo::Check> checks;
+  // The text of other functions that it calls, whose names are made from their hashes.
+  std::set<std::string> libraries;
 
   Hash id;       // Of all the above.
   Hash op;       // Of the op's name alone.

@@ -163,7 +163,7 @@ Value View::Read(const Value& stored, const Value& run_time_offset) const {
   if (!box_) {
     part = Gather(Flatten(all), {0}, {Addresses(run_time_offset)});
   } else if (box_->counts == box_->grid) {
-    part = all;
+    part = std::move(all);
   } else {
     // XLA turns this into a plain slice when the starts are constants.
     Dims spans = box_->Spans();

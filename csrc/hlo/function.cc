@@ -118,12 +118,13 @@ Function::Definition Function::Finish(const Values& results) const {
   std::string& text = definition.text;
   text = "(";
   for (const auto& [parameter, id, aliased_result] : parameters_) {
-    if (!used[id]) continue;
+    if (!used[id] && parameter.name.empty()) continue;
     if (!definition.parameters.empty()) text += ", ";
     text += Name(id) + ": " + syntax::TypeName(parameter.type);
     if (aliased_result) {
       text += " {tf.aliasing_output = " + std::to_string(*aliased_result) + " : i32}";
     }
+    if (!parameter.name.empty()) text += " {torch.name = " + syntax::String(parameter.name) + "}";
     definition.parameters.push_back(parameter);
   }
   text += ") -> " + TypeList(TypesOf(results)) + " {\n";

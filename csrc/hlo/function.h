@@ -34,6 +34,8 @@ struct Parameter {
   // Set for a number that the host supplies. Converting one asks the host for it again in the
   // new dtype, which keeps Python's doubles off the device.
   std::optional<Overflow> host_number;
+  // A parameter with a name is part of an interface, and stays even if it is not used.
+  std::string name;
 };
 
 // The body of a reduction, a sort or a loop.

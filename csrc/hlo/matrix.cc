@@ -10,13 +10,14 @@ namespace {
 
 using syntax::Boolean;
 using syntax::Fields;
+using syntax::String;
 
 // These targets are expanded by XLA itself, on any backend.
 Values CustomCall(const std::string& target, const Values& operands,
                   const std::vector<Type>& results, const std::string& config = "") {
   return Function::Current().Emit(
       "stablehlo.custom_call", operands, results,
-      Fields({{"call_target_name", '"' + target + '"'}, {"backend_config", '"' + config + '"'}}));
+      Fields({{"call_target_name", String(target)}, {"backend_config", String(config)}}));
 }
 
 Dims DiagonalShape(const Value& a) {

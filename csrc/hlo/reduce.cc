@@ -149,6 +149,22 @@ Values TopK(const Value& x, int64_t k) {
                                   Fields({{"k", syntax::Integer(k)}}));
 }
 
+Values If(const Value& condition, const std::function<Values()>& if_true,
+          const std::function<Values()>& if_false) {
+  Function& function = Function::Current();
+  std::vector<Type> types;
+  auto branch = [&](const std::function<Values()>& body) {
+    return function.BuildRegion({}, [&](const Values& /*none*/) {
+      Values results = body();
+      TORCH_CHECK(types.empty() || types == TypesOf(results), "two branches differ in their types");
+      types = TypesOf(results);
+      return results;
+    });
+  };
+  std::vector<Region> regions = {branch(if_true), branch(if_false)};
+  return function.Emit("stablehlo.if", {condition}, types, "", regions);
+}
+
 Values While(const Values& initial, const std::function<Value(const Values&)>& condition,
              const RegionBody& body) {
   Function& function = Function::Current();

@@ -2,7 +2,7 @@
 
 #include "hlo/shape.h"
 
-// Ops that take a region: reductions, windows, sorts and loops.
+// Ops that take a region: reductions, windows, sorts, branches and loops.
 namespace torch_tpu::hlo {
 
 enum class KeepDims : bool { kNo, kYes };
@@ -50,6 +50,8 @@ Values Sort(const Values& operands, int64_t dim, const Combine& before);
 // The k greatest along the last dimension, and their int32 positions.
 Values TopK(const Value& x, int64_t k);
 
+Values If(const Value& condition, const std::function<Values()>& if_true,
+          const std::function<Values()>& if_false);
 Values While(const Values& initial, const std::function<Value(const Values&)>& condition,
              const RegionBody& body);
 // Runs `body` for i = 0 to count - 1, where i is an int32.

@@ -82,6 +82,15 @@ std::string Integer(int64_t number) { return std::to_string(number) + " : i64"; 
 
 std::string Boolean(bool value) { return value ? "true" : "false"; }
 
+std::string String(std::string_view text) {
+  std::string quoted = "\"";
+  for (char c : text) {
+    if (c == '"' || c == '\\') quoted += '\\';
+    quoted += c;
+  }
+  return quoted + '"';
+}
+
 std::string List(const Dims& numbers) { return "[" + Numbers(numbers) + "]"; }
 
 std::string Array(const Dims& numbers) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,10 @@ struct Context {
 
   std::vector<Check> checks;
   Values checked;
+  // The text of functions that are called.
+  std::set<std::string> libraries;
+  // The program will not run on this plugin.
+  bool is_exporting = false;
 
   // The question that ReadSize asks on the first pass, and its answer on the second.
   Value wanted_size;

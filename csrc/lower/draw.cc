@@ -43,7 +43,7 @@ Values WhileDrawing(Values initial, const std::function<Value(const Values&)>& c
     next.push_back(seed);
     return next;
   });
-  context.seed = outer_seed;
+  context.seed = std::move(outer_seed);
   results.pop_back();
   return results;
 }

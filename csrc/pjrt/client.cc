@@ -41,12 +41,12 @@ PJRT_Buffer_Type ElementType(DType dtype) {
 }
 
 PJRT_Program AsProgram(const std::string& stablehlo) {
-  constexpr std::string_view kFormat = "mlir";
+  static const std::string format = "mlir";
   return {.struct_size = PJRT_Program_STRUCT_SIZE,
           .code = const_cast<char*>(stablehlo.data()),  // Compiling only reads it.
           .code_size = stablehlo.size(),
-          .format = kFormat.data(),
-          .format_size = kFormat.size()};
+          .format = format.data(),
+          .format_size = format.size()};
 }
 
 }  // namespace

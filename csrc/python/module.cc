@@ -11,15 +11,19 @@
 #include "device/fallback.h"
 #include "device/generator.h"
 #include "device/overload.h"
+#include "device/record.h"
 #include "device/runtime.h"
 #include "device/tensor.h"
+#include "device/trace.h"
 #include "device/transformer.h"
 #include "graph/tape.h"
 #include "pjrt/client.h"
-#include "python/decomposition.h"
+#include "python/callback.h"
 
 namespace torch_tpu::python {
 namespace {
+
+using device::TensorList;
 
 void Register(std::string cpu_plugin, std::string libtpu, int tpu_devices) {
   installation() = {std::move(cpu_plugin), std::move(libtpu), tpu_devices};
@@ -80,6 +84,48 @@ void SaveProgramsIn(std::optional<std::string> directory) {
   cache::SaveProgramsIn(std::move(directory));
 }
 
+// Returns the results, or why the function cannot be captured for these arguments.
+std::variant<TensorList, std::string> CallFunction(
+    const device::Overload& function, const TensorList& inputs, const TensorList& mutated,
+    const std::vector<std::variant<bool, int64_t, double>>& numbers) {
+  c10::impl::GenericList scalars(c10::NumberType::get());
+  for (const auto& number : numbers)
+    std::visit([&](auto value) { scalars.push_back(value); }, number);
+  device::Stack stack = {inputs, mutated, scalars};
+  try {
+    device::Record(function, stack);
+  } catch (const device::Refusal& refusal) {
+    return refusal.msg();
+  }
+  TensorList results;
+  for (const c10::IValue& result : stack[0].toListRef()) results.push_back(result.toTensor());
+  return results;
+}
+
+void CallStablehlo(const TensorList& operands, const TensorList& results, const std::string& symbol,
+                   const std::string& library) {
+  device::Record("call", {operands, results, symbol, library});
+}
+
+// Compiling the user's own text gives errors with the user's own line numbers.
+void Validate(const std::string& stablehlo) {
+  const lower::Context* context = lower::Context::Current();
+  if (!context || !context->is_exporting) cache::GetOrCompile(stablehlo, Hash().Add(stablehlo));
+}
+
+TensorList Branch(const at::Tensor& condition, py::function if_true, py::function if_false) {
+  return device::Branch(condition, AsTensorFunction(if_true), AsTensorFunction(if_false));
+}
+
+TensorList Loop(const TensorList& initial, py::function condition, py::function body) {
+  return device::Loop(initial, AsTensorFunction(condition), AsTensorFunction(body));
+}
+
+std::string Export(py::function function, const TensorList& examples,
+                   const std::vector<std::string>& names) {
+  return device::Export(AsTensorFunction(function), examples, names);
+}
+
 void Define(py::module_& module) {
   // Whatever can wait for a tape lets go of the GIL, and raises PyTorch's own exception types.
   auto waiting = [](auto* function) { return torch::wrap_pybind_function_no_gil(*function); };
@@ -103,6 +149,16 @@ void Define(py::module_& module) {
 
   module.def("metrics", ReadMetrics);
   module.def("reset_metrics", [] { metrics().Reset(); });
+
+  py::class_<device::Overload>(module, "Function")
+      .def(py::init([](py::function body) { return device::NewFunction(AsDecomposition(body)); }))
+      .def("__call__", waiting(CallFunction));
+  module.def("is_capturing", [] { return device::Trace::Current() != nullptr; });
+  module.def("branch", torch::wrap_pybind_function(Branch));
+  module.def("loop", torch::wrap_pybind_function(Loop));
+  module.def("export", torch::wrap_pybind_function(Export));
+  module.def("call_stablehlo", waiting(CallStablehlo));
+  module.def("validate", waiting(Validate));
 
   module.def("set_mode", waiting(SetMode));
   module.def("set_fallback", waiting(SetFallback));

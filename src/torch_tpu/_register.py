@@ -3,6 +3,7 @@
 import atexit
 import importlib.util
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -23,6 +24,26 @@ def _find_library(package: str, file_name: str) -> str:
     return next((str(path) for path in paths if path.is_file()), "")
 
 
+def _end_step(*_: object) -> None:
+    # A compiled step is a program of its own already.
+    if not torch.compiler.is_compiling():
+        _C.cut()
+
+
+def _redirect_inductor() -> None:
+    """Inductor has no hook by which a device could take over its graphs, so this wraps it."""
+    compile_with_inductor: Any = torch._TorchCompileInductorWrapper.__call__
+
+    def compile_by_device(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
+        from torch_tpu import _compile  # Late, because it imports Dynamo.
+
+        if _compile.uses_device(graph):
+            return _compile.backend(graph, inputs)
+        return compile_with_inductor(self, graph, inputs, **options)
+
+    torch._TorchCompileInductorWrapper.__call__ = compile_by_device  # type: ignore[assignment]
+
+
 def register() -> None:
     backend = torch._C._get_privateuse1_backend_name()
     if backend != "privateuseone":
@@ -38,8 +59,9 @@ def register() -> None:
     _decompositions.register()
     torch._register_device_module("tpu", _tpu)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
+    _redirect_inductor()
 
     # A step ends here, so every step is the same program whatever the loop does next.
-    register_optimizer_step_post_hook(lambda *_: _C.cut())
+    register_optimizer_step_post_hook(_end_step)
     # The plugin's threads must not be running programs while the process is torn down.
     atexit.register(_C.wait_for_launched_work)

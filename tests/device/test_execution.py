@@ -152,3 +152,25 @@ def test_numbers_and_offsets_are_not_part_of_a_program():
     torch.tpu.reset_metrics()
     assert (x[20:30] * 2.0).sum().item() == 490
     assert counted("cache_hits") == counted("executions") == 1
+
+
+def test_executables_are_dropped_before_memory_mappings_run_out():
+    run_python("""
+        import mmap, pathlib, torch, torch_tpu
+        limit = int(pathlib.Path("/proc/sys/vm/max_map_count").read_text())
+        x = torch.ones(4).tpu()
+
+        def run(length):
+            torch.tpu.reset_metrics()
+            y = x
+            for _ in range(length):
+                y = y.neg()
+            y.cpu()
+            return torch.tpu.metrics()["compilations"]
+
+        assert [run(1), run(1)] == [1, 0]
+        crowd = [mmap.mmap(-1, 1) for _ in range(limit // 2)]
+        for length in range(200, 220):
+            run(length)
+        assert run(1) == 1
+    """)

@@ -6,6 +6,7 @@ import sys
 import demo
 import pytest
 import torch
+from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from support import counted
@@ -44,6 +45,18 @@ def test_pretrained_gpt2():
 
 def test_llama_with_grouped_heads():
     assert_learns_and_generates_as_on_the_cpu(small_llama(), torch.randint(3, 512, (24,)))
+
+
+@pytest.mark.filterwarnings("error:torch_tpu")
+def test_a_static_cache_compiles_by_itself():
+    name = "openai-community/gpt2"
+    inputs = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt")
+    model = AutoModelForCausalLM.from_pretrained(name)
+    options = {"max_new_tokens": 8, "do_sample": False, "cache_implementation": "static"}
+    expected = model.generate(**inputs, **options)
+    counters.clear()
+    result = model.to("tpu").generate(**inputs.to("tpu"), **options)
+    assert counters["aot_autograd"]["ok"] == 1 and result.tolist() == expected.tolist()
 
 
 def test_generation_does_not_recompile_the_model_per_token():

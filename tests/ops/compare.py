@@ -42,6 +42,14 @@ def weights_for(results):
     return [(torch.arange(t.numel()) % 7 / 4 - 0.5).view(t.shape).to(t) for t in results]
 
 
+def compiled_for_device(function, arguments):
+    """Compiles anew if the arguments are on the device. The CPU's answer stays the eager one."""
+    if not any(str(getattr(a, "device", a)).startswith("tpu") for a in tree_leaves(arguments)):
+        return function
+    torch.compiler.reset()
+    return torch.compile(function, backend="tpu")
+
+
 def map_leaves(function, tree):
     return tree_map(function, tree, is_leaf=lambda value: isinstance(value, torch.Size))
 

@@ -3,6 +3,7 @@
 import json
 import random
 import tomllib
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -79,7 +80,9 @@ class Sweep:
             with pytest.raises((NotImplementedError, TypeError), match="tpu"):
                 attempt(Tolerance())
         elif outcome != "fails":
-            with fallback("allow" if outcome == "fallback" else "error"):
+            with fallback("allow" if outcome == "fallback" else "error"), warnings.catch_warnings():
+                if outcome in ("fallback", "op by op"):
+                    warnings.simplefilter("ignore")
                 compared = attempt(Tolerance(row.get("tolerance", 0), row.get("tolerance", 0)))
             assert outcome != "fallback" or not self.is_whole or counted("cpu_fallbacks")
             return outcome if compared else "no samples"

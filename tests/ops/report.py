@@ -16,13 +16,23 @@ DTYPES = {
     "bool": "bool",
     "complex64": "c64",
 }
-OP_CHECKS = [*DTYPES, "gradient", "out", "in_place", "noncontiguous", "strides", "errors"]
+OP_CHECKS = [
+    *DTYPES,
+    "gradient",
+    "out",
+    "in_place",
+    "noncontiguous",
+    "strides",
+    "errors",
+    "compiled",
+]
 GROUPS = {
     **{f"`op_db`, {check.replace('_', ' ')}": [check] for check in OP_CHECKS},
     "`module_db`, train and eval": ["train", "eval"],
+    "`module_db`, compiled": ["compiled_module"],
     "`optim_db`, every form": ["default", "loop", "foreach", "fused"],
 }
-ON_DEVICE = ("passes", "wider")
+ON_DEVICE = ("passes", "wider", "op by op")
 CHIPS = ("v6e", "v5e", "v5p", "tpu7x")
 
 INTRODUCTION = """\
@@ -34,7 +44,7 @@ The sweep runs the test databases of PyTorch 2.13 on XLA's CPU plugin, with fall
 and compares with PyTorch's CPU. Nothing here was executed on a TPU.
 
 - **Samples.** float32, errors, modules and optimizers run every sample. Other dtypes and gradients
-  run up to 16 seeded samples of an entry, and the other checks up to 4.
+  run up to 16 seeded samples of an entry, compiled checks 2, and the others 4.
 - **Tolerance.** That of `torch.testing`, or the widest that the database gives the entry. An
   element may instead agree with the CPU's result in double precision.
 - **Random samples** are compared by shape and dtype. `tests/ops/test_random.py` tests their
@@ -43,11 +53,12 @@ and compares with PyTorch's CPU. Nothing here was executed on a TPU.
 
 ## Totals
 
-"Wider" entries pass with a tolerance from that file. "Not run" means that the CPU answers none of
-the samples, as with CUDA's jiterator.
+"Wider" entries pass with a tolerance from that file. "Op by op" ones are right under
+`torch.compile`, but are not one program. "Not run" means that the CPU answers none of the samples,
+as with CUDA's jiterator.
 
-| Check | Entries | Pass | Wider | CPU fallback | Differ | Unsupported | Not run | On the device |
-|---|---|---|---|---|---|---|---|---|"""
+| Check | Entries | Pass | Wider | Op by op | Fallback | Differ | Unsupported | Not run | On device |
+|---|---|---|---|---|---|---|---|---|---|"""
 
 
 def total_row(label, outcomes):
@@ -64,11 +75,19 @@ def how_it_runs(checks):
     return {"no samples": "not run", "fails": "differs"}.get(record["outcome"], record["outcome"])
 
 
+def read_errors(path, programs):
+    errors = json.loads(path.read_text()) if path.exists() else {}
+    return {program: error for program, error in errors.items() if program in programs}
+
+
 def compiles(folder, errors):
-    results = [errors.get(path.stem, "unknown") for path in folder.glob("*.mlir")]
-    if not results or "unknown" in results:
-        return "not tried" if results else ""
-    return "no" if any(results) else "yes"
+    programs = [path.stem for path in folder.glob("*.mlir")]
+    results = [errors[program] for program in programs if program in errors]
+    if any(results):
+        return "no"
+    if len(results) < len(programs):
+        return f"{len(results)} of {len(programs)}, the rest not tried"
+    return "yes" if programs else ""
 
 
 def entry_row(entry, checks, tpu):
@@ -88,8 +107,8 @@ def main(folder, page):
     for record in records:
         if record["check"] in OP_CHECKS:
             entries[record["entry"]][record["check"]] = record
-    results = (folder / f"{chip}.json" for chip in CHIPS)
-    errors = {path.stem: json.loads(path.read_text()) for path in results if path.exists()}
+    programs = {path.stem for path in folder.glob("programs/*/*.mlir")}
+    errors = {chip: read_errors(folder / f"{chip}.json", programs) for chip in CHIPS}
 
     lines = [INTRODUCTION]
     for label, checks in GROUPS.items():
@@ -97,10 +116,13 @@ def main(folder, page):
             line(total_row(label, [r["outcome"] for r in records if r["check"] in checks]))
         )
     lines += ["", "## Compiling for a TPU", ""]
+    lines += [f"The sweep has {len(programs)} distinct programs. libtpu is given them all for v6e,"]
     lines += [
-        "libtpu compiles each distinct program of the sweep for v6e, and a sample for others."
+        "and a sample for each other chip.",
+        "",
+        "| Chip | Tried | Compile |",
+        "|---|---|---|",
     ]
-    lines += ["", "| Chip | Programs | Compile |", "|---|---|---|"]
     lines += [line([chip, len(e), list(e.values()).count(None)]) for chip, e in errors.items()]
     lines += ["", "## Entries", ""]
     lines += ["A decomposed entry uses one of PyTorch's Python decompositions. The last column is"]
@@ -110,7 +132,7 @@ def main(folder, page):
         "|---" * 5 + "|",
     ]
     for entry in sorted(entries, key=str.lower):
-        tpu = compiles(folder / "programs" / entry, errors.get("v6e", {}))
+        tpu = compiles(folder / "programs" / entry, errors["v6e"])
         lines.append(line(entry_row(entry, entries[entry], tpu)))
     page.write_text("\n".join(lines) + "\n")
 

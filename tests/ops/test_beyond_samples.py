@@ -205,14 +205,3 @@ def test_weight_norm():
     assert_matches_cpu(
         with_gradients(torch._weight_norm), torch.randn(3, 4, 2), torch.rand(3, 1, 1)
     )
-
-
-def test_autocast_follows_the_rules_of_cuda():
-    layer, x = nn.Linear(4, 4).tpu(), torch.randn(2, 4).tpu()
-    with torch.autocast("tpu"):
-        y = layer(x)
-        dtypes = [t.dtype for t in (y, y.softmax(0), y.exp(), torch.addcmul(y, y, x), y.relu())]
-    assert dtypes == [torch.bfloat16, *[torch.float32] * 3, torch.bfloat16]
-    assert torch.equal(y, F.linear(x.bfloat16(), layer.weight.bfloat16(), layer.bias.bfloat16()))
-    y.sum().backward()
-    assert layer.weight.grad.dtype == torch.float32

@@ -5,24 +5,26 @@ import random
 
 import pytest
 import torch
-from compare import compare_all, own_tolerance, weights_for
+from compare import compare_all, compiled_for_device, own_tolerance, weights_for
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+# A compiled graph warns if it cannot run as one program.
+pytestmark = pytest.mark.filterwarnings("ignore", "error:torch_tpu")
 
 
-def run(module, device, dtype, args, kwargs):
+def run(module, device, dtype, args, kwargs, compile=False):
     """Returns the outputs, all gradients, and the buffers that the module keeps."""
     module = copy.deepcopy(module).to(device, dtype)
-    outputs = [t for t in tree_leaves(module(*args, **kwargs)) if torch.is_tensor(t)]
+    call = compiled_for_device(module, device) if compile else module
+    outputs = [t for t in tree_leaves(call(*args, **kwargs)) if torch.is_tensor(t)]
     inputs = [*module.parameters(), *tree_leaves((args, kwargs))]
     inputs = [t for t in inputs if getattr(t, "requires_grad", False)]
     ends = [t for t in outputs if t.requires_grad]
     grads = ends and torch.autograd.grad(ends, inputs, weights_for(ends), materialize_grads=True)
     # Without gradients, some modules take a path of their own.
     with torch.no_grad():
-        inference = [t for t in tree_leaves(module(*args, **kwargs)) if torch.is_tensor(t)]
+        inference = [t for t in tree_leaves(call(*args, **kwargs)) if torch.is_tensor(t)]
     return outputs, grads, inference, list(module.buffers())
 
 
@@ -37,7 +39,7 @@ def prepared(sample, info, training):
 def pytest_generate_tests(metafunc):
     cases = []
     for info in module_db:
-        modes = ["train", "eval"]
+        modes = ["train", "eval", "compiled_module"]
         if not metafunc.config.getoption("--sweep"):
             modes = [random.Random(info.name).choice(modes)]
         cases += [pytest.param(info, mode, id=f"{info.name}-{mode}") for mode in modes]
@@ -45,11 +47,12 @@ def pytest_generate_tests(metafunc):
 
 
 def test_module(sweep, info, mode):
-    training = mode == "train"
+    training, compile = mode != "eval", mode == "compiled_module"
     samples = info.module_inputs_func(
         info, device="cpu", dtype=torch.float32, requires_grad=True, training=training
     )
     samples = [sample for sample in samples if sample.forward_input is not None]
-    samples = [prepared(sample, info, training) for sample in sweep.pick(info.name, samples)]
+    samples = sweep.pick(info.name, samples, limit=2 if compile else None)
+    samples = [(*prepared(sample, info, training), compile) for sample in samples]
     tolerance = own_tolerance(info, torch.float32)
     sweep.run(info.name, mode, lambda wider: compare_all(run, samples, tolerance | wider))

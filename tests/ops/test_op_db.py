@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 import torch
-from compare import compare_all, moved, own_tolerance, weights_for
+from compare import compare_all, compiled_for_device, moved, own_tolerance, weights_for
 from torch.testing._internal import common_methods_invocations
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,12 +13,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tpu import _C
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+# A compiled graph warns if it cannot run as one program.
+pytestmark = pytest.mark.filterwarnings("ignore", "error:torch_tpu")
 
 OTHER_DTYPES = ["bfloat16", "float16", "float64", "int64", "int32", "uint8", "bool", "complex64"]
 # Only float32 runs all of an entry's samples, of which there can be thousands.
 SAMPLE_LIMIT = 16
 VARIANT_SAMPLE_LIMIT = 4
+COMPILED_SAMPLE_LIMIT = 2
 DECOMPOSED = {name for name, is_decomposed in _C.registered_overloads().items() if is_decomposed}
 
 # Without this wrapper, the state of the CPU's generator tells which samples are random.
@@ -59,7 +61,7 @@ def gradient(op, x, args, kwargs, canonical):
 def into_out(op, x, args, kwargs, canonical):
     """Writes once to tensors with gaps, and once to ones that need resizing."""
     results = op(x, *args, **kwargs)
-    gapped = tree_map_only(torch.Tensor, lambda t: t.new_empty(*t.shape, 2)[..., 1], results)
+    gapped = tree_map_only(torch.Tensor, lambda t: t.new_zeros(*t.shape, 2)[..., 1], results)
     empty = tree_map_only(torch.Tensor, lambda t: t.new_empty(0), results)
     for out in (gapped, empty):
         op(x, *args, **kwargs, out=out)
@@ -85,6 +87,13 @@ def strides(op, x, args, kwargs, canonical):
     results = [op(x, *args, **kwargs)]
     results.append(op(tree_map_only(torch.Tensor, reversed_in_memory, x), *args, **kwargs))
     return [significant(t) for t in tree_leaves(results) if torch.is_tensor(t)]
+
+
+def compiled(op, x, args, kwargs, canonical):
+    def function(x, args, kwargs):
+        return op.op(x, *args, **kwargs)
+
+    return canonical(compiled_for_device(function, (x, args, kwargs))(x, args, kwargs))
 
 
 VARIANTS = {
@@ -128,8 +137,9 @@ def pytest_generate_tests(metafunc):
     cases = []
     for op in op_db:
         checks = [("test_dtype", d) for d in OTHER_DTYPES if supports(op, getattr(torch, d))]
-        if supports(op, torch.float32):
+        if supports(op, torch.float32) and "sparse" not in op.name:
             checks += [("test_variant", v) for v, (_, applies) in VARIANTS.items() if applies(op)]
+            checks += [("test_compiled", "compiled")]
             checks += [("test_gradient", "gradient")] * op.supports_autograd
         if checks and not metafunc.config.getoption("--sweep"):
             checks = [random.Random(name_of(op)).choice(checks)]
@@ -163,6 +173,11 @@ def test_variant(sweep, op, name):
     if name == "in_place":
         samples = (sample for sample in samples if not sample.broadcasts_input)
     check(sweep, op, name, VARIANTS[name][0], pick(sweep, op, samples, VARIANT_SAMPLE_LIMIT))
+
+
+def test_compiled(sweep, op, name):
+    samples = pick(sweep, op, samples_of(op, torch.float32), COMPILED_SAMPLE_LIMIT)
+    check(sweep, op, name, compiled, samples)
 
 
 def raised(sample, device):

@@ -18,6 +18,7 @@ from torch_tpu._tpu._devices import (
     set_device,
     synchronize,
 )
+from torch_tpu._tpu._export import export_stablehlo
 from torch_tpu._tpu._memory import (
     empty_cache,
     max_memory_allocated,
@@ -39,6 +40,7 @@ from torch_tpu._tpu._random import (
     set_rng_state,
     set_rng_state_all,
 )
+from torch_tpu._tpu._stablehlo_op import stablehlo_op
 from torch_tpu._tpu._streams import (
     Event,
     Stream,
@@ -58,6 +60,7 @@ __all__ = [
     "device_count",
     "device_of",
     "empty_cache",
+    "export_stablehlo",
     "get_amp_supported_dtype",
     "get_device_name",
     "get_device_properties",
@@ -85,6 +88,7 @@ __all__ = [
     "set_rng_state",
     "set_rng_state_all",
     "set_stream",
+    "stablehlo_op",
     "stream",
     "synchronize",
 ]

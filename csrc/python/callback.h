@@ -2,11 +2,13 @@
 
 #include <pybind11/pytypes.h>
 
+#include "device/capture.h"
 #include "device/overload.h"
 
 namespace torch_tpu::python {
 
-// Lets C++ call a Python function with an op's arguments, from any thread.
+// Lets C++ call a Python function on placeholders, from any thread. Destroy these under the GIL.
 device::Decomposition AsDecomposition(pybind11::function function);
+device::TensorFunction AsTensorFunction(pybind11::function function);
 
 }  // namespace torch_tpu::python

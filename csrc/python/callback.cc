@@ -1,4 +1,4 @@
-#include "python/decomposition.h"
+#include "python/callback.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -57,17 +57,8 @@ std::vector<at::Tensor> ToTensors(const py::object& result) {
   return tensors;
 }
 
-std::vector<at::Tensor> Invoke(py::handle function, const c10::FunctionSchema& schema,
-                               const device::Stack& inputs) {
-  // The user's autograd, autocast and modes have seen the op already, and must not see its parts.
-  using TorchFunction = at::impl::PythonTorchFunctionTLS;
-  at::AutoDispatchBelowADInplaceOrView below_autograd;
-  c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  auto restore = c10::make_scope_exit(
-      [state = TorchFunction::get_disabled_state()] { TorchFunction::set_disabled_state(state); });
-  TorchFunction::set_disabled_state(at::impl::TorchFunctionDisabledState::ALL_DISABLED);
-
-  py::gil_scoped_acquire gil;
+py::object CallWith(const py::function& function, const c10::FunctionSchema& schema,
+                    const device::Stack& inputs) {
   py::list positional;
   py::dict keywords;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -78,8 +69,21 @@ std::vector<at::Tensor> Invoke(py::handle function, const c10::FunctionSchema& s
       keywords[argument.name().c_str()] = ToPython(argument, inputs[i]);
     }
   }
+  return function(*positional, **keywords);
+}
+
+std::vector<at::Tensor> Invoke(const std::function<py::object()>& call) {
+  // The user's autograd, autocast and modes have seen the op already, and must not see its parts.
+  using TorchFunction = at::impl::PythonTorchFunctionTLS;
+  at::AutoDispatchBelowADInplaceOrView below_autograd;
+  c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  auto restore = c10::make_scope_exit(
+      [state = TorchFunction::get_disabled_state()] { TorchFunction::set_disabled_state(state); });
+  TorchFunction::set_disabled_state(at::impl::TorchFunctionDisabledState::ALL_DISABLED);
+
+  py::gil_scoped_acquire gil;
   try {
-    return ToTensors(function(*positional, **keywords));
+    return ToTensors(call());
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_Exception)) throw;  // Such as Ctrl-C.
     TORCH_CHECK(false, py::str(error.value()).cast<std::string>());
@@ -89,10 +93,16 @@ std::vector<at::Tensor> Invoke(py::handle function, const c10::FunctionSchema& s
 }  // namespace
 
 device::Decomposition AsDecomposition(py::function function) {
-  // Kernels are never unregistered, so the function is never released.
-  return [handle = function.release()](const c10::FunctionSchema& schema,
-                                       const device::Stack& inputs) {
-    return Invoke(handle, schema, inputs);
+  // Copying a shared pointer needs no GIL.
+  return [shared = std::make_shared<py::function>(std::move(function))](
+             const c10::FunctionSchema& schema, const device::Stack& inputs) {
+    return Invoke([&] { return CallWith(*shared, schema, inputs); });
+  };
+}
+
+device::TensorFunction AsTensorFunction(py::function function) {
+  return [function = std::move(function)](const device::TensorList& tensors) {
+    return Invoke([&] { return function(*py::cast(tensors)); });
   };
 }
 

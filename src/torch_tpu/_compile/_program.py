@@ -1,0 +1,85 @@
+"""Runs a graph as one execution."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from torch_tpu import _C
+
+Body = Callable[..., Any]
+
+
+def _cond(condition: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
+    if not (_C.is_capturing() and torch.is_tensor(condition)):
+        return (if_true if condition else if_false)(*operands)
+    return _C.branch(condition, lambda: if_true(*operands), lambda: if_false(*operands))
+
+
+def _while_loop(condition: Body, body: Body, state: Sequence[Any], extras: Sequence[Any]) -> Any:
+    if not _C.is_capturing():
+        return torch.ops.higher_order.while_loop(condition, body, state, extras)
+    return _C.loop(list(state), lambda *s: condition(*s, *extras), lambda *s: body(*s, *extras))
+
+
+def as_xla_control_flow(root: GraphModule) -> None:
+    replacements = {"cond": _cond, "while_loop": _while_loop}
+    for module in root.modules():
+        if isinstance(module, GraphModule):
+            for node in module.graph.nodes:
+                if isinstance(node.target, torch._ops.HigherOrderOperator):
+                    node.target = replacements.get(node.target.name(), node.target)
+            module.recompile()
+
+
+def _capture(module: GraphModule, places: Sequence[Sequence[int]]) -> _C.Function:
+    def body(*groups: list[Any]) -> list[Any]:
+        arguments: dict[int, Any] = {}
+        for positions, group in zip(places, groups, strict=True):
+            arguments.update(zip(positions, group, strict=True))
+        results = module.forward(*(arguments[position] for position in sorted(arguments)))
+        if not all(result is None or torch.is_tensor(result) for result in results):
+            raise TypeError("one of its results is a number")
+        return [*results, *groups[1]]
+
+    return _C.Function(body)
+
+
+class Program(torch.nn.Module):
+    """A graph on one device. It is lowered once for each combination of shapes and numbers."""
+
+    def __init__(self, module: GraphModule, device: torch.device, mutated: list[int]) -> None:
+        super().__init__()
+        self.module, self.device, self.mutated = module, device, mutated
+        self.function: _C.Function | None = None
+
+    def run(self, *arguments: Any) -> Sequence[Tensor]:
+        if self.function is None:
+            self._sort_arguments(arguments)
+        assert self.function is not None
+        # As data, a CPU tensor such as an optimizer's step count can change without a compilation.
+        inputs = [arguments[i] for i in self.resident]
+        inputs += [arguments[i].to(self.device) for i in self.uploaded]
+        mutated = [arguments[i] for i in self.mutated]
+
+        # Cuts keep what changes around the graph, such as a growing sequence, out of its program.
+        _C.cut()
+        with torch.accelerator.device_index(self.device.index):
+            results = self.function(inputs, mutated, [arguments[i] for i in self.numbers])
+        if isinstance(results, str):
+            reason, results = results, self.module.forward(*arguments)
+            warnings.warn(f"torch_tpu: a compiled graph runs op by op: {reason}", stacklevel=1)
+        _C.cut()
+        return results
+
+    def _sort_arguments(self, arguments: Sequence[Any]) -> None:
+        others = [i for i in range(len(arguments)) if i not in self.mutated]
+        tensors = [i for i in others if torch.is_tensor(arguments[i])]
+        self.numbers = [i for i in others if not torch.is_tensor(arguments[i])]
+        self.uploaded = [i for i in tensors if arguments[i].is_cpu]
+        self.resident = [i for i in tensors if not arguments[i].is_cpu]
+        places = self.resident + self.uploaded, self.mutated, self.numbers
+        self.function = _capture(self.module, places)

@@ -1,0 +1,39 @@
+"""Custom ops written in StableHLO."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library.custom_ops import CustomOpDef
+
+from torch_tpu._stablehlo import Module
+
+_serial_numbers = itertools.count()
+
+
+def stablehlo_op(text: str) -> CustomOpDef:
+    """Turns a StableHLO module into an op on "tpu" tensors, which calls its `main`.
+
+    The result is a `torch.library.custom_op`, so `register_autograd` gives it a derivative.
+    """
+    module = Module(text)
+    if not (module.arguments and module.results):
+        raise ValueError("`main` must take at least one tensor, and return at least one")
+
+    def unpacked(results: list[Tensor]) -> Any:
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def run(*tensors: Tensor) -> Any:
+        return unpacked(module(tensors))
+
+    def infer(*tensors: Tensor) -> Any:
+        module.check(tensors)
+        return unpacked([tensors[0].new_empty(shape, dtype=d) for shape, d in module.results])
+
+    arguments = ", ".join(f"Tensor arg{position}" for position in range(len(module.arguments)))
+    schema = f"({arguments}) -> ({', '.join(['Tensor'] * len(module.results))})"
+    name = f"torch_tpu::stablehlo_{next(_serial_numbers)}"
+    op = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
+    op.register_fake(infer)
+    return op

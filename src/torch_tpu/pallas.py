@@ -1,0 +1,100 @@
+"""Custom ops written in JAX, Pallas kernels included. JAX lowers them, and the device runs them."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_tpu._stablehlo import Module, Type
+from torch_tpu._tpu import get_device_name
+
+try:
+    import jax
+except ImportError as error:
+    raise ImportError("torch_tpu.pallas needs JAX: install torch-tpu-pjrt[pallas]") from error
+
+__all__ = ["jax_op"]
+
+# Only one runtime can hold the chips.
+jax.config.update("jax_platforms", "cpu")
+
+_serial_numbers = itertools.count()
+
+
+def _lower(function: Callable[..., Any], types: Sequence[Type], platform: str | None) -> Module:
+    platform = platform or ("cpu" if "CPU plugin" in get_device_name() else "tpu")
+    names = [str(dtype).removeprefix("torch.") for _, dtype in types]
+    # JAX would otherwise narrow these without a word.
+    with jax.enable_x64(
+        any(name in ("int64", "uint64", "float64", "complex128") for name in names)
+    ):
+        examples = map(jax.ShapeDtypeStruct, (shape for shape, _ in types), names)
+        traced = jax.jit(function, keep_unused=True).trace(*examples)
+        return Module(traced.lower(lowering_platforms=(platform,)).as_text())
+
+
+def _pullback(function: Callable[..., Any], is_inexact: Sequence[bool]) -> Callable[..., Any]:
+    """From the inputs and the gradients of all results, to those of the inexact inputs."""
+
+    def pull(*arrays: Any) -> list[Any]:
+        inputs, grads = arrays[: len(is_inexact)], arrays[len(is_inexact) :]
+        results, back = jax.vjp(lambda *args: jax.tree.leaves(function(*args)), *inputs)
+        # JAX's complex gradients are the conjugates of PyTorch's.
+        cotangents = [
+            grad.conj()
+            if jax.numpy.issubdtype(result.dtype, jax.numpy.inexact)
+            else np.zeros(result.shape, jax.dtypes.float0)
+            for result, grad in zip(results, grads, strict=True)
+        ]
+        return [grad.conj() for grad in itertools.compress(back(cotangents), is_inexact)]
+
+    return pull
+
+
+def _define(function: Callable[..., Any], platform: str | None) -> Callable[..., list[Tensor]]:
+    lower = functools.cache(lambda types: _lower(function, types, platform))
+    pullback = functools.cache(
+        lambda is_inexact: _define(_pullback(function, is_inexact), platform)
+    )
+
+    def module_for(tensors: list[Tensor]) -> Module:
+        return lower(tuple(Type(tuple(map(int, t.shape)), t.dtype) for t in tensors))
+
+    def run(tensors: list[Tensor]) -> list[Tensor]:
+        return module_for(tensors)(tensors)
+
+    def infer(tensors: list[Tensor]) -> list[Tensor]:
+        return [tensors[0].new_empty(shape, dtype=d) for shape, d in module_for(tensors).results]
+
+    def save(ctx: Any, inputs: tuple[list[Tensor]], output: list[Tensor]) -> None:
+        ctx.save_for_backward(*inputs[0])
+
+    def backward(ctx: Any, grads: list[Tensor]) -> list[Tensor | None]:
+        inputs = ctx.saved_tensors
+        is_inexact = tuple(t.is_floating_point() or t.is_complex() for t in inputs)
+        found = iter(pullback(is_inexact)([*inputs, *grads]))
+        return [next(found) if has_gradient else None for has_gradient in is_inexact]
+
+    op = torch.library.custom_op(f"torch_tpu::jax_{next(_serial_numbers)}", run, mutates_args=())
+    op.register_fake(infer)
+    op.register_autograd(backward, setup_context=save)
+    return op
+
+
+def jax_op(function: Callable[..., Any], *, platform: str | None = None) -> Callable[..., Any]:
+    """Turns a JAX function of arrays into a differentiable function of "tpu" tensors.
+
+    That returns a tensor, or a tuple if there are several results. `platform` is what JAX lowers
+    for, "tpu" or "cpu", and follows the plugin unless it is given.
+    """
+    op = _define(function, platform)
+
+    def call(*tensors: Tensor) -> Any:
+        results = op(list(tensors))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    return call

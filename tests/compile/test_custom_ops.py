@@ -1,0 +1,140 @@
+"""Ops that users write in PyTorch, StableHLO or JAX."""
+
+import re
+import warnings
+from pathlib import Path
+
+import jax.numpy as jnp
+import pytest
+import torch
+import torch.nn.functional as F
+import tpu_compiler
+from flash_attention import flash_attention
+
+from support import counted, fallback, run_python, to, with_gradients
+from torch_tpu.pallas import jax_op
+
+pytestmark = pytest.mark.filterwarnings("error:torch_tpu")
+both_ways = pytest.mark.parametrize(
+    "prepare", [lambda f: f, torch.compile(fullgraph=True)], ids=["eager", "compiled"]
+)
+
+SQUARE = """
+#here = loc("kernel.py":1:1)
+module @mine attributes {mhlo.num_replicas = 1 : i32} {
+  func.func public @main(%x: tensor<3xf32> {my.note = "-> {"}) -> (tensor<3xf32> {a.b}) {
+    %y = func.call @op0(%x) : (tensor<3xf32>) -> tensor<3xf32> loc(#here)  // Calls @op0 }
+    return %y : tensor<3xf32>
+  }
+  func.func @op0(%x: tensor<3xf32>) -> tensor<3xf32> {
+    %y = stablehlo.multiply %x, %x : tensor<3xf32>
+    return %y : tensor<3xf32>
+  }
+} loc(#here)
+"""
+
+
+def with_derivative(square):
+    square.register_autograd(
+        lambda ctx, grad: 2 * ctx.saved_tensors[0] * grad,
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    return square
+
+
+def python_square(name, device_types=None):
+    def square(x: torch.Tensor) -> torch.Tensor:
+        return x * x
+
+    op = torch.library.custom_op(
+        f"tests::{name}", square, mutates_args=(), device_types=device_types
+    )
+    op.register_fake(torch.empty_like)
+    return with_derivative(op)
+
+
+SQUARES = {
+    "pytorch": python_square("anywhere"),
+    "stablehlo": with_derivative(torch.tpu.stablehlo_op(SQUARE)),
+    "jax": jax_op(jnp.square),
+}
+
+
+def assert_squares(square, prepare):
+    x = torch.randn(3)
+    actual = with_gradients(prepare(lambda x: square(square(x) + 1).sin()))(x.tpu())
+    expected = with_gradients(lambda x: (x**2 + 1).square().sin())(x)
+    torch.testing.assert_close(to("cpu", actual), expected)
+
+
+@both_ways
+@pytest.mark.parametrize("kind", SQUARES)
+def test_values_and_gradients(kind, prepare):
+    assert_squares(SQUARES[kind], prepare)
+
+
+def test_ops_fuse_with_their_neighbours_and_each_other():
+    double = torch.tpu.stablehlo_op(SQUARE.replace("multiply", "add"))
+    x = torch.tensor([1.0, 2, 3]).tpu()
+    assert (SQUARES["jax"](double(SQUARES["stablehlo"](x + 1))) - 1).tolist() == [63, 323, 1023]
+    assert counted("executions") == 1
+
+
+@both_ways
+def test_a_cpu_kernel_is_a_counted_fallback(prepare):
+    with fallback("allow"), warnings.catch_warnings(action="ignore"):
+        assert_squares(python_square("on_cpu", "cpu"), prepare)
+    assert counted("cpu_fallbacks") == {"tests::on_cpu": 2}
+
+
+@both_ways
+def test_a_cuda_kernel_points_to_the_docs(prepare):
+    square = python_square("on_cuda", "cuda")
+    with pytest.raises(NotImplementedError, match=r"tests::on_cuda.*docs/custom-ops\.md"):
+        prepare(lambda x: square(x))(torch.ones(3).tpu())
+
+
+def test_malformed_stablehlo_names_its_line_and_column():
+    op = torch.tpu.stablehlo_op(SQUARE.replace("%x, %x", "%x, %typo"))
+    with pytest.raises(RuntimeError, match=r"(?s)9:\d+.*undeclared"):
+        op(torch.ones(3).tpu())
+    with pytest.raises(RuntimeError, match="1:1"):
+        torch.tpu.stablehlo_op("nonsense")
+    with pytest.raises(ValueError, match="static shape"):
+        torch.tpu.stablehlo_op(SQUARE.replace("3x", "?x"))
+
+
+def test_an_argument_that_does_not_match_names_both_types():
+    with pytest.raises(TypeError, match="must be tensor<3xf32>, but is tensor<2x2xi64>"):
+        SQUARES["stablehlo"](torch.ones(2, 2, dtype=torch.int64).tpu())
+
+
+def test_jax_with_several_results_and_wide_dtypes():
+    pick = jax_op(lambda x, index: (x[index] * 1j, index + 2**40))
+    x = torch.tensor([1 + 2j, 3j], dtype=torch.complex128).tpu().requires_grad_()
+    picked, shifted = pick(x, torch.tensor([1]).tpu())
+    picked.real.sum().backward()
+    assert (picked.item(), shifted.item(), x.grad.tolist()) == (-3, 2**40 + 1, [0, -1j])
+
+
+@both_ways
+def test_flash_attention_in_the_interpreter(prepare):
+    inputs, attention = list(torch.randn(3, 2, 256, 32)), flash_attention("cpu")
+    actual = with_gradients(prepare(lambda *qkv: attention(*qkv)))(*to("tpu", inputs))
+    expected = with_gradients(lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True))
+    torch.testing.assert_close(to("cpu", actual), expected(*inputs))
+
+
+@pytest.mark.skipif(not tpu_compiler.can_isolate(), reason="needs `unshare --net`")
+def test_flash_attention_compiles_for_a_tpu(tmp_path):
+    text = torch.tpu.export_stablehlo(flash_attention("tpu"), [torch.empty(4, 512, 128)] * 3)
+    (tmp_path / "attention.mlir").write_text(text)
+    assert "tpu_custom_call" in text
+    assert tpu_compiler.compile_for("v6e", [tmp_path / "attention.mlir"]) == [None]
+
+
+def test_the_code_in_the_docs_runs():
+    page = (Path(__file__).parents[2] / "docs" / "custom-ops.md").read_text()
+    blocks = re.findall(r"```python\n(.*?)```", page, re.S)
+    assert len(blocks) == 3
+    run_python("\n".join(blocks), TORCH_TPU_FALLBACK="error")

@@ -1,0 +1,79 @@
+"""StableHLO export, and PyTorch's other ways to capture and transform functions."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+import torch
+from jax.extend.backend import get_backend, get_compile_options
+from torch import func, nn
+
+from support import assert_matches_cpu
+
+jax.config.update("jax_platforms", "cpu")
+
+
+def network():
+    torch.manual_seed(0)
+    layers = nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.GELU(), nn.Dropout(), nn.Linear(6, 3)
+    return nn.Sequential(*layers).eval()
+
+
+def test_jax_runs_an_exported_model():
+    model, x = network(), torch.randn(5, 2, 8)
+    text = torch.tpu.export_stablehlo(model, (x,))
+    tensors = model.state_dict() | {"args.0": x}
+    names = re.findall(r'torch.name = "(.*?)"', text)
+    assert sorted(names) == sorted(tensors)
+
+    backend = get_backend("cpu")
+    executable = backend.compile_and_load(text, backend.devices()[:1], get_compile_options(1, 1))
+    with jax.enable_x64(True):
+        (result,) = executable.execute([jax.device_put(tensors[name].numpy()) for name in names])
+    torch.testing.assert_close(torch.tensor(np.asarray(result)), model(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (nn.Dropout(), "random numbers"),
+        (lambda x: x * x.sum().item(), "reads a value"),
+        (torch.nonzero, "depends on values"),
+        (torch.linalg.eig, "linalg_eig"),
+    ],
+)
+def test_what_cannot_be_exported_says_why(function, cause):
+    with pytest.raises(RuntimeError, match=f"cannot export.*{cause}"):
+        torch.tpu.export_stablehlo(function, (torch.ones(2, 2),))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "capture",
+    [
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torch.jit.script(model),
+    ],
+    ids=["export", "trace", "script"],
+)
+def test_captured_modules_run(capture):
+    def run(x):
+        captured = capture(network().to(x.device), x)
+        # TorchScript optimizes a graph only after it has profiled it.
+        return [captured(x + shift) for shift in range(3)]
+
+    assert_matches_cpu(run, torch.randn(5, 2, 8))
+
+
+def test_function_transforms():
+    def loss(weight, x):
+        return (x @ weight).tanh().square().sum()
+
+    def transformed(weight, batch):
+        per_sample = func.vmap(func.grad(loss), (None, 0))(weight, batch)
+        slope = func.jvp(lambda w: loss(w, batch) + w.abs().sum(), (weight,), (weight.cos(),))
+        return per_sample, slope, func.hessian(loss)(weight, batch[0])
+
+    assert_matches_cpu(transformed, torch.randn(3, 2), torch.randn(4, 3))

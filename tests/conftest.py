@@ -1,8 +1,10 @@
 """Sets the variables that the whole suite runs under, before the device first reads them."""
 
 import os
+import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 os.environ["TORCH_TPU_FALLBACK"] = "error"
@@ -22,6 +24,9 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def fresh_device():
     torch.manual_seed(0)
+    # Some of PyTorch's samples draw from these.
+    random.seed(0)
+    np.random.seed(0)
     torch.tpu.reset_metrics()
     yield
     # An error that the device has yet to report belongs to this test, not to the next.

@@ -1,7 +1,6 @@
 """Ops that users write in PyTorch, StableHLO or JAX."""
 
 import re
-import warnings
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -73,6 +72,19 @@ def test_values_and_gradients(kind, prepare):
     assert_squares(SQUARES[kind], prepare)
 
 
+def test_the_python_of_an_op_runs_at_every_compiled_call():
+    factors = iter([2, 3])
+
+    @torch.library.custom_op("tests::scale", mutates_args=("x",))
+    def scale(x: torch.Tensor) -> None:
+        x.mul_(next(factors))
+
+    compiled, x = torch.compile(lambda x: scale(x), fullgraph=True), torch.ones(1).tpu()
+    compiled(x)
+    compiled(x)
+    assert x.item() == 6
+
+
 def test_ops_fuse_with_their_neighbours_and_each_other():
     double = torch.tpu.stablehlo_op(SQUARE.replace("multiply", "add"))
     x = torch.tensor([1.0, 2, 3]).tpu()
@@ -82,7 +94,7 @@ def test_ops_fuse_with_their_neighbours_and_each_other():
 
 @both_ways
 def test_a_cpu_kernel_is_a_counted_fallback(prepare):
-    with fallback("allow"), warnings.catch_warnings(action="ignore"):
+    with fallback("allow"):
         assert_squares(python_square("on_cpu", "cpu"), prepare)
     assert counted("cpu_fallbacks") == {"tests::on_cpu": 2}
 

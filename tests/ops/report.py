@@ -54,10 +54,10 @@ and compares with PyTorch's CPU. Nothing here was executed on a TPU.
 ## Totals
 
 "Wider" entries pass with a tolerance from that file. "Op by op" ones are right under
-`torch.compile`, but are not one program. "Not run" means that the CPU answers none of the samples,
-as with CUDA's jiterator.
+`torch.compile`, but warn that they are not one program. "Not run" means that the CPU answers none
+of the samples, as with CUDA's jiterator.
 
-| Check | Entries | Pass | Wider | Op by op | Fallback | Differ | Unsupported | Not run | On device |
+| Check | Entries | Pass | Wider | Op by op | Fallback | Differ | Refused | Not run | On device |
 |---|---|---|---|---|---|---|---|---|---|"""
 
 
@@ -103,6 +103,8 @@ def line(cells):
 
 def main(folder, page):
     records = list(map(json.loads, (folder / "outcomes.jsonl").read_text().splitlines()))
+    # A check that was run again counts once, by its latest outcome.
+    records = {(record["entry"], record["check"]): record for record in records}.values()
     entries = defaultdict(dict)
     for record in records:
         if record["check"] in OP_CHECKS:

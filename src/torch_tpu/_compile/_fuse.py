@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.types import py_sym_types
 from torch.utils._pytree import tree_leaves
 
-from torch_tpu._compile._program import Program, as_xla_control_flow
+from torch_tpu._compile._program import CONTROL_FLOW, Program, as_xla_control_flow
 
 aten = torch.ops.aten
 
@@ -75,7 +75,18 @@ def _find_aliases(graph: Graph, preamble: set[Node]) -> set[Node]:
     return aliases
 
 
-def _can_fuse(graph: Graph) -> bool:
+def _is_opaque(node: Node) -> bool:
+    """Whether it may run other people's Python, which can do something else at every call."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return node.target.name() not in CONTROL_FLOW
+    return getattr(node.target, "namespace", "aten") not in ("aten", "prims", "torch_tpu")
+
+
+def _can_fuse(module: GraphModule) -> bool:
+    graph = module.graph
+    parts = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    if any(_is_opaque(node) for part in parts for node in part.nodes):
+        return False
     if len({device for node in graph.nodes for device in _devices(node)}) != 1:
         return False
     for node in graph.nodes:
@@ -123,7 +134,7 @@ def fuse(module: GraphModule) -> GraphModule:
     host_writes = [n for n in graph.nodes if _mutates(n) and not is_on_device(n)]
     outside = {*preamble, *host_writes, graph.output_node()}
     body = [node for node in graph.nodes if node not in outside]
-    can_fuse = _can_fuse(graph) and any(is_on_device(n) and n not in aliases for n in body)
+    can_fuse = _can_fuse(module) and any(is_on_device(n) and n not in aliases for n in body)
     _relax_views(module)
     if not can_fuse:
         return module

@@ -25,13 +25,15 @@ def _while_loop(condition: Body, body: Body, state: Sequence[Any], extras: Seque
     return _C.loop(list(state), lambda *s: condition(*s, *extras), lambda *s: body(*s, *extras))
 
 
+CONTROL_FLOW = {"cond": _cond, "while_loop": _while_loop}
+
+
 def as_xla_control_flow(root: GraphModule) -> None:
-    replacements = {"cond": _cond, "while_loop": _while_loop}
     for module in root.modules():
         if isinstance(module, GraphModule):
             for node in module.graph.nodes:
                 if isinstance(node.target, torch._ops.HigherOrderOperator):
-                    node.target = replacements.get(node.target.name(), node.target)
+                    node.target = CONTROL_FLOW[node.target.name()]
             module.recompile()
 
 

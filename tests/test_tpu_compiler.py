@@ -22,7 +22,9 @@ def programs(tmp_path_factory):
     ids = torch.randint(24, (3, 7), device="tpu")
     F.cross_entropy(model(ids).flatten(0, 1), ids.flatten()).backward()
     optimizer.step()
-    # A TPU lacks these two, so they are lowered another way.
+    # A TPU lacks these, so they are lowered another way.
+    unbatched = torch.ones(3, 6, 6, device="tpu", requires_grad=True)
+    F.max_pool2d(unbatched, 2).sum().backward()
     (ids @ ids.t()).cpu()
     torch.fft.fft(ids.double()).cpu()
     _C.save_programs_in(None)

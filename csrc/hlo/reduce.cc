@@ -109,6 +109,10 @@ Value ReduceWindow(const Value& x, const Value& initial, const Window& window,
 
 Value SelectAndScatter(const Value& x, const Value& updates, const Window& window,
                        const Combine& stays) {
+  // A TPU needs two dimensions that the window does not slide over.
+  if (x.rank() < std::ssize(window.sizes) + 2) {
+    return Squeeze(SelectAndScatter(Unsqueeze(x, 0), Unsqueeze(updates, 0), window, stays), 0);
+  }
   Window full = window.Widened(x.rank());
   return Emit("stablehlo.select_and_scatter", {x, updates, Constant(0, x.dtype())}, x.type,
               Fields({{"window_dimensions", Array(full.sizes)},

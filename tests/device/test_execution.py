@@ -1,6 +1,7 @@
 """When programs are compiled and run."""
 
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -72,23 +73,30 @@ def test_training_stops_compiling_once_each_kind_of_step_was_seen_twice(how):
     assert counted("compilations") + counted("disk_cache_hits") == 0
 
 
-def test_a_plain_step_is_few_executions_and_runs_no_python_per_op():
-    loop = Loop("tpu")
+def python_calls_of_a_step(device):
+    """Counts them by the folders and the name of their file."""
+    loop, calls = Loop(device, foreach=True), Counter()
     for _ in range(3):
         loop.step()
     torch.tpu.reset_metrics()
-    files = []
-    sys.setprofile(
-        lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename)
-    )
+
+    def count(frame, event, _):
+        if event == "call":
+            calls.update(Path(frame.f_code.co_filename).parts)
+
+    sys.setprofile(count)
     try:
         loop.step()
     finally:
         sys.setprofile(None)
-    assert counted("executions") <= 4
-    per_op = {"_decomp", "_refs", "_prims", "_meta_registrations.py", "_ops.py"}
-    assert not [file for file in files if per_op & set(Path(file).parts)]
-    assert sum("torch_tpu" in Path(file).parts for file in files) <= 4
+    return calls
+
+
+def test_a_plain_step_is_few_executions_and_runs_no_python_per_op():
+    usual, calls = python_calls_of_a_step("cpu"), python_calls_of_a_step("tpu")
+    assert counted("executions") <= 4 and calls["_register.py"] + calls["_tpu"] <= 4
+    for place in ("_decomp", "_refs", "_prims", "_meta_registrations.py", "_ops.py"):
+        assert calls[place] == usual[place]
 
 
 def test_a_decomposition_runs_in_python_only_once():

@@ -56,10 +56,10 @@ Client::Client(const std::string& plugin_path, int cpu_devices)
   // Only a running client names its platform, and other platforms reject the CPU's option.
   Start({});
   if (platform_ == "cpu") {
-    constexpr std::string_view kName = "cpu_device_count";
+    const std::string name = "cpu_device_count";
     Start({{.struct_size = PJRT_NamedValue_STRUCT_SIZE,
-            .name = kName.data(),
-            .name_size = kName.size(),
+            .name = name.data(),
+            .name_size = name.size(),
             .type = PJRT_NamedValue_kInt64,
             .int64_value = cpu_devices,
             .value_size = 1}});

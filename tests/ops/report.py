@@ -118,9 +118,9 @@ def main(folder, page):
             line(total_row(label, [r["outcome"] for r in records if r["check"] in checks]))
         )
     lines += ["", "## Compiling for a TPU", ""]
-    lines += [f"The sweep has {len(programs)} distinct programs. libtpu has been given this many,"]
+    lines += [f"The sweep has {len(programs)} distinct programs. A complete run gives libtpu"]
     lines += [
-        "mostly the smaller ones if not all. A complete run tries all for v6e, and a sample for others.",
+        "all of them for v6e, smallest first, and a sample for each other chip. So far:",
         "",
         "| Chip | Tried | Compile |",
         "|---|---|---|",

@@ -125,14 +125,16 @@ def test_a_second_process_compiles_nothing(tmp_path):
 
 def test_memory_stays_flat_over_ops_that_nobody_reads():
     run_python("""
-        import resource, torch, torch_tpu
+        import pathlib, torch, torch_tpu
         x, step = torch.zeros(1024, device="tpu"), torch.ones(1024).to("tpu")
 
         def peaks_after(ops):
             global x
             for _ in range(ops // 2):
                 x = (x + step).abs()
-            kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            # Not getrusage, whose peak starts from that of the parent process.
+            status = pathlib.Path("/proc/self/status").read_text()
+            kilobytes = int(status.partition("VmHWM:")[2].split()[0])
             return kilobytes, torch.tpu.max_memory_reserved()
 
         host, device = peaks_after(20_000)

@@ -120,8 +120,6 @@ TPU_BINARY(Maximum, "stablehlo.maximum")
 TPU_BINARY(Minimum, "stablehlo.minimum")
 TPU_BINARY(Pow, "stablehlo.power")
 TPU_BINARY(NextAfter, "chlo.next_after")
-TPU_BINARY(Polygamma, "chlo.polygamma")
-TPU_BINARY(Zeta, "chlo.zeta")
 
 // C++20 reserves the meaning of == and !=, so these two have names.
 TPU_COMPARE(Equal, "EQ")

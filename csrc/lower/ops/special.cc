@@ -40,14 +40,45 @@ Value Entropy(const Value& x) {
 
 Value DigammaWithPole(const Value& x) { return Select(Equal(x, 0), -1 / x, Digamma(x)); }
 
-// XLA's own is wrong for a negative q, whose terms below zero are summed here by reflection.
+// For q > 0: the first terms, and Euler and Maclaurin's formula for the rest. XLA's own unrolls
+// these loops, which in float64 takes the TPU compiler a gigabyte per call.
+Value PositiveZeta(const Value& s, const Value& q) {
+  constexpr int kFirstTerms = 10;
+  // Bernoulli's B(2k) / (2k)!.
+  const std::vector<double> weights = {1 / 12.0,          -1 / 720.0,
+                                       1 / 30240.0,       -1 / 1209600.0,
+                                       1 / 47900160.0,    -691 / 1307674368000.0,
+                                       1 / 74724249600.0, -3617 / 10670622842880000.0};
+  auto add_term = [&](const Value& i, const Values& sums) -> Values {
+    Value term = Pow(q + Convert(i, q.dtype()), -s);
+    return {sums[0] + term, term};
+  };
+  Value zeros = FullLike(q, 0);
+  Values sums = For(kFirstTerms + 1, {zeros, zeros}, add_term);
+  const Value &head = sums[0], &last = sums[1];
+
+  Value end = q + kFirstTerms;
+  Value table = Vector(weights, q.dtype());
+  auto correct = [&](const Value& k, const Values& state) -> Values {
+    Value order = s + Convert(2 * k + 1, q.dtype());
+    return {state[0] + state[1] * DynamicSlice(table, {k}, {1}),
+            state[1] * order * (order + 1) / (end * end)};
+  };
+  Value tail = For(std::ssize(weights), {last * (end / (s - 1) - 0.5), last * s / end}, correct)[0];
+  return Select(Equal(last, 0), head, head + tail);
+}
+
+// The terms below zero of a negative q are summed by reflection.
 Value HurwitzZeta(const Value& s, const Value& q) {
   Value fraction = q - Floor(q);
-  Value below =
-      Select(Equal(s % 2, 0), FullLike(s, 1), -1) * (Zeta(s, 1 - fraction) - Zeta(s, 1 - q));
-  Value reflected = Select(Equal(fraction, 0), kInfinity,
-                           Select(Equal(s % 1, 0), Zeta(s, fraction) + below, kNan));
-  return Select(s > 1, Select(q <= 0, reflected, Zeta(s, q)),
+  Values starts = Broadcast({Select(q <= 0, fraction, q), 1 - fraction, 1 - q, s});
+  starts.pop_back();
+  Value sums = PositiveZeta(s, Stack(starts, 0));
+  Value above = At(sums, 0, 0);
+  Value below = Select(Equal(s % 2, 0), FullLike(s, 1), -1) * (At(sums, 0, 1) - At(sums, 0, 2));
+  Value reflected =
+      Select(Equal(fraction, 0), kInfinity, Select(Equal(s % 1, 0), above + below, kNan));
+  return Select(s > 1, Select(q <= 0, reflected, above),
                 Select(Equal(s, 1), kInfinity, FullLike(s, kNan)));
 }
 

@@ -39,7 +39,8 @@ add_compile_options(-Wall -Wno-missing-field-initializers "-fmacro-prefix-map=${
 
 # Each layer shares one precompiled header, because parsing PyTorch's takes most of the build.
 file(GLOB core_sources CONFIGURE_DEPENDS
-     csrc/base/*.cc csrc/pjrt/*.cc csrc/hlo/*.cc csrc/cache/*.cc csrc/graph/*.cc)
+     csrc/base/*.cc csrc/pjrt/*.cc csrc/hlo/*.cc csrc/bucket/*.cc csrc/bucket/rules/*.cc
+     csrc/cache/*.cc csrc/graph/*.cc)
 add_library(core OBJECT ${core_sources})
 target_precompile_headers(core PRIVATE <c10/core/Scalar.h> <algorithm> <functional> <vector>)
 

@@ -13,21 +13,23 @@ os.environ.setdefault("TORCH_TPU_CACHE_DIR", str(Path(__file__).parents[1] / "bu
 
 import torch
 
-import torch_tpu  # noqa: F401
+from support import BUCKETS, buckets
 
 
 def pytest_addoption(parser):
     parser.addoption("--sweep", action="store_true", help="run all of tests/ops, not a slice")
     parser.addoption("--record", type=Path, help="a folder for the sweep's outcomes and programs")
+    parser.addoption("--buckets", choices=BUCKETS, default="on", help="how to pad shapes")
 
 
 @pytest.fixture(autouse=True)
-def fresh_device():
+def fresh_device(request):
     torch.manual_seed(0)
     # Some of PyTorch's samples draw from these.
     random.seed(0)
     np.random.seed(0)
     torch.tpu.reset_metrics()
-    yield
+    with buckets(request.config.getoption("--buckets")):
+        yield
     # An error that the device has yet to report belongs to this test, not to the next.
     torch.tpu.synchronize()

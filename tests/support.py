@@ -13,6 +13,7 @@ from torch_tpu import _C
 
 MODES = ("fused", "per_op", "blocking")
 FALLBACKS = ("warn", "error", "allow")
+BUCKETS = ("on", "off", "poisoned")
 
 
 def to(device, tree):
@@ -57,8 +58,38 @@ def fallback(name):
     return _setting(_C.set_fallback, FALLBACKS.index(name))
 
 
+def buckets(name):
+    """With "poisoned", nearly every extent is padded, with NaN and extreme integers."""
+    return _setting(_C.set_buckets, BUCKETS.index(name))
+
+
 def counted(name):
     return torch.tpu.metrics()[name]
+
+
+def new_programs():
+    return counted("compilations") + counted("disk_cache_hits")
+
+
+@contextmanager
+def ops_called_from_python():
+    """Yields the set of those that are called through `torch.ops`, as a graph's code does."""
+    called = set()
+
+    def note(frame, event, _):
+        op = frame.f_locals.get("self")
+        if (
+            event == "call"
+            and frame.f_code.co_name == "__call__"
+            and isinstance(op, torch._ops.OpOverload)
+        ):
+            called.add(op.name())
+
+    sys.setprofile(note)
+    try:
+        yield called
+    finally:
+        sys.setprofile(None)
 
 
 def run_python(code, **variables):

@@ -36,6 +36,11 @@ Enum ReadChoice(const char* name, const std::vector<std::string>& choices) {
   return static_cast<Enum>(found - choices.begin());
 }
 
+bool ReadSwitch(const char* name, bool usual) {
+  if (Variable(name).empty()) return usual;
+  return ReadChoice<int>(name, {"on", "off", "1", "0", "true", "false", "yes", "no"}) % 2 == 0;
+}
+
 int ReadCpuDevices() {
   std::string text = Variable("TORCH_TPU_CPU_DEVICES");
   if (text.empty()) return 1;
@@ -104,6 +109,7 @@ Settings ReadSettings() {
       .cpu_devices = ReadCpuDevices(),
       .mode = ReadChoice<Mode>("TORCH_TPU_MODE", {"fused", "per_op", "blocking"}),
       .fallback = ReadChoice<Fallback>("TORCH_TPU_FALLBACK", {"warn", "error", "allow"}),
+      .buckets = ReadSwitch("TORCH_TPU_BUCKETS", /*usual=*/true) ? Buckets::kOn : Buckets::kOff,
       .cache_directory = ReadCacheDirectory(),
   };
   ChoosePlugin(settings);

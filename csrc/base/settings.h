@@ -19,6 +19,8 @@ Installation& installation();
 
 enum class Mode : uint8_t { kFused, kPerOp, kBlocking };
 enum class Fallback : uint8_t { kWarn, kError, kAllow };
+// The last is for tests: it pads nearly everything, with NaN and extreme integers.
+enum class Buckets : uint8_t { kOn, kOff, kPoisoned };
 
 // The TORCH_TPU_* variables.
 struct Settings {
@@ -27,6 +29,7 @@ struct Settings {
   int cpu_devices = 1;
   Mode mode = Mode::kFused;
   Fallback fallback = Fallback::kWarn;
+  Buckets buckets = Buckets::kOn;
   std::optional<std::filesystem::path> cache_directory;
 };
 

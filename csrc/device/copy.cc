@@ -61,7 +61,7 @@ at::Tensor Download(const at::Tensor& source) {
   size_t data_bytes = data ? data->type().bytes() : 0;
   c10::Storage host = HostStorage(std::max(storage_bytes, data_bytes));
   auto* bytes = static_cast<char*>(host.mutable_data());
-  if (data) data->buffer()->Download(data->type(), bytes);
+  if (data) data->Download(bytes);
   std::fill(bytes + data_bytes, bytes + host.nbytes(), 0);
   return SameView(source, host);
 }
@@ -70,7 +70,7 @@ void CopyToHost(const at::Tensor& self, const at::Tensor& source) {
   if (FillsStorage(source) && HaveSameBytes(self, source)) {
     DataRef data = Observe(source);
     if (data && data->type().bytes() == static_cast<int64_t>(self.nbytes())) {
-      return data->buffer()->Download(data->type(), self.mutable_data_ptr());
+      return data->Download(self.mutable_data_ptr());
     }
   }
   self.copy_(Download(source));
@@ -105,8 +105,9 @@ at::Tensor Fetch(const at::Tensor& source, const at::Tensor& like) {
   if (!FillsStorage(source)) return Fetch(source.clone(), like);
   at::Tensor copy = SameView(source, NewStorage(device, source.nbytes()));
   if (DataRef data = Observe(source)) {
-    graph::RequireMemory(device, data->type().bytes());
+    graph::RequireMemory(device, data->buffer_type().bytes());
     auto moved = c10::make_intrusive<graph::Data>(device, std::make_shared<Type>(data->type()));
+    moved->SetPadding(data->padding());
     moved->SetBuffer(data->buffer()->CopyTo(pjrt::client().devices().at(device)));
     SetData(copy, std::move(moved));
   }
@@ -168,7 +169,7 @@ void Retype(const at::Tensor& tensor) {
     return;
   }
   std::vector<char> host(bytes);
-  data->buffer()->Download(data->type(), host.data());
+  data->Download(host.data());
   Type type = FillsStorage(tensor)
                   ? graph::View(GeometryOf(tensor), nullptr).DenseType()
                   : Type{{bytes / tensor.element_size()}, StoredDType(tensor.scalar_type())};

@@ -1,5 +1,6 @@
 #include "device/signature.h"
 
+#include "bucket/motion.h"
 #include "device/tensor.h"
 #include "device/trace.h"
 
@@ -119,14 +120,16 @@ class Analysis {
       signature_.sources.push_back(source);
     }
 
-    graph::Kernel kernel{
-        .definition = definition.text, .checks = context.checks, .libraries = context.libraries};
+    graph::Kernel kernel{.definition = std::move(definition.text),
+                         .checks = context.checks,
+                         .libraries = context.libraries};
     for (size_t i = 0; i < results_.size(); ++i) {
       kernel.results.push_back({std::make_shared<Type>(results_[i].type), Overwritten(i)});
     }
     kernel.id = IdOf(kernel);
     kernel.op = call_.overload.id;
-    for (const Call::Operand& operand : call_.operands) kernel.extents.Add(operand.tensor->sizes());
+    kernel.body = std::move(definition.body);
+    kernel.form = bucket::FormOf(kernel.body);
     signature_.kernel = std::make_shared<graph::Kernel>(std::move(kernel));
   }
 

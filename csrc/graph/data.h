@@ -6,12 +6,25 @@
 #include <memory>
 #include <optional>
 
-#include "hlo/function.h"
+#include "base/lru.h"
+#include "bucket/layout.h"
+#include "hlo/instruction.h"
 #include "pjrt/buffer.h"
 
 namespace torch_tpu::graph {
 
 using TypeRef = std::shared_ptr<const Type>;
+
+// How an array lies in a larger buffer.
+struct Padding {
+  bucket::Layout layout;
+  Type buffer_type;
+  Hash id;
+};
+// Null stands for none.
+using PaddingRef = std::shared_ptr<const Padding>;
+
+PaddingRef PaddingOf(const bucket::Layout& layout, DType dtype);
 
 // An immutable array: waiting on a tape, in a buffer, or lost to an error.
 class Data : public c10::intrusive_ptr_target {
@@ -27,9 +40,19 @@ class Data : public c10::intrusive_ptr_target {
   void SetBuffer(pjrt::Buffer buffer);
   void DropBuffer();
 
+  // Only programs and transfers see the padding. It is set before the buffer.
+  const PaddingRef& padding() const { return padding_; }
+  void SetPadding(PaddingRef padding) { padding_ = std::move(padding); }
+  const Type& buffer_type() const { return padding_ ? padding_->buffer_type : *type_; }
+
+  // Waits for the array and copies it to `host`, in row-major order and without padding.
+  void Download(void* host) const;
+
   std::exception_ptr error;
   // Uploaded as plain bytes, as by torch.load, so its real dtype shows only when it is used.
   bool untyped = false;
+  // It came from the host, and so no program has to finish before it can be read.
+  bool is_upload = false;
 
   // Its place on the tape, valid while `epoch` is the tape's.
   uint64_t epoch = 0;
@@ -38,11 +61,24 @@ class Data : public c10::intrusive_ptr_target {
  private:
   int device_;
   TypeRef type_;
+  PaddingRef padding_;
   std::optional<pjrt::Buffer> buffer_;
 };
 using DataRef = c10::intrusive_ptr<Data>;
 
-DataRef Upload(int device, const Type& type, const void* host);
+DataRef Upload(int device, const Type& type, const void* host, const PaddingRef& padding = nullptr);
+
+// The scalars that were uploaded lately, for reuse.
+class Numbers {
+ public:
+  explicit Numbers(int device) : device_(device) {}
+
+  DataRef Get(const ElementBytes& bytes, DType dtype);
+
+ private:
+  int device_;
+  Lru<DataRef> uploaded_{1024};
+};
 
 // What stands behind a PyTorch storage. A write replaces `data`, under the tape's lock.
 struct Storage {

@@ -11,6 +11,8 @@ constexpr size_t kProgramsPerPiece = 8;
 // A program may return this much that nobody wants, before a leaner one is compiled.
 constexpr int64_t kSpareOutputBytes = int64_t{1} << 20;
 
+enum class Compiling : bool { kNo, kYes };
+
 struct Compiled {
   ProgramRef program;
   cache::ExecutableRef executable;
@@ -25,13 +27,11 @@ class Executor::Flush {
       : executor_(executor),
         recording_(recording),
         slots_(recording.slots),
-        count_(static_cast<int>(recording.nodes.size())) {
-    FindLastUses();
-  }
+        count_(static_cast<int>(recording.nodes.size())) {}
 
   void Run() {
     try {
-      RunPiece(0, count_, /*may_split=*/true);
+      RunWhole();
     } catch (...) {
       for (const DataRef& data : slots_) {
         if (!data->buffer() && !data->error) Lose(*data);
@@ -42,8 +42,25 @@ class Executor::Flush {
   }
 
  private:
+  // Tries the cheap ways first: a known program, a known padded one, and known pieces.
+  void RunWhole() {
+    FindLastUses();
+    Piece exact(recording_, 0, count_);
+    if (!Padder::IsNeeded(recording_) && RunPiece(exact, Compiling::kNo)) return;
+    std::optional<Hash> buckets = executor_.padder_.Pad(recording_, exact);
+    if (buckets) {
+      FindLastUses();
+      if (RunPiece({recording_, 0, count_}, Compiling::kNo)) return;
+    }
+    int begin = 0;
+    for (int end : executor_.splitter_.Split(recording_, buckets.value_or(Hash()))) {
+      RunPiece({recording_, std::exchange(begin, end), end});
+    }
+  }
+
   // A slot that a storage holds is in use past the end. Ops that nothing depends on use nothing.
   void FindLastUses() {
+    last_use_.clear();
     last_use_.reserve(slots_.size());
     for (const DataRef& data : slots_) last_use_.push_back(data.use_count() > 1 ? count_ : -1);
     for (int i = count_ - 1; i >= 0; --i) {
@@ -55,45 +72,38 @@ class Executor::Flush {
     }
   }
 
-  void RunPiece(int begin, int end, bool may_split) {
-    Piece piece(recording_, begin, end);
-    if (std::optional<Demand> demand = DemandOf(piece, end)) {
+  // Returns whether it ran.
+  bool RunPiece(const Piece& piece, Compiling compiling = Compiling::kYes) {
+    if (std::optional<Demand> demand = DemandOf(piece)) {
       Compiled compiled = Find(piece, *demand);
-      if (!compiled.executable && may_split && RunSplit()) return;
+      if (!compiled.executable && compiling == Compiling::kNo) return false;
       try {
         if (!compiled.executable) compiled = Compile(piece, *demand);
-        Launch(piece, compiled, end);
+        Launch(piece, compiled);
       } catch (const c10::Error& error) {
-        Salvage(piece, begin, end, error);
+        Salvage(piece, error);
       }
     }
     for (int slot : piece.inputs) {
-      if (last_use_[slot] < end) slots_[slot]->DropBuffer();
+      if (last_use_[slot] < piece.end) slots_[slot]->DropBuffer();
     }
-  }
-
-  bool RunSplit() {
-    std::vector<int> ends = executor_.splitter_.Split(recording_);
-    if (ends.size() == 1) return false;
-    int begin = 0;
-    for (int end : ends) RunPiece(std::exchange(begin, end), end, /*may_split=*/false);
     return true;
   }
 
   // Halves a piece that failed, so that only the op at fault and what depends on it are lost.
-  void Salvage(const Piece& piece, int begin, int end, const c10::Error& error) {
+  void Salvage(const Piece& piece, const c10::Error& error) {
     for (int slot : piece.inputs) {
       Data& input = *slots_[slot];
       if (input.buffer() && input.buffer()->IsDonated()) Lose(input);
     }
-    if (end - begin == 1) {
+    if (piece.nodes.size() == 1) {
       for (int slot : piece.results) Lose(*slots_[slot]);
       if (!error_) error_ = std::current_exception();
       return;
     }
-    int middle = std::midpoint(begin, end);
-    RunPiece(begin, middle, /*may_split=*/false);
-    RunPiece(middle, end, /*may_split=*/false);
+    int middle = std::midpoint(piece.begin, piece.end);
+    RunPiece({recording_, piece.begin, middle});
+    RunPiece({recording_, middle, piece.end});
     if (!error_) {
       TORCH_WARN_ONCE("torch_tpu: a fused program failed and ran in parts, which is slow: ",
                       error.what_without_backtrace());
@@ -106,7 +116,7 @@ class Executor::Flush {
   }
 
   // Passes errors on from operands to results, and asks for what is left. Null if nothing is.
-  std::optional<Demand> DemandOf(const Piece& piece, int end) {
+  std::optional<Demand> DemandOf(const Piece& piece) {
     Demand demand;
     demand.results.reserve(piece.results.size());
     demand.checks.reserve(piece.nodes.size());
@@ -120,7 +130,7 @@ class Executor::Flush {
       any |= demand.checks.back();
       for (int slot = node.first_result; slot < node.first_result + node.result_count(); ++slot) {
         slots_[slot]->error = error;
-        demand.results.push_back(!error && last_use_[slot] >= end);
+        demand.results.push_back(!error && last_use_[slot] >= piece.end);
         any |= demand.results.back();
       }
     }
@@ -133,7 +143,7 @@ class Executor::Flush {
     for (size_t i = 0; i < demand.results.size(); ++i) {
       if (demand.results[i] == program.provides.results[i]) continue;
       if (demand.results[i]) return false;
-      spare_bytes += slots_[piece.results[i]]->type().bytes();
+      spare_bytes += slots_[piece.results[i]]->buffer_type().bytes();
     }
     auto is_at_hand = [&](int input) { return slots_[piece.inputs[input]]->buffer() != nullptr; };
     return spare_bytes <= kSpareOutputBytes && std::ranges::all_of(program.arguments, is_at_hand);
@@ -159,7 +169,7 @@ class Executor::Flush {
     return {program, executable};
   }
 
-  void Launch(const Piece& piece, const Compiled& compiled, int end) {
+  void Launch(const Piece& piece, const Compiled& compiled) {
     const Program& program = *compiled.program;
     std::vector<PJRT_Buffer*> arguments;
     arguments.reserve(program.arguments.size());
@@ -167,21 +177,27 @@ class Executor::Flush {
       arguments.push_back(slots_[piece.inputs[input]]->buffer()->get());
     }
     int64_t new_bytes = 0;
-    for (int output : program.outputs) new_bytes += slots_[piece.results[output]]->type().bytes();
+    for (int output : program.outputs)
+      new_bytes += slots_[piece.results[output]]->buffer_type().bytes();
     std::vector<int64_t> kept;
     std::vector<Data*> consumed;
     for (int argument : program.donated) {
       int slot = piece.inputs[program.arguments[argument]];
-      if (last_use_[slot] >= end) {
+      if (last_use_[slot] >= piece.end) {
         kept.push_back(argument);
       } else {
         consumed.push_back(slots_[slot].get());
-        new_bytes -= slots_[slot]->type().bytes();
+        new_bytes -= slots_[slot]->buffer_type().bytes();
       }
     }
 
-    std::vector<pjrt::Buffer> buffers =
-        executor_.queue_.Launch(compiled.program, *compiled.executable, arguments, kept, new_bytes);
+    std::vector<KernelRef> checkers;
+    for (size_t i = 0; i < piece.nodes.size(); ++i) {
+      if (program.provides.checks[i]) checkers.push_back(piece.nodes[i].kernel);
+    }
+
+    std::vector<pjrt::Buffer> buffers = executor_.queue_.Launch(
+        *compiled.executable, std::move(checkers), arguments, kept, new_bytes);
     for (Data* data : consumed) data->DropBuffer();
     for (size_t i = 0; i < buffers.size(); ++i) {
       slots_[piece.results[program.outputs[i]]]->SetBuffer(std::move(buffers[i]));
@@ -189,7 +205,7 @@ class Executor::Flush {
   }
 
   Executor& executor_;
-  const Recording& recording_;
+  Recording& recording_;
   std::vector<DataRef>& slots_;
   int count_;
   std::vector<int> last_use_;

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "base/lru.h"
+#include "graph/padder.h"
 #include "graph/program.h"
 #include "graph/queue.h"
 #include "graph/splitter.h"
@@ -12,7 +13,7 @@ namespace torch_tpu::graph {
 // Turns recordings into executions on one device.
 class Executor {
  public:
-  explicit Executor(int device) : queue_(device) {}
+  explicit Executor(int device) : queue_(device), padder_(device) {}
 
   // Gives a buffer to every slot that a storage still holds. If an op cannot run, its results and
   // those that depend on them get its error instead, which is also thrown.
@@ -24,6 +25,7 @@ class Executor {
   class Flush;
 
   Queue queue_;
+  Padder padder_;
   Splitter splitter_;
   // A few programs for each piece, which differ in their outputs.
   Lru<std::vector<ProgramRef>> programs_{2048};

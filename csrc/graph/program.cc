@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "hlo/function.h"
 #include "hlo/linear.h"
 
 namespace torch_tpu::graph {
@@ -16,7 +17,8 @@ class Assembler {
   Assembler(const Recording& recording, const Piece& piece, const Demand& demand) {
     program_.provides = demand;
     for (int i = 0; i < std::ssize(piece.inputs); ++i) {
-      inputs_.push_back({main_.AddParameter({recording.slots[piece.inputs[i]]->type(), i}), i});
+      inputs_.push_back(
+          {main_.AddParameter({recording.slots[piece.inputs[i]]->buffer_type(), i}), i});
     }
     std::span wiring(piece.wiring);
     for (size_t i = 0; i < piece.nodes.size(); ++i) {
@@ -74,7 +76,7 @@ class Assembler {
     types.reserve(kernel.results.size() + kernel.checks.size());
     for (const Kernel::Result& result : kernel.results) types.push_back(*result.type);
     types.insert(types.end(), kernel.checks.size(), {{2}, DType::Long});
-    Values values = main_.Emit("func.call", operands, types, "callee = " + Define(kernel));
+    Values values = main_.Emit("func.call", operands, types, {"callee = " + Define(kernel)});
 
     for (int i = 0; i < node.result_count(); ++i) {
       int overwrites = kernel.results[i].overwrites;
@@ -83,7 +85,6 @@ class Assembler {
     }
     if (checks_wanted) {
       checked_.insert(checked_.end(), values.begin() + node.result_count(), values.end());
-      program_.checks.insert(program_.checks.end(), kernel.checks.begin(), kernel.checks.end());
     }
   }
 
@@ -111,7 +112,7 @@ class Assembler {
 }  // namespace
 
 Piece::Piece(const Recording& recording, int begin, int end)
-    : nodes(std::span(recording.nodes).subspan(begin, end - begin)) {
+    : begin(begin), end(end), nodes(std::span(recording.nodes).subspan(begin, end - begin)) {
   constexpr int kUnseen = std::numeric_limits<int>::max();
   std::vector<int> codes(recording.slots.size(), kUnseen);
   for (const Node& node : nodes) {

@@ -13,6 +13,8 @@ namespace torch_tpu::graph {
 struct Piece {
   Piece(const Recording& recording, int begin, int end);
 
+  int begin;
+  int end;
   std::span<const Node> nodes;
   // The slots that it reads from outside, in order of first use, and the slots that it writes.
   std::vector<int> inputs;
@@ -28,14 +30,14 @@ struct Demand {
   std::vector<bool> checks;
 };
 
-// A piece with the ops that one demand needs, and how to call its executable.
+// A piece with the ops that one demand needs, and how to call its executable. If any checks are
+// demanded, a last output holds a pair of numbers for each.
 struct Program {
   Demand provides;
   std::vector<int> arguments;  // Indices into the piece's inputs.
   std::vector<int> outputs;    // Indices into the piece's results.
   std::vector<int> donated;    // Indices into `arguments`.
-  // If there are any, a last output holds a pair of numbers for each.
-  std::vector<hlo::Check> checks;
+
   Hash text_hash;
 };
 using ProgramRef = std::shared_ptr<const Program>;

@@ -29,15 +29,20 @@ void Verify(const hlo::Check& check, int64_t least, int64_t greatest) {
   TORCH_CHECK(false, message);
 }
 
-void Verify(const std::vector<hlo::Check>& checks, const pjrt::Buffer& checked) {
+void Verify(const std::vector<KernelRef>& checkers, const pjrt::Buffer& checked) {
+  std::vector<const hlo::Check*> checks;
+  for (const KernelRef& kernel : checkers) {
+    for (const hlo::Check& check : kernel->checks) checks.push_back(&check);
+  }
   Dims pairs(2 * checks.size());
   checked.Download({{std::ssize(pairs)}, DType::Long}, pairs.data());
-  for (size_t i = 0; i < checks.size(); ++i) Verify(checks[i], pairs[2 * i], pairs[2 * i + 1]);
+  for (size_t i = 0; i < checks.size(); ++i) Verify(*checks[i], pairs[2 * i], pairs[2 * i + 1]);
 }
 
 }  // namespace
 
-std::vector<pjrt::Buffer> Queue::Launch(ProgramRef program, const pjrt::Executable& executable,
+std::vector<pjrt::Buffer> Queue::Launch(const pjrt::Executable& executable,
+                                        std::vector<KernelRef> checkers,
                                         const std::vector<PJRT_Buffer*>& arguments,
                                         const std::vector<int64_t>& kept, int64_t new_bytes) {
   Wait(kMaxInFlight - 1);
@@ -49,8 +54,8 @@ std::vector<pjrt::Buffer> Queue::Launch(ProgramRef program, const pjrt::Executab
   auto [results, done] = executable.Execute(pjrt::client().devices().at(device_), arguments, kept);
   BufferBytes(device_).Touch(BufferBytes(device_).current() + needed);
 
-  Execution execution{.program = std::move(program), .done = std::move(done)};
-  if (!execution.program->checks.empty()) {
+  Execution execution{.checkers = std::move(checkers), .done = std::move(done)};
+  if (!execution.checkers.empty()) {
     execution.checked = std::move(results.back());
     results.pop_back();
   }
@@ -67,7 +72,7 @@ void Queue::Wait(size_t limit) {
     const Execution& oldest = in_flight_.front();
     try {
       oldest.done.Await();
-      if (oldest.checked) Verify(oldest.program->checks, *oldest.checked);
+      if (oldest.checked) Verify(oldest.checkers, *oldest.checked);
     } catch (const c10::Error&) {
       if (!pending_error_) pending_error_ = std::current_exception();
     }

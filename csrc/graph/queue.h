@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "graph/program.h"
+#include "graph/recording.h"
 #include "pjrt/executable.h"
 
 namespace torch_tpu::graph {
@@ -15,8 +15,10 @@ class Queue {
  public:
   explicit Queue(int device) : device_(device) {}
 
-  // Returns the buffers of the program's outputs, which need `new_bytes` more memory.
-  std::vector<pjrt::Buffer> Launch(ProgramRef program, const pjrt::Executable& executable,
+  // Returns the buffers of the program's outputs, which need `new_bytes` more memory. `checkers`
+  // are the kernels whose checks it makes.
+  std::vector<pjrt::Buffer> Launch(const pjrt::Executable& executable,
+                                   std::vector<KernelRef> checkers,
                                    const std::vector<PJRT_Buffer*>& arguments,
                                    const std::vector<int64_t>& kept, int64_t new_bytes);
 
@@ -28,7 +30,7 @@ class Queue {
 
  private:
   struct Execution {
-    ProgramRef program;
+    std::vector<KernelRef> checkers;
     pjrt::Event done;
     std::optional<pjrt::Buffer> checked;
   };

@@ -28,9 +28,12 @@ struct Kernel {
   // The text of other functions that it calls, whose names are made from their hashes.
   std::set<std::string> libraries;
 
-  Hash id;       // Of all the above.
-  Hash op;       // Of the op's name alone.
-  Hash extents;  // Of the sizes of its tensors alone.
+  Hash id;  // Of all the above.
+  Hash op;  // Of the op's name alone.
+
+  // The same function, for padding it. A kernel that is padded already has none.
+  hlo::Region body;
+  Hash form;
 };
 using KernelRef = std::shared_ptr<const Kernel>;
 

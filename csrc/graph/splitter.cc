@@ -10,6 +10,8 @@ constexpr int kShortestSplit = 32;
 // Fewer stable ops between two moving ones are not worth an execution of their own.
 constexpr int kShortestStableRun = 8;
 constexpr size_t kSeriesPerKey = 4;
+// A loop's first steps often differ from the later ones, and padding takes some to set in.
+constexpr int kPatience = 2;
 
 std::vector<int> CutAround(const std::vector<bool>& moving) {
   std::vector<int> ends;
@@ -30,11 +32,11 @@ std::vector<int> CutAround(const std::vector<bool>& moving) {
 
 }  // namespace
 
-std::vector<int> Splitter::Split(const Recording& recording) {
+std::vector<int> Splitter::Split(const Recording& recording, const Hash& buckets) {
   int count = static_cast<int>(recording.nodes.size());
   if (count < kShortestSplit) return {count};
 
-  Hash ops;
+  Hash ops = buckets;
   std::vector<KernelRef> kernels;
   for (const Node& node : recording.nodes) {
     ops.Add(node.kernel->op);
@@ -57,14 +59,11 @@ std::vector<int> Splitter::Split(const Recording& recording) {
   // The same recording twice in a row has stopped moving.
   if (distance(*nearest) == 0) return {count};
 
-  bool resized = false;
   for (int i = 0; i < count; ++i) {
     if (nearest->kernels[i]->id != kernels[i]->id) nearest->moving[i] = true;
-    resized |= nearest->kernels[i]->extents != kernels[i]->extents;
   }
   nearest->kernels = std::move(kernels);
-  // A loop's first step often differs from the second in offsets or layouts, and never again.
-  if (++nearest->changes == 1 && !resized) return {count};
+  if (++nearest->changes <= kPatience) return {count};
   return CutAround(nearest->moving);
 }
 

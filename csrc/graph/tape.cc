@@ -66,11 +66,7 @@ void Tape::FinishOp() {
 }
 
 DataRef Tape::Number(const c10::Scalar& number, DType dtype, Overflow overflow) {
-  ElementBytes bytes = Encode(number, dtype, overflow);
-  Hash key = Hash().Add(static_cast<uint64_t>(dtype)).Add({bytes.data(), bytes.size()});
-  DataRef& data = numbers_[key];
-  if (!data) data = Upload(device_, {{}, dtype}, bytes.data());
-  return data;
+  return numbers_.Get(Encode(number, dtype, overflow), dtype);
 }
 
 void Tape::Cut() {

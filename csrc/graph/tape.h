@@ -32,7 +32,7 @@ class Tape {
   // Starts the client if need be.
   static Access Lock(int device);
 
-  explicit Tape(int device) : device_(device), executor_(device) {}
+  explicit Tape(int device) : device_(device), executor_(device), numbers_(device) {}
 
   // Returns the kernel's results, valid until the next call.
   std::span<const DataRef> Append(const KernelRef& kernel, std::span<const Operand> operands,
@@ -58,7 +58,7 @@ class Tape {
   Recording recording_;
   CutPolicy policy_;
   Executor executor_;
-  Lru<DataRef> numbers_{1024};
+  Numbers numbers_;
 };
 
 }  // namespace torch_tpu::graph

@@ -15,8 +15,12 @@ Values Align(const Operand& a, const Operand& b) {
 
 int64_t Bits(DType dtype) { return 8 * static_cast<int64_t>(c10::elementSize(dtype)); }
 
+Value Map(std::string_view op, const Values& operands, DType result, std::string attributes = "") {
+  return Emit(op, operands, {operands[0].shape(), result}, {std::move(attributes), Elementwise{}});
+}
+
 Value ComponentOf(std::string_view op, const Value& x) {
-  return Emit(op, {x}, {x.shape(), c10::toRealValueType(x.dtype())});
+  return Map(op, {x}, c10::toRealValueType(x.dtype()));
 }
 
 }  // namespace
@@ -37,8 +41,13 @@ Value FullLike(const Value& x, const c10::Scalar& number) {
 
 Value Literal(const Type& type, std::string_view bytes) {
   if (type.bytes() == 0) return Constant(0, type.dtype, type.shape);
-  return Emit("stablehlo.constant", {}, type,
-              syntax::Fields({{"value", syntax::Literal(type, bytes)}}));
+  Attributes attributes{syntax::Fields({{"value", syntax::Literal(type, bytes)}})};
+  if (type.shape.empty()) {
+    ElementBytes element{};
+    bytes.copy(element.data(), element.size());
+    attributes.details = element;
+  }
+  return Emit("stablehlo.constant", {}, type, std::move(attributes));
 }
 
 Value Vector(const std::vector<double>& numbers, DType dtype) {
@@ -82,7 +91,7 @@ Value Convert(const Value& x, DType dtype, Overflow overflow) {
   if (const Parameter* from = function.FindParameter(x); from && from->host_number) {
     Value number = function.AddParameter({{{}, dtype}, from->source, overflow});
     // A new value, so that converting it again starts from this rounding.
-    return Emit("stablehlo.convert", {number}, number.type);
+    return Map("stablehlo.convert", {number}, dtype);
   }
   if (x.dtype() == dtype) return {.id = x.id, .type = x.type};
   if (dtype == DType::Bool) return NotEqual(x, 0);
@@ -95,7 +104,7 @@ Value Convert(const Value& x, DType dtype, Overflow overflow) {
   if (IsFloat(x) && c10::isIntegralType(dtype, false) && Bits(dtype) < 32) {
     return Convert(Convert(x, DType::Int), dtype);
   }
-  return Emit("stablehlo.convert", {x}, {x.shape(), dtype});
+  return Map("stablehlo.convert", {x}, dtype);
 }
 
 Value Bitcast(const Value& x, DType dtype) {
@@ -106,30 +115,30 @@ Value Bitcast(const Value& x, DType dtype) {
   return Emit("stablehlo.bitcast_convert", {x}, {shape, dtype});
 }
 
-Value Unary(std::string_view op, const Value& x) { return Emit(op, {x}, x.type); }
+Value Unary(std::string_view op, const Value& x) { return Map(op, {x}, x.dtype()); }
 
 Value Binary(std::string_view op, const Operand& a, const Operand& b) {
   Values pair = Align(a, b);
-  return Emit(op, pair, pair[0].type);
+  return Map(op, pair, pair[0].dtype());
 }
 
 Value Compare(std::string_view direction, const Operand& a, const Operand& b) {
   Values pair = Align(a, b);
   constexpr std::string_view kKind = "comparison_direction";
-  return Emit("stablehlo.compare", pair, {pair[0].shape(), DType::Bool},
-              syntax::Fields({{kKind, syntax::Enum(kKind, direction)}}));
+  return Map("stablehlo.compare", pair, DType::Bool,
+             syntax::Fields({{kKind, syntax::Enum(kKind, direction)}}));
 }
 
 Value Select(const Value& condition, const Operand& if_true, const Operand& if_false) {
   TORCH_CHECK(IsBool(condition), "expected a boolean condition, got ", condition.dtype());
   Values pair = Align(if_true, if_false);
   Values all = Broadcast({condition, pair[0], pair[1]});
-  return Emit("stablehlo.select", all, all[1].type);
+  return Map("stablehlo.select", all, all[1].dtype());
 }
 
 Value Complex(const Value& real, const Value& imag) {
   Values pair = Align(real, imag);
-  return Emit("stablehlo.complex", pair, {pair[0].shape(), c10::toComplexType(real.dtype())});
+  return Map("stablehlo.complex", pair, c10::toComplexType(real.dtype()));
 }
 
 Value Real(const Value& x) { return IsComplex(x) ? ComponentOf("stablehlo.real", x) : x; }

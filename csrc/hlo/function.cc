@@ -11,31 +11,16 @@ namespace {
 
 thread_local Function* current = nullptr;
 
-template <typename T, typename Print>
-std::string Join(const std::vector<T>& items, const Print& print) {
-  std::string text;
-  for (const T& item : items) text.append(text.empty() ? "" : ", ").append(print(item));
-  return text;
+void RequireDefined(const Values& values) {
+  TORCH_CHECK(std::ranges::all_of(values, &Value::defined), "an operand is missing");
 }
 
-std::string Name(int id) { return "%" + std::to_string(id); }
-
-std::string TypeList(const std::vector<Type>& types) {
-  return "(" + Join(types, syntax::TypeName) + ")";
-}
-
-std::vector<int> Ids(const Values& values) {
-  std::vector<int> ids;
-  for (const Value& value : values) {
-    TORCH_CHECK(value.defined(), "an operand is missing");
-    ids.push_back(value.id);
+void MarkUses(const Instruction& instruction, std::vector<bool>& used) {
+  for (const Value& operand : instruction.operands) used[operand.id] = true;
+  for (const Region& region : instruction.regions) {
+    for (const Instruction& inner : region.instructions) MarkUses(inner, used);
+    for (const Value& result : region.results) used[result.id] = true;
   }
-  return ids;
-}
-
-std::string Return(const std::string& op, const Values& results) {
-  return "  \"" + op + "\"(" + Join(Ids(results), Name) + ") : " + TypeList(TypesOf(results)) +
-         " -> ()\n";
 }
 
 }  // namespace
@@ -67,84 +52,65 @@ void Function::Alias(const Value& parameter, size_t result) {
 }
 
 Values Function::Emit(std::string_view op, const Values& operands, const std::vector<Type>& results,
-                      std::string_view attributes, const std::vector<Region>& regions) {
+                      Attributes attributes, std::vector<Region> regions) {
+  RequireDefined(operands);
   Values values;
-  for (const Type& type : results) values.push_back(NewValue(type));
-  Instruction instruction{.uses = Ids(operands), .results = Ids(values)};
-
-  std::string& text = instruction.text;
-  text.append("  ").append(Join(instruction.results, Name)).append(" = \"").append(op);
-  text.append("\"(").append(Join(instruction.uses, Name)).append(")");
-  if (!regions.empty()) text.append(" (").append(Join(regions, std::mem_fn(&Region::text))) += ')';
-  if (!attributes.empty()) text.append(" {").append(attributes).append("}");
-  text.append(" : ").append(TypeList(TypesOf(operands))).append(" -> ").append(TypeList(results));
-  text += '\n';
-
-  for (const Region& region : regions) {
-    instruction.uses.insert(instruction.uses.end(), region.uses.begin(), region.uses.end());
+  for (const Type& type : results) {
+    syntax::RequireValid(type);
+    values.push_back(NewValue(type));
   }
-  instructions_.push_back(std::move(instruction));
+  instructions_.push_back(
+      {std::string(op), operands, values, std::move(attributes), std::move(regions)});
   return values;
 }
 
 Region Function::BuildRegion(const std::vector<Type>& arguments, const RegionBody& body) {
-  Values values;
-  for (const Type& type : arguments) values.push_back(NewValue(type));
-  auto declare = [](const Value& v) { return Name(v.id) + ": " + syntax::TypeName(v.type); };
-  Region region{.text = "{\n  ^body(" + Join(values, declare) + "):\n"};
-
+  Region region;
+  for (const Type& type : arguments) region.arguments.push_back(NewValue(type));
   size_t first = instructions_.size();
-  Values results = body(values);
-  region.uses = Ids(results);
-  for (const Instruction& instruction : instructions_ | std::views::drop(first)) {
-    region.text += instruction.text;
-    region.uses.insert(region.uses.end(), instruction.uses.begin(), instruction.uses.end());
-  }
+  region.results = body(region.arguments);
+  RequireDefined(region.results);
+  std::ranges::move(instructions_ | std::views::drop(first),
+                    std::back_inserter(region.instructions));
   instructions_.resize(first);
-  region.text += Return("stablehlo.return", results) + "  }";
   return region;
 }
 
-Function::Definition Function::Finish(const Values& results) const {
+Function::Definition Function::Finish(const Values& results) {
+  RequireDefined(results);
   std::vector<bool> used(value_count_);
-  auto is_used = [&](int id) { return static_cast<bool>(used[id]); };
-  for (int id : Ids(results)) used[id] = true;
+  auto is_needed = [&](const Instruction& instruction) {
+    return std::ranges::any_of(instruction.results,
+                               [&](const Value& result) -> bool { return used[result.id]; });
+  };
+  for (const Value& result : results) used[result.id] = true;
   for (const Instruction& instruction : std::views::reverse(instructions_)) {
-    if (std::ranges::none_of(instruction.results, is_used)) continue;
-    for (int id : instruction.uses) used[id] = true;
+    if (is_needed(instruction)) MarkUses(instruction, used);
   }
+  std::erase_if(instructions_, std::not_fn(is_needed));
+  instructions_.shrink_to_fit();
 
-  Definition definition;
-  std::string& text = definition.text;
-  text = "(";
+  Definition definition{.text = "(", .body = {{}, std::move(instructions_), results}};
+  auto& [text, parameters, body] = definition;
   for (const auto& [parameter, id, aliased_result] : parameters_) {
     if (!used[id] && parameter.name.empty()) continue;
-    if (!definition.parameters.empty()) text += ", ";
-    text += Name(id) + ": " + syntax::TypeName(parameter.type);
+    if (!parameters.empty()) text += ", ";
+    parameters.push_back(parameter);
+    body.arguments.push_back({id, parameter.type});
+    text += Declaration(body.arguments.back());
     if (aliased_result) {
       text += " {tf.aliasing_output = " + std::to_string(*aliased_result) + " : i32}";
     }
     if (!parameter.name.empty()) text += " {torch.name = " + syntax::String(parameter.name) + "}";
-    definition.parameters.push_back(parameter);
   }
-  text += ") -> " + TypeList(TypesOf(results)) + " {\n";
-  for (const Instruction& instruction : instructions_) {
-    if (std::ranges::any_of(instruction.results, is_used)) text += instruction.text;
-  }
-  text += Return("func.return", results) + "}\n";
+  text += ") -> " + TypeList(results) + " {\n" + Listing(body, "func.return") + "}\n";
   return definition;
 }
 
-Value Emit(std::string_view op, const Values& operands, const Type& result,
-           std::string_view attributes, const std::vector<Region>& regions) {
-  return Function::Current().Emit(op, operands, {result}, attributes, regions)[0];
-}
-
-std::vector<Type> TypesOf(const Values& values) {
-  std::vector<Type> types;
-  types.reserve(values.size());
-  for (const Value& value : values) types.push_back(value.type);
-  return types;
+Value Emit(std::string_view op, const Values& operands, const Type& result, Attributes attributes,
+           std::vector<Region> regions) {
+  return Function::Current().Emit(op, operands, {result}, std::move(attributes),
+                                  std::move(regions))[0];
 }
 
 }  // namespace torch_tpu::hlo

@@ -6,26 +6,9 @@
 #include <string_view>
 #include <vector>
 
-#include "base/type.h"
+#include "hlo/instruction.h"
 
 namespace torch_tpu::hlo {
-
-// An array in the function being built. A default Value stands for an absent one.
-struct Value {
-  int id = -1;
-  Type type;
-  // A Python number, which yields to tensors when dtypes are promoted.
-  bool weak = false;
-
-  bool defined() const { return id >= 0; }
-  const Dims& shape() const { return type.shape; }
-  DType dtype() const { return type.dtype; }
-  int64_t rank() const { return std::ssize(type.shape); }
-  int64_t numel() const { return Product(type.shape); }
-  // A negative `dim` counts from the end.
-  int64_t size(int64_t dim) const { return type.shape.at(dim < 0 ? dim + rank() : dim); }
-};
-using Values = std::vector<Value>;
 
 struct Parameter {
   Type type;
@@ -36,13 +19,10 @@ struct Parameter {
   std::optional<Overflow> host_number;
   // A parameter with a name is part of an interface, and stays even if it is not used.
   std::string name;
+  // Set for a number that is known already, but should stay out of the function's text.
+  std::optional<ElementBytes> given;
 };
 
-// The body of a reduction, a sort or a loop.
-struct Region {
-  std::string text;
-  std::vector<int> uses;
-};
 using RegionBody = std::function<Values(const Values&)>;
 
 // A StableHLO function under construction. Ops go to the newest one on their thread.
@@ -52,6 +32,7 @@ class Function {
     // Everything that follows "func.func @name".
     std::string text;
     std::vector<Parameter> parameters;
+    Region body;
   };
 
   Function();
@@ -67,18 +48,13 @@ class Function {
   void Alias(const Value& parameter, size_t result);
 
   Values Emit(std::string_view op, const Values& operands, const std::vector<Type>& results,
-              std::string_view attributes = "", const std::vector<Region>& regions = {});
+              Attributes attributes = {}, std::vector<Region> regions = {});
   Region BuildRegion(const std::vector<Type>& arguments, const RegionBody& body);
 
-  // Leaves out the ops and parameters that `results` do not depend on.
-  Definition Finish(const Values& results) const;
+  // Leaves out the ops and parameters that `results` do not depend on. Call it once, and last.
+  Definition Finish(const Values& results);
 
  private:
-  struct Instruction {
-    std::string text;
-    std::vector<int> uses;
-    std::vector<int> results;
-  };
   struct Declared {
     Parameter parameter;
     int id;
@@ -95,8 +71,6 @@ class Function {
 
 // Emits an op with one result into the current function.
 Value Emit(std::string_view op, const Values& operands, const Type& result,
-           std::string_view attributes = "", const std::vector<Region>& regions = {});
-
-std::vector<Type> TypesOf(const Values& values);
+           Attributes attributes = {}, std::vector<Region> regions = {});
 
 }  // namespace torch_tpu::hlo

@@ -21,16 +21,12 @@ Dims FreeShape(const Value& x, const DotDims& dims) {
   return Pick(x.shape(), OtherDims(Join(dims.batch, dims.contracting), x.rank()));
 }
 
-Dims SpatialDims(const ConvDims& dims, int64_t rank) {
-  return OtherDims({dims.batch, dims.feature}, rank);
-}
-
 std::string Labels(const ConvDims& dims, int64_t rank, const char* batch, const char* feature) {
   std::vector<std::string> labels(rank);
   labels.at(dims.batch) = batch;
   labels.at(dims.feature) = feature;
   int spatial = 0;
-  for (int64_t dim : SpatialDims(dims, rank)) labels[dim] = std::to_string(spatial++);
+  for (int64_t dim : dims.Spatial(rank)) labels[dim] = std::to_string(spatial++);
   return "[" + c10::Join(", ", labels) + "]";
 }
 
@@ -48,8 +44,9 @@ Value Dot(const Value& a, const DotDims& a_dims, const Value& b, const DotDims& 
                                 {"rhs_contracting_dimensions", List(b_dims.contracting)}});
   return Emit("stablehlo.dot_general", {a, b},
               {Join(Join(batch, FreeShape(a, a_dims)), FreeShape(b, b_dims)), result},
-              Fields({{"dot_dimension_numbers", "#stablehlo.dot<" + numbers + ">"},
-                      {"precision_config", PrecisionConfig(precision)}}));
+              {Fields({{"dot_dimension_numbers", "#stablehlo.dot<" + numbers + ">"},
+                       {"precision_config", PrecisionConfig(precision)}}),
+               std::pair(a_dims, b_dims)});
 }
 
 Value Convolve(const Value& x, const Value& kernel, const Convolution& convolution, DType result,
@@ -65,33 +62,34 @@ Value Convolve(const Value& x, const Value& kernel, const Convolution& convoluti
   Dims shape(rank);
   shape.at(output.batch) = x.size(input.batch) / batch_groups;
   shape.at(output.feature) = kernel.size(weights.batch);
-  Dims extents = Pick(x.shape(), SpatialDims(input, rank));
+  Dims extents = Pick(x.shape(), input.Spatial(rank));
   for (size_t i = 0; i < extents.size(); ++i) {
     int64_t dilated = (extents[i] - 1) * input_dilations.at(i) + 1;
-    shape[SpatialDims(output, rank)[i]] = window.Positions(i, dilated);
+    shape[output.Spatial(rank)[i]] = window.Positions(i, dilated);
   }
   std::string numbers = Labels(input, rank, "b", "f") + "x" + Labels(weights, rank, "o", "i") +
                         "->" + Labels(output, rank, "b", "f");
   return Emit("stablehlo.convolution", {x, kernel}, {shape, result},
-              Fields({{"dimension_numbers", "#stablehlo.conv<" + numbers + ">"},
-                      {"window_strides", Array(window.strides)},
-                      {"padding", syntax::Padding(window.low, window.high)},
-                      {"lhs_dilation", Array(input_dilations)},
-                      {"rhs_dilation", Array(window.dilations)},
-                      {"feature_group_count", syntax::Integer(feature_groups)},
-                      {"batch_group_count", syntax::Integer(batch_groups)},
-                      {"precision_config", PrecisionConfig(precision)}}));
+              {Fields({{"dimension_numbers", "#stablehlo.conv<" + numbers + ">"},
+                       {"window_strides", Array(window.strides)},
+                       {"padding", syntax::Padding(window.low, window.high)},
+                       {"lhs_dilation", Array(input_dilations)},
+                       {"rhs_dilation", Array(window.dilations)},
+                       {"feature_group_count", syntax::Integer(feature_groups)},
+                       {"batch_group_count", syntax::Integer(batch_groups)},
+                       {"precision_config", PrecisionConfig(precision)}}),
+               std::pair(convolution, precision)});
 }
 
 Value RandomBits(const Value& seed, const Value& counter, const Type& type) {
   Value state = Stack({seed, counter}, 0);
   return Function::Current().Emit(
       "stablehlo.rng_bit_generator", {state}, {state.type, type},
-      Fields({{"rng_algorithm", syntax::Enum("rng_algorithm", "PHILOX")}}))[1];
+      {Fields({{"rng_algorithm", syntax::Enum("rng_algorithm", "PHILOX")}})})[1];
 }
 
 Value OptimizationBarrier(const Value& x) {
-  return Emit("stablehlo.optimization_barrier", {x}, x.type);
+  return Emit("stablehlo.optimization_barrier", {x}, x.type, {.details = Elementwise{}});
 }
 
 }  // namespace torch_tpu::hlo

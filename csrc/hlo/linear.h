@@ -21,6 +21,8 @@ Value Dot(const Value& a, const DotDims& a_dims, const Value& b, const DotDims& 
 struct ConvDims {
   int64_t batch;    // For a kernel: the output features.
   int64_t feature;  // For a kernel: the input features.
+
+  Dims Spatial(int64_t rank) const { return OtherDims({batch, feature}, rank); }
 };
 
 struct Convolution {

@@ -17,7 +17,7 @@ Values CustomCall(const std::string& target, const Values& operands,
                   const std::vector<Type>& results, const std::string& config = "") {
   return Function::Current().Emit(
       "stablehlo.custom_call", operands, results,
-      Fields({{"call_target_name", String(target)}, {"backend_config", String(config)}}));
+      {Fields({{"call_target_name", String(target)}, {"backend_config", String(config)}})});
 }
 
 Dims DiagonalShape(const Value& a) {
@@ -29,7 +29,7 @@ Dims DiagonalShape(const Value& a) {
 
 Value Cholesky(const Value& a) {
   if (a.numel() == 0) return a;
-  return Emit("stablehlo.cholesky", {a}, a.type, Fields({{"lower", Boolean(true)}}));
+  return Emit("stablehlo.cholesky", {a}, a.type, {Fields({{"lower", Boolean(true)}})});
 }
 
 Value TriangularSolve(const Value& a, const Triangle& triangle, const Value& b) {
@@ -38,10 +38,10 @@ Value TriangularSolve(const Value& a, const Triangle& triangle, const Value& b) 
   if (b.numel() == 0) return b;
   std::string transpose = syntax::Enum("transpose", triangle.adjoint ? "ADJOINT" : "NO_TRANSPOSE");
   return Emit("stablehlo.triangular_solve", {a, b}, b.type,
-              Fields({{"left_side", Boolean(true)},
-                      {"lower", Boolean(triangle.lower)},
-                      {"unit_diagonal", Boolean(triangle.unit_diagonal)},
-                      {"transpose_a", transpose}}));
+              {Fields({{"left_side", Boolean(true)},
+                       {"lower", Boolean(triangle.lower)},
+                       {"unit_diagonal", Boolean(triangle.unit_diagonal)},
+                       {"transpose_a", transpose}})});
 }
 
 Values Householder(const Value& a) {
@@ -69,8 +69,8 @@ Value Fft(std::string_view kind, const Value& x, int64_t length) {
     result = {WithSize(x.shape(), -1, length), c10::toRealValueType(x.dtype())};
   }
   return Emit("stablehlo.fft", {x}, result,
-              Fields({{"fft_type", syntax::Enum("fft_type", kind)},
-                      {"fft_length", syntax::Array({length})}}));
+              {Fields({{"fft_type", syntax::Enum("fft_type", kind)},
+                       {"fft_length", syntax::Array({length})}})});
 }
 
 }  // namespace torch_tpu::hlo

@@ -21,7 +21,7 @@ std::vector<Type> WithShape(const Values& values, const Dims& shape) {
 }
 
 Values EmitReduction(std::string_view op, const Values& operands, const Values& initial,
-                     const Dims& shape, const std::string& attributes, const RegionBody& body) {
+                     const Dims& shape, const Attributes& attributes, const RegionBody& body) {
   Function& function = Function::Current();
   Region region = function.BuildRegion(WithShape(Join(operands, operands), {}), body);
   return function.Emit(op, Join(operands, initial), WithShape(operands, shape), attributes,
@@ -47,7 +47,7 @@ Values Reduce(const Values& operands, const Values& initial, const Dims& dims,
   TORCH_CHECK(kept.size() + dims.size() == shape.size(), "cannot reduce ", syntax::List(shape),
               " over ", syntax::List(dims));
   Values results = EmitReduction("stablehlo.reduce", operands, initial, kept,
-                                 Fields({{"dimensions", Array(dims)}}), body);
+                                 {Fields({{"dimensions", Array(dims)}}), dims}, body);
   if (keep == KeepDims::kNo) return results;
   for (int64_t dim : dims) shape[dim] = 1;
   for (Value& result : results) result = Reshape(result, shape);
@@ -95,10 +95,11 @@ Values ReduceWindow(const Values& operands, const Values& initial, const Window&
   Window full = window.Widened(std::ssize(shape));
   for (size_t i = 0; i < shape.size(); ++i) shape[i] = full.Positions(i, shape[i]);
   return EmitReduction("stablehlo.reduce_window", operands, initial, shape,
-                       Fields({{"window_dimensions", Array(full.sizes)},
-                               {"window_strides", Array(full.strides)},
-                               {"window_dilations", Array(full.dilations)},
-                               {"padding", syntax::Padding(full.low, full.high)}}),
+                       {Fields({{"window_dimensions", Array(full.sizes)},
+                                {"window_strides", Array(full.strides)},
+                                {"window_dilations", Array(full.dilations)},
+                                {"padding", syntax::Padding(full.low, full.high)}}),
+                        full},
                        body);
 }
 
@@ -115,9 +116,10 @@ Value SelectAndScatter(const Value& x, const Value& updates, const Window& windo
   }
   Window full = window.Widened(x.rank());
   return Emit("stablehlo.select_and_scatter", {x, updates, Constant(0, x.dtype())}, x.type,
-              Fields({{"window_dimensions", Array(full.sizes)},
-                      {"window_strides", Array(full.strides)},
-                      {"padding", syntax::Padding(full.low, full.high)}}),
+              {Fields({{"window_dimensions", Array(full.sizes)},
+                       {"window_strides", Array(full.strides)},
+                       {"padding", syntax::Padding(full.low, full.high)}}),
+               full},
               {CombineRegion(x.dtype(), stays), CombineRegion(x.dtype(), std::plus<>())});
 }
 
@@ -135,22 +137,27 @@ Value Cumsum(const Value& x, int64_t dim) {
   return Scan(x, Constant(0, x.dtype()), dim, std::plus<>());
 }
 
-Values Sort(const Values& operands, int64_t dim, const Combine& before) {
+Values SortBy(const Values& operands, int64_t dim, const RegionBody& before) {
   if (operands.at(0).numel() <= 1) return operands;
+  dim = WrapDim(dim, operands[0].rank());
   std::vector<Type> elements;
   for (const Value& operand : operands) elements.insert(elements.end(), 2, {{}, operand.dtype()});
   Function& function = Function::Current();
-  Region comparator = function.BuildRegion(elements, OnPair(before));
-  return function.Emit("stablehlo.sort", operands, TypesOf(operands),
-                       Fields({{"dimension", syntax::Integer(WrapDim(dim, operands[0].rank()))},
-                               {"is_stable", syntax::Boolean(true)}}),
-                       {comparator});
+  Region comparator = function.BuildRegion(elements, before);
+  return function.Emit(
+      "stablehlo.sort", operands, TypesOf(operands),
+      {Fields({{"dimension", syntax::Integer(dim)}, {"is_stable", syntax::Boolean(true)}}), dim},
+      {comparator});
+}
+
+Values Sort(const Values& operands, int64_t dim, const Combine& before) {
+  return SortBy(operands, dim, OnPair(before));
 }
 
 Values TopK(const Value& x, int64_t k) {
   Dims shape = WithSize(x.shape(), -1, k);
   return Function::Current().Emit("chlo.top_k", {x}, {{shape, x.dtype()}, {shape, DType::Int}},
-                                  Fields({{"k", syntax::Integer(k)}}));
+                                  {Fields({{"k", syntax::Integer(k)}})});
 }
 
 Values If(const Value& condition, const std::function<Values()>& if_true,
@@ -166,7 +173,7 @@ Values If(const Value& condition, const std::function<Values()>& if_true,
     });
   };
   std::vector<Region> regions = {branch(if_true), branch(if_false)};
-  return function.Emit("stablehlo.if", {condition}, types, "", regions);
+  return function.Emit("stablehlo.if", {condition}, types, {}, regions);
 }
 
 Values While(const Values& initial, const std::function<Value(const Values&)>& condition,
@@ -179,7 +186,7 @@ Values While(const Values& initial, const std::function<Value(const Values&)>& c
     TORCH_CHECK(TypesOf(next) == types, "a loop changes the types of its state");
     return next;
   });
-  return function.Emit("stablehlo.while", initial, types, "", {test, step});
+  return function.Emit("stablehlo.while", initial, types, {}, {test, step});
 }
 
 Values For(int64_t count, const Values& initial,

@@ -8,7 +8,7 @@ namespace torch_tpu::hlo {
 enum class KeepDims : bool { kNo, kYes };
 constexpr KeepDims kKeepDims = KeepDims::kYes;
 
-// `body` gets one element of each operand, then another of each.
+// `body` gets one element of each operand, then another of each. `initial` must be its identity.
 Values Reduce(const Values& operands, const Values& initial, const Dims& dims,
               const RegionBody& body, KeepDims keep = KeepDims::kNo);
 Value Sum(const Value& x, const Dims& dims, KeepDims keep = KeepDims::kNo);
@@ -38,7 +38,7 @@ Values ReduceWindow(const Values& operands, const Values& initial, const Window&
 Value ReduceWindow(const Value& x, const Value& initial, const Window& window,
                    const Combine& combine);
 // Adds each of `updates` to the element that its window selects. `stays` says whether an earlier
-// element is still the selected one, given a later.
+// element is still the selected one, given a later, and must hold if the later is Lowest.
 Value SelectAndScatter(const Value& x, const Value& updates, const Window& window,
                        const Combine& stays);
 // The running combination along `dim`.
@@ -47,6 +47,8 @@ Value Cumsum(const Value& x, int64_t dim);
 
 // Sorts all operands by the first, stably. `before` compares two of its elements.
 Values Sort(const Values& operands, int64_t dim, const Combine& before);
+// The same, where `before` gets two elements of the first operand, two of the second, and so on.
+Values SortBy(const Values& operands, int64_t dim, const RegionBody& before);
 // The k greatest along the last dimension, and their int32 positions.
 Values TopK(const Value& x, int64_t k);
 

@@ -68,8 +68,9 @@ Dims BroadcastShapes(const Dims& a, const Dims& b) {
 }
 
 Value Iota(const Dims& shape, int64_t dim, DType dtype) {
+  dim = WrapDim(dim, std::ssize(shape));
   return Emit("stablehlo.iota", {}, {shape, dtype},
-              Fields({{"iota_dimension", syntax::Integer(WrapDim(dim, std::ssize(shape)))}}));
+              {Fields({{"iota_dimension", syntax::Integer(dim)}}), dim});
 }
 
 Value Reshape(const Value& x, const Dims& shape) {
@@ -95,7 +96,7 @@ Value Transpose(const Value& x, const Dims& permutation) {
               List(x.shape()), " by ", List(permutation));
   if (std::ranges::is_sorted(permutation)) return x;
   return Emit("stablehlo.transpose", {x}, {Pick(x.shape(), permutation), x.dtype()},
-              Fields({{"permutation", Array(permutation)}}));
+              {Fields({{"permutation", Array(permutation)}}), permutation});
 }
 
 Value MoveDim(const Value& x, int64_t from, int64_t to) {
@@ -110,7 +111,7 @@ Value SwapLastDims(const Value& x) { return MoveDim(x, -1, -2); }
 
 Value Reverse(const Value& x, const Dims& dims) {
   if (dims.empty()) return x;
-  return Emit("stablehlo.reverse", {x}, x.type, Fields({{"dimensions", Array(dims)}}));
+  return Emit("stablehlo.reverse", {x}, x.type, {Fields({{"dimensions", Array(dims)}}), dims});
 }
 
 Value BroadcastInDim(const Value& x, const Dims& shape, const Dims& dims) {
@@ -121,7 +122,7 @@ Value BroadcastInDim(const Value& x, const Dims& shape, const Dims& dims) {
   TORCH_CHECK(fits, "cannot broadcast ", List(x.shape()), " to ", List(shape));
   if (x.shape() == shape && std::ranges::is_sorted(dims)) return x;
   return Emit("stablehlo.broadcast_in_dim", {x}, {shape, x.dtype()},
-              Fields({{"broadcast_dimensions", Array(dims)}}));
+              {Fields({{"broadcast_dimensions", Array(dims)}}), dims});
 }
 
 Value BroadcastTo(const Value& x, const Dims& shape) {
@@ -146,9 +147,10 @@ Value Slice(const Value& x, const Dims& starts, const Dims& limits, const Dims& 
   }
   if (shape == x.shape()) return x;
   return Emit("stablehlo.slice", {x}, {shape, x.dtype()},
-              Fields({{"start_indices", Array(starts)},
-                      {"limit_indices", Array(limits)},
-                      {"strides", Array(steps)}}));
+              {Fields({{"start_indices", Array(starts)},
+                       {"limit_indices", Array(limits)},
+                       {"strides", Array(steps)}}),
+               Placement{starts, steps}});
 }
 
 Value SliceDim(const Value& x, int64_t dim, int64_t start, int64_t limit, int64_t step) {
@@ -163,7 +165,7 @@ Value At(const Value& x, int64_t dim, int64_t index) {
 Value DynamicSlice(const Value& x, const Values& starts, const Dims& sizes) {
   if (sizes == x.shape()) return x;
   return Emit("stablehlo.dynamic_slice", Prepend({x}, starts), {sizes, x.dtype()},
-              Fields({{"slice_sizes", Array(sizes)}}));
+              {Fields({{"slice_sizes", Array(sizes)}})});
 }
 
 Value DynamicUpdateSlice(const Value& x, const Value& update, const Values& starts) {
@@ -181,10 +183,13 @@ Value Pad(const Value& x, const Value& fill, const Dims& low, const Dims& high, 
   }
   if (!changes) return x;
   TORCH_CHECK(fill.type == Type({{}, x.dtype()}), "expected one ", x.dtype(), " to pad with");
+  Dims steps = interior;
+  for (int64_t& step : steps) ++step;
   return Emit("stablehlo.pad", {x, fill}, {shape, x.dtype()},
-              Fields({{"edge_padding_low", Array(low)},
-                      {"edge_padding_high", Array(high)},
-                      {"interior_padding", Array(interior)}}));
+              {Fields({{"edge_padding_low", Array(low)},
+                       {"edge_padding_high", Array(high)},
+                       {"interior_padding", Array(interior)}}),
+               Placement{low, steps}});
 }
 
 Value PadDim(const Value& x, const Value& fill, int64_t dim, int64_t low, int64_t high) {
@@ -195,6 +200,7 @@ Value PadDim(const Value& x, const Value& fill, int64_t dim, int64_t low, int64_
 Value Concat(const Values& parts, int64_t dim) {
   const Value& first = parts.at(0);
   if (parts.size() == 1) return first;
+  dim = WrapDim(dim, first.rank());
   int64_t total = 0;
   for (const Value& part : parts) {
     TORCH_CHECK(part.type == Type({WithSize(first.shape(), dim, part.size(dim)), first.dtype()}),
@@ -202,7 +208,7 @@ Value Concat(const Values& parts, int64_t dim) {
     total += part.size(dim);
   }
   return Emit("stablehlo.concatenate", parts, {WithSize(first.shape(), dim, total), first.dtype()},
-              Fields({{"dimension", syntax::Integer(WrapDim(dim, first.rank()))}}));
+              {Fields({{"dimension", syntax::Integer(dim)}}), dim});
 }
 
 Value Stack(Values parts, int64_t dim) {
@@ -224,8 +230,9 @@ Value Gather(const Value& x, const Dims& dims, const Values& indices) {
                                 {"start_index_map", List(dims)},
                                 {"index_vector_dim", std::to_string(index_rank)}});
   return Emit("stablehlo.gather", {x, points}, {shape, x.dtype()},
-              Fields({{"dimension_numbers", "#stablehlo.gather<" + numbers + ">"},
-                      {"slice_sizes", Array(sizes)}}));
+              {Fields({{"dimension_numbers", "#stablehlo.gather<" + numbers + ">"},
+                       {"slice_sizes", Array(sizes)}}),
+               dims});
 }
 
 Value Scatter(const Value& x, const Dims& dims, const Values& indices, const Value& updates,
@@ -242,9 +249,10 @@ Value Scatter(const Value& x, const Dims& dims, const Values& indices, const Val
                                 {"inserted_window_dims", List(dims)},
                                 {"scatter_dims_to_operand_dims", List(dims)},
                                 {"index_vector_dim", std::to_string(index_rank)}});
-  return Emit("stablehlo.scatter", {x, points, all_updates}, x.type,
-              Fields({{"scatter_dimension_numbers", "#stablehlo.scatter<" + numbers + ">"}}),
-              {CombineRegion(x.dtype(), combine)});
+  return Emit(
+      "stablehlo.scatter", {x, points, all_updates}, x.type,
+      {Fields({{"scatter_dimension_numbers", "#stablehlo.scatter<" + numbers + ">"}}), dims},
+      {CombineRegion(x.dtype(), combine)});
 }
 
 Value Overwrite(const Value& /*old*/, const Value& update) { return update; }

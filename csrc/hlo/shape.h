@@ -31,10 +31,17 @@ Value BroadcastInDim(const Value& x, const Dims& shape, const Dims& dims);
 Value BroadcastTo(const Value& x, const Dims& shape);
 Values Broadcast(Values values);
 
+// The details of a slice or a pad: where the elements of the part lie in the whole.
+struct Placement {
+  Dims starts;
+  Dims steps;
+};
+
 Value Slice(const Value& x, const Dims& starts, const Dims& limits, const Dims& steps);
 Value SliceDim(const Value& x, int64_t dim, int64_t start, int64_t limit, int64_t step = 1);
 // Removes `dim`, keeping position `index`.
 Value At(const Value& x, int64_t dim, int64_t index);
+// For both of these, the window must lie within `x`.
 Value DynamicSlice(const Value& x, const Values& starts, const Dims& sizes);
 Value DynamicUpdateSlice(const Value& x, const Value& update, const Values& starts);
 // Negative edges crop.

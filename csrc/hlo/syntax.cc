@@ -60,14 +60,17 @@ std::string Booleans(const Dims& shape, std::string_view bytes) {
 
 bool IsSupported(DType dtype) { return ElementName(dtype) != nullptr; }
 
-std::string TypeName(const Type& type) {
+void RequireValid(const Type& type) {
   TORCH_CHECK_TYPE(IsSupported(type.dtype), "the tpu device does not support the dtype ",
                    type.dtype);
-  std::string text = "tensor<";
-  for (int64_t extent : type.shape) {
+  for (int64_t extent : type.shape)
     TORCH_CHECK(extent >= 0, "negative dimension in ", List(type.shape));
-    text += std::to_string(extent) + 'x';
-  }
+}
+
+std::string TypeName(const Type& type) {
+  RequireValid(type);
+  std::string text = "tensor<";
+  for (int64_t extent : type.shape) text += std::to_string(extent) + 'x';
   return text + ElementName(type.dtype) + '>';
 }
 

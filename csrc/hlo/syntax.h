@@ -10,6 +10,7 @@
 namespace torch_tpu::hlo::syntax {
 
 bool IsSupported(DType dtype);
+void RequireValid(const Type& type);
 std::string TypeName(const Type& type);
 
 // `bytes` hold every element in row-major order, or one element for all.

@@ -80,6 +80,11 @@ int SetFallback(int fallback) {
   return static_cast<int>(std::exchange(settings().fallback, static_cast<Fallback>(fallback)));
 }
 
+int SetBuckets(int buckets) {
+  CutAll();
+  return static_cast<int>(std::exchange(settings().buckets, static_cast<Buckets>(buckets)));
+}
+
 void SaveProgramsIn(std::optional<std::string> directory) {
   cache::SaveProgramsIn(std::move(directory));
 }
@@ -162,6 +167,7 @@ void Define(py::module_& module) {
 
   module.def("set_mode", waiting(SetMode));
   module.def("set_fallback", waiting(SetFallback));
+  module.def("set_buckets", waiting(SetBuckets));
   module.def("save_programs_in", SaveProgramsIn);
   module.def("compile_for_topology", waiting(pjrt::CompileForTopology));
 }

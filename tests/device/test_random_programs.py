@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from support import MODES, mode
+from support import MODES, buckets, mode
 from torch_tpu import _C
 
 STEPS = 40
@@ -118,4 +118,10 @@ def run(seed, device):
 @pytest.mark.parametrize("seed", range(25))
 def test_a_random_program_matches_the_cpu(seed, name):
     with mode(name):
+        assert run(seed, "tpu") == run(seed, "cpu")
+
+
+@pytest.mark.parametrize("seed", range(25, 50))
+def test_padding_never_shows_in_a_random_program(seed):
+    with buckets("poisoned"):
         assert run(seed, "tpu") == run(seed, "cpu")

@@ -9,8 +9,6 @@ import torch
 from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from support import counted
-
 TEXT = "It is a truth universally acknowledged, that a single man in possession of a good fortune"
 
 
@@ -57,21 +55,6 @@ def test_a_static_cache_compiles_by_itself():
     counters.clear()
     result = model.to("tpu").generate(**inputs.to("tpu"), **options)
     assert counters["aot_autograd"]["ok"] == 1 and result.tolist() == expected.tolist()
-
-
-def test_generation_does_not_recompile_the_model_per_token():
-    model, ids = small_llama().to("tpu"), torch.randint(3, 512, (1, 5)).to("tpu")
-
-    def new_programs(tokens):
-        torch.tpu.reset_metrics()
-        model.generate(ids, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False).cpu()
-        return counted("compilations") + counted("disk_cache_hits"), counted("executions")
-
-    new_programs(6)
-    new_programs(6)
-    programs, executions = new_programs(12)
-    # Whole steps would make every execution of the six new lengths a new program.
-    assert programs <= 6 * 5 and programs < executions / 4
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -9,7 +9,7 @@ namespace {
 Values CallFunction(const Values& operands, const Values& results, const std::string& symbol,
                     const std::string& library) {
   Context::Current()->libraries.insert(library);
-  return Function::Current().Emit("func.call", operands, TypesOf(results), "callee = @" + symbol);
+  return Function::Current().Emit("func.call", operands, TypesOf(results), {"callee = @" + symbol});
 }
 
 const Table kOps = {

@@ -1,0 +1,211 @@
+"""What padding does, and that it never shows."""
+
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+import workloads
+from torch import nn
+
+from support import assert_matches_cpu, buckets, counted, new_programs, run_python, with_gradients
+
+
+def shifted_loss(x):
+    labels = torch.arange(x.size(0) * x.size(1), device=x.device).view(x.shape[:2]) % 5
+    return F.cross_entropy(x[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), ignore_index=2)
+
+
+def written_in_parts(x):
+    y = x.new_zeros(3, 2 * x.size(1) + 3, 6)
+    y[1:, 2 : 2 + x.size(1)] = x[:2]
+    y[:, 1::2, 0] += 1
+    return y
+
+
+def convolved(x):
+    weights = x[:, :4, :3].reshape(2, 6, 3)
+    return F.max_pool1d(F.conv1d(x.transpose(1, 2), weights, padding=1), 2)
+
+
+def attention(x):
+    heads = x.unflatten(2, (2, 3)).transpose(1, 2)
+    shared = heads[:, :1]
+    return F.scaled_dot_product_attention(heads, shared, shared, is_causal=True, enable_gqa=True)
+
+
+# Of a tensor of [3, length, 6].
+FUNCTIONS = {
+    "statistics": lambda x: (x - x.mean(1, keepdim=True)) / x.std((0, 1)) + x.amax(),
+    "softmax": lambda x: x.flatten(0, 1).softmax(0),
+    "products": lambda x: x.flatten(0, 1).t() @ F.linear(x, x[0, :5] / 64).flatten(0, 1),
+    "attention": attention,
+    "shifted loss": shifted_loss,
+    "cat": lambda x: torch.cat([x[:, -1:], x, x[:, 3:].flip(1)], 1),
+    "pad": lambda x: F.pad(x, (0, 1, 2, -1), value=3),
+    "slices": written_in_parts,
+    "scan": lambda x: x.flatten(0, 1).cumsum(0),
+    "order": lambda x: x.sort(1).values[:, -3:] + x.topk(3, 1).values + x.max(1, True).values,
+    "indices": lambda x: x.flatten(0, 1)[x.flatten(0, 1).argmax(0)],
+    "masks": lambda x: x[x[..., 0] > -10],
+    "windows": convolved,
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_bucket_is_one_program_with_the_values_and_gradients_of_the_cpu(name):
+    def run(lengths):
+        torch.tpu.reset_metrics()
+        for length in lengths:
+            assert_matches_cpu(with_gradients(FUNCTIONS[name]), torch.randn(3, length, 6))
+        return new_programs()
+
+    run([47, 43, 45, 48])
+    assert run([44, 46]) == 0
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_poison_in_the_padding_reaches_no_result(name):
+    with buckets("poisoned"):
+        assert_matches_cpu(with_gradients(FUNCTIONS[name]), torch.randn(3, 7, 6))
+
+
+@pytest.mark.parametrize("style", ["greedy", "left-padded"])
+def test_generation_with_poison_in_the_padding(style):
+    model, reference = workloads.model_pair("llama")
+    inputs = workloads.prompts(5, style)
+    with buckets("poisoned"):
+        result = workloads.generate(model, inputs, 3, style)
+    assert torch.equal(result, workloads.generate(reference, inputs, 3, style))
+
+
+def test_random_draws_are_those_of_exact_shapes():
+    def draw():
+        torch.manual_seed(3)
+        x = torch.ones(3, 7, 4, device="tpu")
+        wide = torch.rand(5, 3, dtype=torch.float64, device="tpu")
+        draws = F.dropout(x), x.uniform_(), wide, torch.randperm(9, device="tpu")
+        return [t.tolist() for t in draws], torch.tpu.get_rng_state().tolist()
+
+    with buckets("off"):
+        exact = draw()
+    with buckets("poisoned"):
+        assert draw() == exact
+
+
+def test_a_padded_tensor_is_like_any_other():
+    expected = torch.randn(3, 5, 7).permute(2, 0, 1) * 2
+    before = torch.tpu.memory_reserved()
+    with buckets("poisoned"):
+        x = (expected / 2).to("tpu") * 2
+    assert torch.tpu.memory_reserved() - before > x.nbytes == x.untyped_storage().nbytes()
+    assert x.stride() == expected.stride()
+    file = io.BytesIO()
+    torch.save(x, file)
+    file.seek(0)
+    copies = [x, torch.load(file), x.to("tpu:1") + 0, x.view(torch.int32).clone().view(x.dtype)]
+    assert all(torch.equal(copy.cpu(), expected) for copy in copies)
+    x[1].zero_()
+    assert x.sum().item() == pytest.approx((expected.sum() - expected[1].sum()).item(), rel=1e-4)
+
+
+def test_an_index_into_the_padding_is_out_of_range():
+    def pick(length, index):
+        return torch.arange(length * 2.0).view(-1, 2).tpu()[torch.tensor([index]).tpu()].tolist()
+
+    assert [pick(length, -1)[0][1] for length in range(17, 22)] == list(range(33, 43, 2))
+    with pytest.raises(IndexError, match=r"index 22 is out of bounds .* size 22"):
+        pick(22, 22)
+
+
+def test_a_growing_cache_is_updated_in_place():
+    row = torch.ones(8, 1, 1024).tpu()
+    cache = row.expand(8, 70, 1024).contiguous()
+    for _ in range(6):
+        torch.tpu.synchronize()
+        torch.tpu.reset_peak_memory_stats()
+        before = torch.tpu.memory_reserved()
+        cache = torch.cat([cache, row], 1)
+    torch.tpu.synchronize()
+    assert torch.tpu.max_memory_reserved() - before < cache.nbytes // 4
+    earlier, cache = cache, torch.cat([cache, row * 2], 1)
+    assert (earlier.sum().item(), cache.sum().item()) == (76 * 8192, 78 * 8192)
+
+
+@pytest.mark.parametrize("name", workloads.CONFIGS)
+def test_a_warm_token_is_at_most_four_executions(name):
+    model, _ = workloads.model_pair(name)
+    inputs = workloads.prompts(20, "greedy")
+    workloads.generate(model, inputs, 6, "greedy")
+    executions = []
+    model.register_forward_hook(lambda *_: executions.append(counted("executions")))
+    workloads.generate(model, inputs, 6, "greedy")
+    assert executions[-1] - executions[-2] <= 4
+
+
+def test_padding_is_at_most_half_and_less_at_large_extents():
+    def waste(length):
+        before = torch.tpu.memory_reserved()
+        x = torch.ones(length, 3, device="tpu").cos().tanh()
+        torch.tpu.synchronize()
+        return 1 - x.nbytes / (torch.tpu.memory_reserved() - before)
+
+    torch.tpu.synchronize()
+    small, large = [[waste(n) for n in lengths] for lengths in ([9, 17, 65, 129], [513, 4097])]
+    assert 0.4 < max(small) < 0.5 and 0 < max(large) < 0.2
+
+
+def test_shapes_that_stop_changing_lose_their_padding():
+    def is_padded(length):
+        before = torch.tpu.memory_reserved()
+        x = torch.ones(length, 3, device="tpu").sin().exp()
+        torch.tpu.synchronize()
+        return torch.tpu.memory_reserved() - before > x.nbytes + 64
+
+    padded = [is_padded(length) for length in [70, 90, 80] + [85] * 200]
+    assert padded[3] and not padded[-1]
+
+
+def test_an_op_that_needs_exact_shapes_is_cut_out_of_the_program():
+    layers = nn.Sequential(*(nn.Linear(8, 8) for _ in range(40))).tpu()
+
+    def run(length):
+        torch.tpu.reset_metrics()
+        x = torch.randn(length, 8)
+        with torch.no_grad():
+            spectrum = torch.fft.rfft(x.tpu(), dim=0).real.amax(0)
+            result = spectrum, layers(spectrum).sum()
+        torch.testing.assert_close(result[0].cpu(), torch.fft.rfft(x, dim=0).real.amax(0))
+        return new_programs(), counted("executions")
+
+    assert [run(length) for length in range(40, 60, 2)][-1] == (1, 2)
+
+
+def test_changing_a_mask_neither_reads_nor_compiles():
+    def step(x, mask, labels):
+        x[mask] = 0.5
+        x = torch.where(mask, x, -x).masked_fill(~mask, 2)
+        return F.cross_entropy(x, labels.masked_fill(mask[:, 0], -100), reduction="sum")
+
+    cases = [(torch.randn(6, 4), torch.rand(6, 4) < p, torch.arange(6) % 4) for p in (0.2, 0.7, 0)]
+    assert_matches_cpu(step, *cases[0])
+    for case in cases[1:]:
+        arguments = [tensor.tpu() for tensor in case]
+        torch.tpu.reset_metrics()
+        loss = step(*arguments)
+        assert counted("bytes_to_host") == counted("executions") == 0
+        torch.testing.assert_close(loss.cpu(), step(*case))
+    for case in cases:
+        torch.tpu.reset_metrics()
+        assert_matches_cpu(step, *case)
+        assert new_programs() == 0
+
+
+@pytest.mark.parametrize(("word", "compilations"), [("off", 8), (" FALSE ", 8), ("1", 3)])
+def test_the_variable_turns_buckets_off(word, compilations):
+    code = """
+        import torch, torch_tpu
+        assert [torch.ones(n).tpu().sum().item() for n in range(20, 28)] == list(range(20, 28))
+        print(torch.tpu.metrics()["compilations"])
+    """
+    assert int(run_python(code, TORCH_TPU_BUCKETS=word).stdout) == compilations

@@ -1,0 +1,126 @@
+"""Work whose shapes keep changing, on unmodified models from transformers."""
+
+import copy
+import random
+from pathlib import Path
+
+import torch
+import transformers
+
+from support import counted
+from torch_tpu import _C
+
+VOCABULARY = 512
+SHARED = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "pad_token_id": 0}
+SHARED |= {"bos_token_id": 1, "eos_token_id": 2}
+DECODER = SHARED | {
+    "hidden_size": 64,
+    "intermediate_size": 172,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+}
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**DECODER),
+    "qwen3": lambda: transformers.Qwen3Config(**DECODER),
+    "gpt2": lambda: transformers.GPT2Config(n_embd=64, n_layer=2, n_head=4, **SHARED),
+}
+SAMPLING = {"do_sample": True, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.2}
+
+
+def model_pair(name):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]()).eval()
+    # No token ends a text, so that generate() runs for as long as it is asked to.
+    model.generation_config.eos_token_id = VOCABULARY
+    return copy.deepcopy(model).to("tpu"), model
+
+
+def prompts(length, style):
+    ids = torch.randint(3, VOCABULARY, (3 if style == "left-padded" else 1, length))
+    ids[1:, : length // 2] = 0
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+
+def generate(model, inputs, tokens, style):
+    inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
+    options = SAMPLING if style == "sampling" else {}
+    result = model.generate(**inputs, max_new_tokens=tokens, **options).cpu()
+    assert result.size(1) == inputs["input_ids"].size(1) + tokens
+    return result
+
+
+def count_generation(name, style):
+    """The compilations so far: after 32 tokens, after 256, and after 20 more prompts."""
+    model, reference = model_pair(name)
+    # Both ends of the range, and both sides of a bucket's edge, are among them.
+    lengths = [1, 128, 64, 65, *random.Random(0).sample(range(2, 64), 8), *range(70, 126, 7)]
+    counts = []
+    for calls in [(7, 32)], [(7, 256)], [(length, 32) for length in lengths]:
+        for length, tokens in calls:
+            inputs = prompts(length, style)
+            result = generate(model, inputs, tokens, style)
+            if style != "sampling":
+                assert torch.equal(result, generate(reference, inputs, tokens, style))
+        counts.append(counted("compilations"))
+    return counts
+
+
+def train(model, lengths):
+    """Rows are padded on the right, as a collator leaves them. Returns the losses."""
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-4), []
+    generator = torch.Generator().manual_seed(0)
+    for length in lengths:
+        ids = torch.randint(3, VOCABULARY, (3, length), generator=generator)
+        ids[1, length // 2 :] = 0
+        batch = {"input_ids": ids, "attention_mask": (ids != 0).long()}
+        batch["labels"] = ids.masked_fill(ids == 0, -100)
+        loss = model(**{name: tensor.to(model.device) for name, tensor in batch.items()}).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def count_training(name):
+    model, reference = model_pair(name)
+    lengths = random.Random(0).choices(range(8, 257), k=200)
+    # Only GPT-2 has dropout, which draws other numbers on the CPU.
+    losses = train(model.train(), lengths)
+    if name != "gpt2":
+        torch.testing.assert_close(losses, train(reference, lengths), rtol=1e-4, atol=0)
+    return counted("compilations")
+
+
+def count_compiled(how):
+    torch.manual_seed(0)
+    reference = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
+    model = torch.compile(copy.deepcopy(reference).to("tpu"), dynamic=how == "dynamic" or None)
+    for length in random.Random(0).sample(range(8, 257), 50):
+        x = torch.randn(3, length, 16)
+        given = x.to("tpu")
+        if how == "marked":
+            torch._dynamo.mark_dynamic(given, 1)
+        with torch.no_grad():
+            torch.testing.assert_close(model(given).cpu(), reference(x))
+    return counted("compilations")
+
+
+def programs_of_epochs(folder):
+    """The new programs of full batches, of a smaller last one, and of all later epochs."""
+    model, _ = model_pair("llama")
+    optimizer, programs = torch.optim.AdamW(model.parameters()), []
+    for phase, batches in enumerate([[8, 8, 8], [5], [8, 8, 8, 5] * 3]):
+        saved = Path(folder, str(phase))
+        saved.mkdir(parents=True)
+        _C.save_programs_in(str(saved))
+        for rows in batches:
+            ids = torch.randint(3, VOCABULARY, (rows, 20)).to("tpu")
+            model(ids, labels=ids).loss.backward()
+            assert all(weight.grad.norm().item() > 0 for weight in model.parameters())
+            optimizer.step()
+            optimizer.zero_grad()
+        programs.append(sorted(path.name for path in saved.iterdir()))
+    return programs

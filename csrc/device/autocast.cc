@@ -65,7 +65,6 @@ void RegisterAutocast() {
   FLOAT32(norm, ScalarOpt_dim)
   // CUDA refuses this one, which is safe enough in float32.
   FLOAT32(binary_cross_entropy)
-  at::autocast::set_autocast_dtype(kTpu, DType::BFloat16);
 }
 
 }  // namespace torch_tpu::device

@@ -2,6 +2,8 @@
 
 import atexit
 import importlib.util
+import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import backend_registration
 
 import _torch_tpu_probe
-from torch_tpu import _C, _decompositions, _tpu
+from torch_tpu import _C, _decompositions, _integrations, _tpu
 
 
 def _find_library(package: str, file_name: str) -> str:
@@ -44,6 +46,18 @@ def _redirect_inductor() -> None:
     torch._TorchCompileInductorWrapper.__call__ = compile_by_device  # type: ignore[assignment]
 
 
+def _autocast_to_bfloat16_on_every_thread() -> None:
+    """PyTorch starts each thread with float16. A profiler is the one hook at a thread's start."""
+    profiler = threading.getprofile()
+
+    def start_thread(*_: object) -> None:
+        sys.setprofile(profiler)
+        torch.set_autocast_dtype("tpu", torch.bfloat16)
+
+    torch.set_autocast_dtype("tpu", torch.bfloat16)
+    threading.setprofile(start_thread)
+
+
 def register() -> None:
     backend = torch._C._get_privateuse1_backend_name()
     if backend != "privateuseone":
@@ -60,6 +74,8 @@ def register() -> None:
     torch._register_device_module("tpu", _tpu)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     _redirect_inductor()
+    _autocast_to_bfloat16_on_every_thread()
+    _integrations.install()
 
     # A step ends here, so every step is the same program whatever the loop does next.
     register_optimizer_step_post_hook(_end_step)

@@ -1,8 +1,5 @@
 """torch.compile."""
 
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +9,7 @@ from torch._higher_order_ops import while_loop
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from support import counted, fallback, run_python, to, with_gradients
+from support import counted, fallback, ops_called_from_python, run_python, to, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("error:torch_tpu")
 
@@ -44,20 +41,12 @@ def encoder():
 )
 def test_a_graph_is_one_execution_and_runs_no_python_per_op(options):
     compiled = torch.compile(lambda x: (x @ x).softmax(0).t().sum(1), **options)
-    x, files = torch.eye(3).tpu(), set()
+    x = torch.eye(3).tpu()
     compiled(x)
     torch.tpu.reset_metrics()
-    sys.setprofile(
-        lambda frame, event, called: files.add(
-            getattr(called, "__name__", frame.f_code.co_filename)
-        )
-    )
-    try:
+    with ops_called_from_python() as called:
         result = compiled(x)
-    finally:
-        sys.setprofile(None)
-    assert counted("executions") == counted("cache_hits") == 1
-    assert not [name for name in files if Path(name).name == "_ops.py" or name == "_softmax"]
+    assert counted("executions") == counted("cache_hits") == 1 and not called
     torch.testing.assert_close(result.cpu(), torch.ones(3))
 
 
@@ -205,6 +194,16 @@ def test_while_loop_is_one_execution_and_checks_its_indices():
     assert counted("executions") == 1
     with pytest.raises(RuntimeError, match="while_loop: a bad index or value reached index"):
         steps_to_zero(torch.tensor([0, 0, 9, 9]).tpu(), start).item()
+
+
+def test_a_factorization_checks_its_status_between_two_programs():
+    compiled, x = torch.compile(lambda x: torch.linalg.inv(x + x).exp()), torch.eye(2).tpu()
+    torch.testing.assert_close(compiled(x).cpu(), (torch.eye(2) / 2).exp())
+    with ops_called_from_python() as called:
+        compiled(x)
+    assert called <= {"aten::_linalg_check_errors"}
+    with pytest.raises(torch.linalg.LinAlgError):
+        compiled(x * 0).cpu()
 
 
 def test_a_graph_on_another_device_or_on_two():

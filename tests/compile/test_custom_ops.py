@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import tpu_compiler
 from flash_attention import flash_attention
 
-from support import counted, fallback, run_python, to, with_gradients
+from support import counted, fallback, ops_called_from_python, run_python, to, with_gradients
 from torch_tpu.pallas import jax_op
 
 pytestmark = pytest.mark.filterwarnings("error:torch_tpu")
@@ -85,6 +85,17 @@ def test_the_python_of_an_op_runs_at_every_compiled_call():
     assert x.item() == 6
 
 
+def test_the_rest_of_a_graph_with_a_python_op_runs_no_python_per_op():
+    square = SQUARES["pytorch"]
+    compiled, x = torch.compile(lambda x: square(x.sin().exp()).cos().neg()), torch.ones(3).tpu()
+    compiled(x)
+    torch.tpu.reset_metrics()
+    with ops_called_from_python() as called:
+        result = compiled(x)
+    assert called == {"tests::anywhere"} and counted("executions") == 1
+    torch.testing.assert_close(result.cpu(), -torch.ones(3).sin().exp().square().cos())
+
+
 def test_ops_fuse_with_their_neighbours_and_each_other():
     double = torch.tpu.stablehlo_op(SQUARE.replace("multiply", "add"))
     x = torch.tensor([1.0, 2, 3]).tpu()
@@ -104,6 +115,40 @@ def test_a_cuda_kernel_points_to_the_docs(prepare):
     square = python_square("on_cuda", "cuda")
     with pytest.raises(NotImplementedError, match=r"tests::on_cuda.*docs/custom-ops\.md"):
         prepare(lambda x: square(x))(torch.ones(3).tpu())
+
+
+@pytest.mark.parametrize(
+    "imports", ["torch_tpu, triton.runtime.jit", "triton.runtime.jit, torch_tpu"]
+)
+def test_a_triton_kernel_points_to_the_docs(tmp_path, imports):
+    """Triton is too large to install for this, so a module of the same shape stands in for it."""
+    (tmp_path / "triton" / "runtime").mkdir(parents=True)
+    (tmp_path / "triton" / "runtime" / "jit.py").write_text(
+        "class JITFunction:\n    fn = abs\n    def run(self, *args, grid): return 'launched'"
+    )
+    code = f"""
+        import sys, pytest, torch
+        sys.path.append({str(tmp_path)!r})
+        import {imports}
+        kernel = triton.runtime.jit.JITFunction()
+        assert kernel.run(torch.ones(1), grid=1) == "launched"
+        with pytest.raises(NotImplementedError, match="abs is a Triton kernel.*custom-ops.md"):
+            kernel.run(torch.ones(1).tpu(), grid=1)
+    """
+    run_python(code)
+
+
+@pytest.mark.filterwarnings("ignore:torch_tpu")
+def test_an_error_in_a_compiled_graph_names_the_line_of_its_op():
+    broken = torch.tpu.stablehlo_op(SQUARE.replace("%x, %x", "%x, %typo"))
+
+    def function(x):
+        y = x + 1
+        return broken(y) * 2
+
+    line = function.__code__.co_firstlineno + 2
+    with pytest.raises(RuntimeError, match=rf"(?s)9:\d+.*undeclared.*test_custom_ops.py:{line}"):
+        torch.compile(function)(torch.ones(3).tpu())
 
 
 def test_malformed_stablehlo_names_its_line_and_column():

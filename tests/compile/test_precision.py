@@ -1,5 +1,7 @@
 """Autocast, gradient scaling, and the precision of float32 products."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,6 +23,13 @@ def test_autocast_follows_the_rules_of_cuda(dtype, prepare):
     assert torch.equal(results[0], F.linear(x.to(low), layer.weight.to(low), layer.bias.to(low)))
     results[0].sum().backward()
     assert layer.bias.grad.dtype == torch.float32 and layer.bias.grad.tolist() == [2] * 4
+
+
+def test_autocast_defaults_to_bfloat16_on_a_new_thread():
+    x = torch.ones(2, 2).tpu()
+    with ThreadPoolExecutor() as pool:
+        product = pool.submit(lambda: torch.autocast("tpu")(torch.mm)(x, x))
+    assert product.result().dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -14,7 +14,9 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
-from torch_tpu._compile._fuse import fuse, is_on_device
+from torch_tpu import _C
+from torch_tpu._compile._fuse import fuse
+from torch_tpu._compile._nodes import is_on_device
 
 
 def uses_device(module: GraphModule) -> bool:
@@ -31,7 +33,16 @@ def _partition(joint: GraphModule, *arguments: Any, **options: Any) -> Any:
 
 
 def _compile_aten(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-    return make_boxed_func(fuse(module).forward)
+    forward = fuse(module).forward
+
+    def run(*arguments: Any) -> Any:
+        # Cuts keep what changes around the graph, such as a growing sequence, out of its program.
+        _C.cut()
+        results = forward(*arguments)
+        _C.cut()
+        return results
+
+    return make_boxed_func(run)
 
 
 def backend(

@@ -1,16 +1,19 @@
-"""Runs a graph as one execution."""
+"""Records a graph as one op."""
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Interpreter, Node
 
 from torch_tpu import _C
 
 Body = Callable[..., Any]
+LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/"
 
 
 def _cond(condition: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
@@ -37,12 +40,32 @@ def as_xla_control_flow(root: GraphModule) -> None:
             module.recompile()
 
 
+class _LineNamer(Interpreter):
+    """A graph's own code is generated, so its traceback would not lead to the user's line."""
+
+    def run_node(self, node: Node) -> Any:
+        try:
+            return super().run_node(node)
+        except Exception as error:
+            frames = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
+            own = [frame for frame in frames if not frame[0].startswith(LIBRARIES)]
+            if own and error.args:
+                error.args = (f"{error.args[0]} (at {':'.join(own[-1])})", *error.args[1:])
+            raise
+
+
+def _run(module: GraphModule, arguments: Sequence[Any]) -> Any:
+    interpreter = _LineNamer(module)
+    interpreter.extra_traceback = False
+    return interpreter.run(*arguments)
+
+
 def _capture(module: GraphModule, places: Sequence[Sequence[int]]) -> _C.Function:
     def body(*groups: list[Any]) -> list[Any]:
         arguments: dict[int, Any] = {}
         for positions, group in zip(places, groups, strict=True):
             arguments.update(zip(positions, group, strict=True))
-        results = module.forward(*(arguments[position] for position in sorted(arguments)))
+        results = _run(module, [arguments[position] for position in sorted(arguments)])
         if not all(result is None or torch.is_tensor(result) for result in results):
             raise TypeError("one of its results is a number")
         return [*results, *groups[1]]
@@ -67,14 +90,11 @@ class Program(torch.nn.Module):
         inputs += [arguments[i].to(self.device) for i in self.uploaded]
         mutated = [arguments[i] for i in self.mutated]
 
-        # Cuts keep what changes around the graph, such as a growing sequence, out of its program.
-        _C.cut()
         with torch.accelerator.device_index(self.device.index):
             results = self.function(inputs, mutated, [arguments[i] for i in self.numbers])
         if isinstance(results, str):
-            reason, results = results, self.module.forward(*arguments)
+            reason, results = results, _run(self.module, arguments)
             warnings.warn(f"torch_tpu: a compiled graph runs op by op: {reason}", stacklevel=1)
-        _C.cut()
         return results
 
     def _sort_arguments(self, arguments: Sequence[Any]) -> None:

@@ -1,0 +1,51 @@
+"""Adaptations to other libraries. Each is loaded only once its library has been imported."""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import sys
+import warnings
+from types import ModuleType
+from typing import Any
+
+# From a library's module to ours, whose `adapt` is called with it.
+ADAPTERS = {"triton.runtime.jit": "_triton"}
+
+
+def _adapt(module: ModuleType) -> None:
+    try:
+        importlib.import_module(f"{__name__}.{ADAPTERS[module.__name__]}").adapt(module)
+    except Exception as error:
+        # A library that has changed must still import.
+        warnings.warn(f"torch_tpu cannot adapt {module.__name__}: {error!r}", stacklevel=1)
+
+
+class _AdaptingLoader(importlib.abc.Loader):
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self.loader
+        self.loader.exec_module(module)
+        _adapt(module)
+
+
+class _Watcher(importlib.abc.MetaPathFinder):
+    def find_spec(
+        self, name: str, *where: Any, **options: Any
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in ADAPTERS:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(
+            filter(None, (other.find_spec(name, *where, **options) for other in others)), None
+        )
+        if spec:
+            spec.loader = _AdaptingLoader(spec.loader)
+        return spec
+
+
+def install() -> None:
+    for name in ADAPTERS.keys() & sys.modules.keys():
+        _adapt(sys.modules[name])
+    sys.meta_path.insert(0, _Watcher())

@@ -11,9 +11,10 @@ CXX_FILES = $(shell find csrc -name '*.cc' -o -name '*.h')
 # The sweep compiles thousands of programs and runs each once, so it skips LLVM's optimizations.
 QUICK_COMPILES := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false \
                   --xla_cpu_parallel_codegen_split_count=1
+WHOLE_SWEEP := XLA_FLAGS="$(QUICK_COMPILES)" $(PYTEST) --sweep
 SWEEP := build/sweep
 
-.PHONY: build demo test test-ops test-tpu-compile lint format bench clean
+.PHONY: build demo test test-ops test-padding test-tpu-compile lint format bench clean
 
 build: .venv/ready
 	$(PIP) --no-build-isolation --no-deps --config-settings build-dir=build --editable .
@@ -26,8 +27,11 @@ test: build build/libtpu
 
 test-ops: build
 	rm -rf $(SWEEP)/programs $(SWEEP)/outcomes.jsonl
-	XLA_FLAGS="$(QUICK_COMPILES)" $(PYTEST) tests/ops/test_*_db.py --sweep --record $(SWEEP)
+	$(WHOLE_SWEEP) tests/ops/test_*_db.py --buckets off --record $(SWEEP)
 	$(BIN)/python tests/ops/report.py $(SWEEP) docs/operators.md
+
+test-padding: build
+	$(WHOLE_SWEEP) tests/ops/test_op_db.py --buckets poisoned -k "test_float32 or test_gradient or int64" $(ARGS)
 
 test-tpu-compile: build build/libtpu
 	test -d $(SWEEP) || $(MAKE) test-ops

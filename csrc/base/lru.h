@@ -44,4 +44,25 @@ class Lru {
   std::unordered_map<Hash, typename Entries::iterator, Hash::Bucket> index_;
 };
 
+// For what holds a function's text. That of a compiled graph is a thousand times an op's, and
+// changing shapes bring one for each shape, so large entries have a lower limit of their own.
+template <typename T>
+class FunctionLru {
+ public:
+  const T* Find(const Hash& key) {
+    const T* found = small_.Find(key);
+    return found ? found : large_.Find(key);
+  }
+
+  const T& Add(const Hash& key, T value, size_t text_bytes) {
+    return (text_bytes < kLargeBytes ? small_ : large_)[key] = std::move(value);
+  }
+
+ private:
+  static constexpr size_t kLargeBytes = size_t{32} << 10;
+
+  Lru<T> small_{16384};
+  Lru<T> large_{256};
+};
+
 }  // namespace torch_tpu

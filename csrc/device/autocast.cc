@@ -1,9 +1,9 @@
 #include "device/autocast.h"
 
 #include <ATen/autocast_mode.h>
-#include <torch/library.h>
 
 #include "device/call.h"
+#include "device/library.h"
 #include "device/tensor.h"
 
 namespace torch_tpu::device {
@@ -49,10 +49,10 @@ void Add(torch::Library& aten, const std::string& op, const std::string& overloa
 
 void RegisterAutocast() {
   constexpr c10::DispatchKey kKey = c10::DispatchKey::AutocastPrivateUse1;
-  auto& all = *new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
+  auto& all = NewLibrary("_", kKey);
   all.fallback(torch::CppFunction::makeFallthrough());
 
-  auto& aten = *new torch::Library(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
+  auto& aten = NewLibrary("aten", kKey);
 #define LOW_PRECISION(op, ...) Add<Rule::kLowPrecision>(aten, #op, #__VA_ARGS__);
 #define FLOAT32(op, ...) Add<Rule::kFloat32>(aten, #op, #__VA_ARGS__);
 #define FLOAT32_RESULT(op, ...) Add<Rule::kFloat32Result>(aten, #op, #__VA_ARGS__);

@@ -11,9 +11,9 @@
 #include <ATen/ops/mvlgamma_native.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
-#include <torch/library.h>
 
 #include "device/call.h"
+#include "device/library.h"
 #include "device/record.h"
 #include "device/tensor.h"
 
@@ -34,24 +34,26 @@ bool Equal(const Tensor& a, const Tensor& b) {
   return a.sizes() == b.sizes() && (a.numel() == 0 || a.eq(b).all().item<bool>());
 }
 
-// The bounds settle the size here, and reach the device as run-time values.
+// The bounds settle the size on the host, and reach the device as run-time values.
+Tensor& Ramp(const c10::Scalar& start, const c10::Scalar& step, int64_t size, Tensor& out) {
+  if (out.numel() != size) ResizeOutput(out, {size}, {1});
+  Record("ramp_", {out, start, step});
+  return out;
+}
+
 Tensor& Arange(const c10::Scalar& start, const c10::Scalar& end, const c10::Scalar& step,
                Tensor& out) {
   int64_t size = out.scalar_type() == DType::Long
                      ? at::native::compute_arange_size<int64_t>(start, end, step)
                      : at::native::compute_arange_size<double>(start, end, step);
-  if (out.numel() != size) ResizeOutput(out, {size}, {1});
-  Record("ramp_", {out, start, step});
-  return out;
+  return Ramp(start, step, size, out);
 }
 
 Tensor& InclusiveRange(const c10::Scalar& start, const c10::Scalar& end, const c10::Scalar& step,
                        Tensor& out) {
   at::native::arange_check_bounds(start, end, step);
   auto size = static_cast<int64_t>((end.toDouble() - start.toDouble()) / step.toDouble() + 1);
-  if (out.numel() != size) ResizeOutput(out, {size}, {1});
-  Record("ramp_", {out, start, step});
-  return out;
+  return Ramp(start, step, size, out);
 }
 
 // Lengths change with every batch, so they go to the device as data and stay out of the program.
@@ -166,8 +168,7 @@ void PrepareIndices(const Overload& overload, Stack& stack) {
 }
 
 void RegisterComposites() {
-  auto& aten = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1,
-                                   __FILE__, __LINE__);
+  auto& aten = NewLibrary();
   aten.impl("arange.start_out", Arange);
   aten.impl("range.out", InclusiveRange);
   aten.impl("equal", Equal);

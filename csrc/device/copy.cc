@@ -5,8 +5,8 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <c10/core/CPUAllocator.h>
-#include <torch/library.h>
 
+#include "device/library.h"
 #include "device/record.h"
 #include "device/tensor.h"
 #include "device/trace.h"
@@ -41,15 +41,19 @@ void SetData(const at::Tensor& tensor, DataRef data) {
   state.data = std::move(data);
 }
 
-// Waits for the data of the tensor's storage. Null if nothing has been written to it.
-DataRef Observe(const at::Tensor& tensor) {
-  TORCH_CHECK(!Trace::Current(), "it reads a value on the host");
-  auto tape = Tape::Lock(tensor.device().index());
-  tape->Synchronize();
-  DataRef data = StateOf(tensor).data;
-  if (data && data->error) std::rethrow_exception(data->error);
-  return data;
-}
+// The data of a tensor's storage, once it is ready. Holding the tape keeps its buffer in place.
+struct Observed {
+  explicit Observed(const at::Tensor& tensor) : tape(Tape::Lock(tensor.device().index())) {
+    TORCH_CHECK(!Trace::Current(), "it reads a value on the host");
+    tape->Synchronize();
+    data = StateOf(tensor).data.get();
+    if (data && data->error) std::rethrow_exception(data->error);
+  }
+
+  Tape::Access tape;
+  // Null if nothing has been written.
+  const graph::Data* data = nullptr;
+};
 
 // A CPU tensor with the same geometry, on a copy of the storage.
 at::Tensor Download(const at::Tensor& source) {
@@ -57,7 +61,7 @@ at::Tensor Download(const at::Tensor& source) {
   if (storage_bytes > 2 * source.nbytes() + kSpareDownloadBytes) return Download(source.clone());
   graph::RequireFit(GeometryOf(source));
 
-  DataRef data = Observe(source);
+  auto [tape, data] = Observed(source);
   size_t data_bytes = data ? data->type().bytes() : 0;
   c10::Storage host = HostStorage(std::max(storage_bytes, data_bytes));
   auto* bytes = static_cast<char*>(host.mutable_data());
@@ -68,7 +72,7 @@ at::Tensor Download(const at::Tensor& source) {
 
 void CopyToHost(const at::Tensor& self, const at::Tensor& source) {
   if (FillsStorage(source) && HaveSameBytes(self, source)) {
-    DataRef data = Observe(source);
+    auto [tape, data] = Observed(source);
     if (data && data->type().bytes() == static_cast<int64_t>(self.nbytes())) {
       return data->Download(self.mutable_data_ptr());
     }
@@ -104,13 +108,14 @@ at::Tensor Fetch(const at::Tensor& source, const at::Tensor& like) {
   }
   if (!FillsStorage(source)) return Fetch(source.clone(), like);
   at::Tensor copy = SameView(source, NewStorage(device, source.nbytes()));
-  if (DataRef data = Observe(source)) {
+  DataRef moved;
+  if (auto [tape, data] = Observed(source); data) {
     graph::RequireMemory(device, data->buffer_type().bytes());
-    auto moved = c10::make_intrusive<graph::Data>(device, std::make_shared<Type>(data->type()));
+    moved = c10::make_intrusive<graph::Data>(device, std::make_shared<Type>(data->type()));
     moved->SetPadding(data->padding());
     moved->SetBuffer(data->buffer()->CopyTo(pjrt::client().devices().at(device)));
-    SetData(copy, std::move(moved));
   }
+  SetData(copy, std::move(moved));
   return copy;
 }
 
@@ -177,8 +182,7 @@ void Retype(const at::Tensor& tensor) {
 }
 
 void RegisterCopies() {
-  auto& aten = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1,
-                                   __FILE__, __LINE__);
+  auto& aten = NewLibrary();
   aten.impl("copy_", Copy);
   aten.impl("_local_scalar_dense", Item);
 }

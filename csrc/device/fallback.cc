@@ -2,7 +2,6 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <torch/library.h>
 
 #include <set>
 
@@ -10,6 +9,7 @@
 #include "base/settings.h"
 #include "device/call.h"
 #include "device/generator.h"
+#include "device/library.h"
 #include "device/runtime.h"
 #include "device/tensor.h"
 #include "device/trace.h"
@@ -120,8 +120,7 @@ void RunOnCpu(const c10::OperatorHandle& op, Stack& stack, const std::string& re
 }
 
 void RegisterFallback() {
-  auto& all = *new torch::Library(torch::Library::IMPL, "_", c10::DispatchKey::PrivateUse1,
-                                  __FILE__, __LINE__);
+  auto& all = NewLibrary("_");
   all.fallback(torch::CppFunction::makeFromBoxedFunction<MissingOp>());
 }
 

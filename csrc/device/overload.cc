@@ -1,11 +1,11 @@
 #include "device/overload.h"
 
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
-#include <torch/library.h>
 
 #include <map>
 #include <sstream>
 
+#include "device/library.h"
 #include "device/meta.h"
 #include "device/record.h"
 
@@ -121,8 +121,7 @@ void AddOverload(const std::shared_ptr<const Implementation>& implementation,
   auto [entry, is_new] = Overloads().emplace(name, Describe(implementation, schema, handle));
   TORCH_CHECK(is_new, name, " is implemented twice");
   if (!handle) return;
-  static auto& aten = *new torch::Library(torch::Library::IMPL, "aten",
-                                          c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  static auto& aten = NewLibrary();
   aten.impl(name.c_str(),
             torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(entry->second)));
 }

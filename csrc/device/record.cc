@@ -23,11 +23,9 @@ using graph::Tape;
 using SignatureRef = std::shared_ptr<const Signature>;
 using Tensors = c10::SmallVector<at::Tensor, 3>;
 
-constexpr size_t kSignaturesPerDevice = 16384;
-
 // Guarded by the device's tape.
-Lru<SignatureRef>& Signatures(c10::DeviceIndex device) {
-  static auto& caches = *new std::vector(kMaxDevices, Lru<SignatureRef>(kSignaturesPerDevice));
+FunctionLru<SignatureRef>& Signatures(c10::DeviceIndex device) {
+  static auto& caches = *new std::vector<FunctionLru<SignatureRef>>(kMaxDevices);
   return caches[device];
 }
 
@@ -154,7 +152,8 @@ SignatureRef TryAppend(const Call& call, Tensors& fresh) {
     }
     auto signature = std::make_shared<const Signature>(Analyze(call, states));
     Tape::Access tape = Tape::Lock(call.device);
-    Signatures(call.device)[key] = std::move(signature);
+    Signatures(call.device)
+        .Add(key, signature, signature->kernel ? signature->kernel->definition.size() : 0);
   }
 }
 

@@ -13,8 +13,8 @@
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
 #include <c10/util/strides.h>
-#include <torch/library.h>
 
+#include "device/library.h"
 #include "device/runtime.h"
 #include "hlo/syntax.h"
 
@@ -133,8 +133,7 @@ void ResizeOutput(const at::Tensor& out, c10::IntArrayRef sizes, c10::IntArrayRe
 }
 
 void RegisterTensorOps() {
-  auto& aten = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1,
-                                   __FILE__, __LINE__);
+  auto& aten = NewLibrary();
   aten.impl("empty.memory_format", Empty);
   aten.impl("empty_strided", EmptyStrided);
   aten.impl("resize_", Resize);

@@ -6,8 +6,8 @@
 #include <ATen/ops/_transformer_encoder_layer_fwd_native.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/stack.h>
-#include <torch/library.h>
 
+#include "device/library.h"
 #include "device/tensor.h"
 
 namespace torch_tpu::device {
@@ -72,8 +72,7 @@ Tensor ToPadded(const Tensor& nested, double fill, at::OptionalIntArrayRef sizes
 }  // namespace
 
 void RegisterTransformerOps() {
-  auto& aten = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1,
-                                   __FILE__, __LINE__);
+  auto& aten = NewLibrary();
   aten.impl("_nested_tensor_from_mask", NestedFromMask);
   // PyTorch's own kernels, which only call other ops.
   aten.impl("_native_multi_head_attention", at::native::native_multi_head_attention_cpu);
@@ -81,8 +80,7 @@ void RegisterTransformerOps() {
             at::native::NestedTensor_nested_tensor_from_mask_left_aligned);
   aten.impl("_transformer_encoder_layer_fwd", at::native::transformer_encoder_layer_forward);
 
-  auto& nested = *new torch::Library(torch::Library::IMPL, "aten",
-                                     c10::DispatchKey::NestedTensorPrivateUse1, __FILE__, __LINE__);
+  auto& nested = NewLibrary("aten", c10::DispatchKey::NestedTensorPrivateUse1);
   nested.impl("_transformer_encoder_layer_fwd",
               torch::CppFunction::makeFromBoxedFunction<NestedEncoderLayer>());
   nested.impl("to_padded_tensor", ToPadded);

@@ -35,6 +35,18 @@ void Data::Download(void* host) const {
   });
 }
 
+DataRef Data::Reuploaded(const PaddingRef& padding) const {
+  std::vector<char> host(type().bytes());
+  Download(host.data());
+  return Upload(device_, type(), host.data(), padding);
+}
+
+void Data::SwapContents(Data& other) {
+  std::swap(buffer_, other.buffer_);
+  std::swap(padding_, other.padding_);
+  std::swap(is_upload, other.is_upload);
+}
+
 DataRef Upload(int device, const Type& type, const void* host, const PaddingRef& padding) {
   auto data = c10::make_intrusive<Data>(device, std::make_shared<Type>(type));
   data->is_upload = true;

@@ -40,13 +40,18 @@ class Data : public c10::intrusive_ptr_target {
   void SetBuffer(pjrt::Buffer buffer);
   void DropBuffer();
 
-  // Only programs and transfers see the padding. It is set before the buffer.
+  // Only programs and transfers see the padding. It is set before the buffer, and either may be
+  // replaced under the tape's lock.
   const PaddingRef& padding() const { return padding_; }
   void SetPadding(PaddingRef padding) { padding_ = std::move(padding); }
   const Type& buffer_type() const { return padding_ ? padding_->buffer_type : *type_; }
 
   // Waits for the array and copies it to `host`, in row-major order and without padding.
   void Download(void* host) const;
+  // The same array with another padding, by way of the host.
+  c10::intrusive_ptr<Data> Reuploaded(const PaddingRef& padding) const;
+  // With another that holds the same array.
+  void SwapContents(Data& other);
 
   std::exception_ptr error;
   // Uploaded as plain bytes, as by torch.load, so its real dtype shows only when it is used.

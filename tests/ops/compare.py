@@ -1,9 +1,11 @@
 """Runs a function on the CPU and on the device, and compares what comes out."""
 
+import warnings
 from dataclasses import dataclass
 from functools import cache
 
 import torch
+from torch._dynamo.utils import counters
 from torch.testing._comparison import default_tolerances
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -47,7 +49,17 @@ def compiled_for_device(function, arguments):
     if not any(str(getattr(a, "device", a)).startswith("tpu") for a in tree_leaves(arguments)):
         return function
     torch.compiler.reset()
-    return torch.compile(function, backend="tpu")
+    compiled = torch.compile(function, backend="tpu")
+
+    def call(*args, **kwargs):
+        counters.clear()
+        results = compiled(*args, **kwargs)
+        # What Dynamo leaves to eager code would pass without testing the backend.
+        for reason in [*counters["graph_break"], *counters["unimplemented"]][:1]:
+            warnings.warn(f"torch_tpu did not get the whole graph: {reason}", stacklevel=1)
+        return results
+
+    return call
 
 
 def map_leaves(function, tree):

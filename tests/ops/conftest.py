@@ -54,7 +54,8 @@ class Sweep:
         """`attempt(tolerance)` raises, or returns how many samples it compared."""
         row = find_exception(entry, check)
         outcome = "unexpected"
-        if self.folder:
+        # A compiled graph is made of the functions that the eager checks have saved.
+        if self.folder and not check.startswith("compiled"):
             programs = self.folder / "programs" / entry
             programs.mkdir(parents=True, exist_ok=True)
             _C.save_programs_in(str(programs))
@@ -63,6 +64,7 @@ class Sweep:
         finally:
             if self.folder:
                 _C.save_programs_in(None)
+                self.folder.mkdir(parents=True, exist_ok=True)
                 record = {"entry": entry, "check": check, "outcome": outcome, **facts}
                 with (self.folder / "outcomes.jsonl").open("a") as file:
                     print(json.dumps(record), file=file)
@@ -81,7 +83,7 @@ class Sweep:
                 attempt(Tolerance())
         elif outcome != "fails":
             with fallback("allow" if outcome == "fallback" else "error"), warnings.catch_warnings():
-                if outcome in ("fallback", "op by op"):
+                if outcome in ("fallback", "op by op", "graph break"):
                     warnings.simplefilter("ignore")
                 compared = attempt(Tolerance(row.get("tolerance", 0), row.get("tolerance", 0)))
             assert outcome != "fallback" or not self.is_whole or counted("cpu_fallbacks")

@@ -5,12 +5,20 @@ from contextlib import suppress
 
 import pytest
 import torch
-from compare import compare_all, compiled_for_device, moved, own_tolerance, weights_for
+from compare import (
+    SAMPLES_PER_PROGRAM,
+    compare_all,
+    compiled_for_device,
+    moved,
+    own_tolerance,
+    weights_for,
+)
 from torch.testing._internal import common_methods_invocations
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from support import buckets
 from torch_tpu import _C
 
 # A compiled graph warns if it cannot run as one program.
@@ -20,7 +28,6 @@ OTHER_DTYPES = ["bfloat16", "float16", "float64", "int64", "int32", "uint8", "bo
 # Only float32 runs all of an entry's samples, of which there can be thousands.
 SAMPLE_LIMIT = 16
 VARIANT_SAMPLE_LIMIT = 4
-COMPILED_SAMPLE_LIMIT = 2
 DECOMPOSED = {name for name, is_decomposed in _C.registered_overloads().items() if is_decomposed}
 
 # Without this wrapper, the state of the CPU's generator tells which samples are random.
@@ -89,11 +96,26 @@ def strides(op, x, args, kwargs, canonical):
     return [significant(t) for t in tree_leaves(results) if torch.is_tensor(t)]
 
 
-def compiled(op, x, args, kwargs, canonical):
-    def function(x, args, kwargs):
-        return op.op(x, *args, **kwargs)
+def compiled(*samples):
+    op, calls = samples[0][0].op, [sample[1:4] for sample in samples]
 
-    return canonical(compiled_for_device(function, (x, args, kwargs))(x, args, kwargs))
+    def function(calls):
+        return [op(x, *args, **kwargs) for x, args, kwargs in calls]
+
+    results = compiled_for_device(function, calls)(calls)
+    return [canonical(result) for (*_, canonical), result in zip(samples, results, strict=True)]
+
+
+def grouped(samples):
+    """Many samples to a graph, which saves most of Dynamo's time. Random ones stay apart."""
+    kinds = {False: [], True: []}
+    for sample in samples:
+        state = torch.get_rng_state()
+        with suppress(Exception):  # The CPU has no answer.
+            forward(*moved(sample, "cpu"))
+            kinds[not torch.equal(state, torch.get_rng_state())].append(sample)
+    size = SAMPLES_PER_PROGRAM
+    return [kind[at : at + size] for kind in kinds.values() for at in range(0, len(kind), size)]
 
 
 VARIANTS = {
@@ -141,6 +163,8 @@ def pytest_generate_tests(metafunc):
             checks += [("test_variant", v) for v, (_, applies) in VARIANTS.items() if applies(op)]
             checks += [("test_compiled", "compiled")]
             checks += [("test_gradient", "gradient")] * op.supports_autograd
+            if not metafunc.config.getoption("--sweep"):
+                checks += [("test_padded", "gradient" if op.supports_autograd else "float32")] * 2
         if checks and not metafunc.config.getoption("--sweep"):
             checks = [random.Random(name_of(op)).choice(checks)]
         checks += [("test_float32", "float32")] * supports(op, torch.float32)
@@ -153,7 +177,8 @@ def pytest_generate_tests(metafunc):
 
 def test_float32(sweep, op, name):
     samples = pick(sweep, op, samples_of(op, torch.float32))
-    check(sweep, op, name, forward, samples, decomposed=uses_decomposition(samples[:SAMPLE_LIMIT]))
+    decomposed = bool(sweep.folder) and uses_decomposition(samples[:SAMPLE_LIMIT])
+    check(sweep, op, name, forward, samples, decomposed=decomposed)
 
 
 def test_dtype(sweep, op, name):
@@ -176,8 +201,13 @@ def test_variant(sweep, op, name):
 
 
 def test_compiled(sweep, op, name):
-    samples = pick(sweep, op, samples_of(op, torch.float32), COMPILED_SAMPLE_LIMIT)
-    check(sweep, op, name, compiled, samples)
+    check(sweep, op, name, compiled, grouped(pick(sweep, op, samples_of(op, torch.float32))))
+
+
+def test_padded(sweep, op, name):
+    """`make test-padding` does this to the whole sweep."""
+    with buckets("poisoned"):
+        (test_gradient if name == "gradient" else test_float32)(sweep, op, name)
 
 
 def raised(sample, device):

@@ -166,6 +166,17 @@ def test_shapes_that_stop_changing_lose_their_padding():
     assert padded[3] and not padded[-1]
 
 
+def test_weights_that_were_made_one_by_one_lose_their_padding():
+    before, weights = torch.tpu.memory_reserved(), []
+    for width in range(33, 40):
+        weights.append(torch.ones(width, 3, device="tpu").cumsum(0))
+        torch.tpu.synchronize()
+    exact = sum(weight.nbytes for weight in weights)
+    assert torch.tpu.memory_reserved() - before > 1.3 * exact
+    assert torch.cat(weights).sum().item() == sum(3 * n * (n + 1) / 2 for n in range(33, 40))
+    assert torch.tpu.memory_reserved() - before < 1.1 * exact
+
+
 def test_an_op_that_needs_exact_shapes_is_cut_out_of_the_program():
     layers = nn.Sequential(*(nn.Linear(8, 8) for _ in range(40))).tpu()
 

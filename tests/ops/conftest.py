@@ -50,6 +50,9 @@ class Sweep:
         chosen = random.Random(entry).sample(range(len(samples)), count)
         return [samples[index] for index in sorted(chosen)]
 
+    def expected(self, entry, check):
+        return find_exception(entry, check)["outcome"]
+
     def run(self, entry, check, attempt, **facts):
         """`attempt(tolerance)` raises, or returns how many samples it compared."""
         row = find_exception(entry, check)

@@ -32,7 +32,7 @@ GROUPS = {
     "`module_db`, compiled": ["compiled_module"],
     "`optim_db`, every form": ["default", "loop", "foreach", "fused"],
 }
-ON_DEVICE = ("passes", "wider", "op by op")
+ON_DEVICE = ("passes", "wider", "op by op", "graph break")
 CHIPS = ("v6e", "v5e", "v5p", "tpu7x")
 
 INTRODUCTION = """\
@@ -43,8 +43,11 @@ INTRODUCTION = """\
 The sweep runs the test databases of PyTorch 2.13 on XLA's CPU plugin, with fallbacks forbidden,
 and compares with PyTorch's CPU. Nothing here was executed on a TPU.
 
-- **Samples.** float32, errors, modules and optimizers run every sample. Other dtypes and gradients
-  run up to 16 seeded samples of an entry, compiled checks 2, and the others 4.
+- **Samples.** float32, errors, modules, optimizers and compiled checks run every sample, but 16
+  of an op and 8 of a module with a graph break. Other dtypes and gradients run up to 16 seeded samples of an entry,
+  and the other checks 4.
+- **Settings.** Shapes are exact, and LLVM's optimizations and XLA's fusion emitters are off, which
+  saves most of the time. The slice in `make test` runs with the defaults.
 - **Tolerance.** That of `torch.testing`, or the widest that the database gives the entry. An
   element may instead agree with the CPU's result in double precision.
 - **Random samples** are compared by shape and dtype. `tests/ops/test_random.py` tests their
@@ -54,16 +57,17 @@ and compares with PyTorch's CPU. Nothing here was executed on a TPU.
 ## Totals
 
 "Wider" entries pass with a tolerance from that file. "Op by op" ones are right under
-`torch.compile`, but warn that they are not one program. "Not run" means that the CPU answers none
-of the samples, as with CUDA's jiterator.
-
-| Check | Entries | Pass | Wider | Op by op | Fallback | Differ | Refused | Not run | On device |
-|---|---|---|---|---|---|---|---|---|---|"""
+`torch.compile`, but warn that they are not one program, and "graph break" ones are right but not
+traced whole by Dynamo. "Not run" means that the CPU answers none of the samples, as with CUDA's
+jiterator.
+"""
+OUTCOMES = [*ON_DEVICE, "fallback", "fails", "unsupported", "no samples"]
+HEADINGS = ["Pass", "Wider", "Op by op", "Graph break", "Fallback", "Differ", "Refused", "Not run"]
 
 
 def total_row(label, outcomes):
     counts = Counter("fails" if outcome == "unexpected" else outcome for outcome in outcomes)
-    cells = [counts[o] for o in (*ON_DEVICE, "fallback", "fails", "unsupported", "no samples")]
+    cells = [counts[o] for o in OUTCOMES]
     share = f"{sum(counts[o] for o in ON_DEVICE) / len(outcomes):.1%}"
     return [label, len(outcomes), *cells, share]
 
@@ -112,19 +116,16 @@ def main(folder, page):
     programs = {path.stem for path in folder.glob("programs/*/*.mlir")}
     errors = {chip: read_errors(folder / f"{chip}.json", programs) for chip in CHIPS}
 
-    lines = [INTRODUCTION]
+    columns = ["Check", "Entries", *HEADINGS, "On device"]
+    lines = [INTRODUCTION, line(columns), "|---" * len(columns) + "|"]
     for label, checks in GROUPS.items():
         lines.append(
             line(total_row(label, [r["outcome"] for r in records if r["check"] in checks]))
         )
     lines += ["", "## Compiling for a TPU", ""]
-    lines += [f"The sweep has {len(programs)} distinct programs. A complete run gives libtpu"]
-    lines += [
-        "all of them for v6e, smallest first, and a sample for each other chip. So far:",
-        "",
-        "| Chip | Tried | Compile |",
-        "|---|---|---|",
-    ]
+    lines += [f"The eager checks make {len(programs):,} distinct programs. libtpu gets all of them"]
+    lines += ["for v6e, and a seeded sample for each other chip.", ""]
+    lines += ["| Chip | Tried | Compile |", "|---|---|---|"]
     lines += [line([chip, len(e), list(e.values()).count(None)]) for chip, e in errors.items()]
     lines += ["", "## Entries", ""]
     lines += ["A decomposed entry uses one of PyTorch's Python decompositions. The last column is"]

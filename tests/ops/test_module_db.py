@@ -52,7 +52,9 @@ def test_module(sweep, info, mode):
         info, device="cpu", dtype=torch.float32, requires_grad=True, training=training
     )
     samples = [sample for sample in samples if sample.forward_input is not None]
-    samples = sweep.pick(info.name, samples)
+    # Each part of a broken graph is compiled, which takes seconds a sample.
+    breaks = sweep.expected(info.name, mode) == "graph break"
+    samples = sweep.pick(info.name, samples, limit=8 if breaks else None)
     samples = [(*prepared(sample, info, training), compile) for sample in samples]
     tolerance = own_tolerance(info, torch.float32)
     sweep.run(info.name, mode, lambda wider: compare_all(run, samples, tolerance | wider))

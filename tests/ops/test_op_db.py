@@ -1,6 +1,7 @@
 """PyTorch's own database of operators and their samples, against the CPU."""
 
 import random
+from collections import defaultdict
 from contextlib import suppress
 
 import pytest
@@ -106,15 +107,15 @@ def compiled(*samples):
     return [canonical(result) for (*_, canonical), result in zip(samples, results, strict=True)]
 
 
-def grouped(samples):
-    """Many samples to a graph, which saves most of Dynamo's time. Random ones stay apart."""
-    kinds = {False: [], True: []}
+def grouped(samples, size):
+    """Many samples to a graph saves most of Dynamo's time. Each group is compared in one way."""
+    kinds = defaultdict(list)
     for sample in samples:
         state = torch.get_rng_state()
         with suppress(Exception):  # The CPU has no answer.
             forward(*moved(sample, "cpu"))
-            kinds[not torch.equal(state, torch.get_rng_state())].append(sample)
-    size = SAMPLES_PER_PROGRAM
+            is_random = not torch.equal(state, torch.get_rng_state())
+            kinds[is_random, any(map(torch.is_tensor, tree_leaves(sample)))].append(sample)
     return [kind[at : at + size] for kind in kinds.values() for at in range(0, len(kind), size)]
 
 
@@ -201,7 +202,10 @@ def test_variant(sweep, op, name):
 
 
 def test_compiled(sweep, op, name):
-    check(sweep, op, name, compiled, grouped(pick(sweep, op, samples_of(op, torch.float32))))
+    # A break would leave all the samples of its group to eager code.
+    breaks = sweep.expected(name_of(op), name) == "graph break"
+    samples = pick(sweep, op, samples_of(op, torch.float32), SAMPLE_LIMIT if breaks else None)
+    check(sweep, op, name, compiled, grouped(samples, 1 if breaks else SAMPLES_PER_PROGRAM))
 
 
 def test_padded(sweep, op, name):

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import tpu_compiler
 from workloads import CONFIGS
 
 from support import run_python
@@ -54,3 +55,10 @@ def test_fixed_shapes_get_the_programs_that_they_would_without_buckets(tmp_path)
     assert runs[0] == runs[1]
     full_batches, last_batch, later_epochs = runs[0]
     assert 0 < len(last_batch) <= len(full_batches) and not later_epochs
+
+
+@pytest.mark.skipif(not tpu_compiler.can_isolate(), reason="needs `unshare --net`")
+def test_padded_generation_and_training_compile_for_a_tpu(tmp_path):
+    programs = in_new_process(f"save_padded_programs({str(tmp_path)!r})")
+    assert len(programs) >= 3
+    assert tpu_compiler.compile_for("v6e", programs) == [None] * len(programs)

@@ -5,10 +5,12 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
+import tpu_compiler
 import workloads
 from torch import nn
 
 from support import assert_matches_cpu, buckets, counted, new_programs, run_python, with_gradients
+from torch_tpu import _C
 
 
 def shifted_loss(x):
@@ -68,6 +70,18 @@ def test_a_bucket_is_one_program_with_the_values_and_gradients_of_the_cpu(name):
 def test_poison_in_the_padding_reaches_no_result(name):
     with buckets("poisoned"):
         assert_matches_cpu(with_gradients(FUNCTIONS[name]), torch.randn(3, 7, 6))
+
+
+@pytest.mark.skipif(not tpu_compiler.can_isolate(), reason="needs `unshare --net`")
+def test_every_rule_compiles_for_a_tpu(tmp_path):
+    _C.save_programs_in(str(tmp_path))
+    with buckets("poisoned"):
+        for function in [*FUNCTIONS.values(), F.dropout]:
+            with_gradients(function)(torch.randn(3, 9, 6).tpu())[0].cpu()
+    _C.save_programs_in(None)
+    programs = sorted(tmp_path.iterdir())
+    assert len(programs) > len(FUNCTIONS)
+    assert tpu_compiler.compile_for("v6e", programs) == [None] * len(programs)
 
 
 @pytest.mark.parametrize("style", ["greedy", "left-padded"])

@@ -124,3 +124,13 @@ def programs_of_epochs(folder):
             optimizer.zero_grad()
         programs.append(sorted(path.name for path in saved.iterdir()))
     return programs
+
+
+def save_padded_programs(folder):
+    """Those of generation and of training, once their shapes are known to move."""
+    model, _ = model_pair("llama")
+    for length in (18, 20, 40):
+        _C.save_programs_in(folder if length == 40 else None)
+        generate(model, prompts(length, "left-padded"), 3, "sampling")
+        train(model, [length, length + 3])
+    return sorted(map(str, Path(folder).iterdir()))

@@ -11,13 +11,15 @@ namespace {
 
 using bucket::Motion;
 
+// Fetching more than this from a program, at every step, could cost more than compiling once.
+constexpr int64_t kMostFetchedBytes = int64_t{1} << 20;
+
 int AddSlot(Recording& recording, DataRef data) {
   recording.slots.push_back(std::move(data));
   return static_cast<int>(recording.slots.size()) - 1;
 }
 
-// By slot, the padding that the readers of some inputs expect: uploads, and those that are padded
-// and will outlast the recording.
+// By slot, the padding that their readers expect of the inputs that the host might pad or crop.
 std::map<int, PaddingRef> ExpectedPaddings(const Recording& recording,
                                            const std::vector<const Motion*>& motions) {
   std::map<int, PaddingRef> expected;
@@ -26,8 +28,9 @@ std::map<int, PaddingRef> ExpectedPaddings(const Recording& recording,
     for (size_t k = 0; int slot : recording.OperandsOf(node)) {
       const hlo::Value& argument = node.kernel->body.arguments[k++];
       const DataRef& data = recording.slots[slot];
-      bool matters =
-          data->padding() ? data.use_count() > 1 : data->is_upload && !motions[i]->empty();
+      bool is_cheap = data->is_upload || data->type().bytes() <= kMostFetchedBytes;
+      bool outlasts = data.use_count() > 1;
+      bool matters = data->padding() ? outlasts : is_cheap && !motions[i]->empty();
       if (!matters || !data->buffer() || argument.rank() == 0) continue;
       PaddingRef& padding = expected[slot];
       if (!padding) padding = PaddingOf(motions[i]->LayoutOf(argument), argument.dtype());
@@ -49,7 +52,7 @@ void PrepareInputs(Recording& recording, const std::vector<const Motion*>& motio
         // Such as a weight that was made in a loop over weights. It would be cropped at every use.
         data.SwapContents(*data.Reuploaded(nullptr));
       }
-    } catch (const c10::OutOfMemoryError&) {  // NOLINT(bugprone-empty-catch): the program does it.
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the program does it.
     }
   }
 }

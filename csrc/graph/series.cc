@@ -55,7 +55,7 @@ bool Series::Add(const Recording& recording, const Piece& whole, Comparisons& co
 size_t Series::Patience(const Recording& recording) const {
   bool grows = false;
   bool jumps = false;
-  bool reads_lasting_tensor = false;
+  bool reads_weight = false;
   for (size_t i = 0; i < patterns_.size(); ++i) {
     const Node& node = recording.nodes[i];
     const Kernel& first = *patterns_[i]->first;
@@ -63,7 +63,8 @@ size_t Series::Patience(const Recording& recording) const {
       const DataRef& data = recording.slots[recording.OperandsOf(node)[k]];
       if (data->type() == first.body.arguments[k].type) continue;
       if (data->padding()) return 1;
-      reads_lasting_tensor |= data->buffer() && !data->is_upload && data.use_count() > 1;
+      reads_weight |= data->buffer() && !data->is_upload && data.use_count() > 1 &&
+                      c10::isFloatingType(data->type().dtype);
     }
     for (size_t k = 0; k < first.results.size(); ++k) {
       const Dims &then = first.results[k].type->shape, &now = node.kernel->results[k].type->shape;
@@ -74,7 +75,7 @@ size_t Series::Patience(const Recording& recording) const {
     }
   }
   if (grows && !jumps) return 1;
-  return reads_lasting_tensor ? 8 : 2;
+  return reads_weight ? 8 : 2;
 }
 
 // Shapes that have stopped changing get exact programs after all.

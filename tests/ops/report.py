@@ -43,10 +43,10 @@ INTRODUCTION = """\
 The sweep runs the test databases of PyTorch 2.13 on XLA's CPU plugin, with fallbacks forbidden,
 and compares with PyTorch's CPU. Nothing here was executed on a TPU.
 
-- **Samples.** float32, errors, modules, optimizers and compiled checks run every sample, but 16
-  of an op and 8 of a module with a graph break. Other dtypes and gradients run up to 16 seeded samples of an entry,
-  and the other checks 4.
-- **Settings.** Shapes are exact, and LLVM's optimizations and XLA's fusion emitters are off, which
+- **Samples.** float32, errors, modules, optimizers and compiled checks run every sample, but for
+  16 of an op and 8 of a module with a graph break. Other dtypes and gradients run up to 16 seeded
+  samples of an entry, and the other checks 4.
+- **Settings.** Shapes are exact. LLVM's optimizations and XLA's fusion emitters are off, which
   saves most of the time. The slice in `make test` runs with the defaults.
 - **Tolerance.** That of `torch.testing`, or the widest that the database gives the entry. An
   element may instead agree with the CPU's result in double precision.

@@ -180,6 +180,16 @@ def test_shapes_that_stop_changing_lose_their_padding():
     assert padded[3] and not padded[-1]
 
 
+def test_batches_that_were_made_in_advance_share_their_programs():
+    table = torch.randn(100, 5)
+    batches = [torch.arange(length, device="tpu") % 7 for length in range(70, 90)]
+    torch.tpu.synchronize()
+    torch.tpu.reset_metrics()
+    for ids in batches:
+        torch.testing.assert_close(table.tpu()[ids].mean(0).cpu(), table[ids.cpu()].mean(0))
+    assert new_programs() <= 3
+
+
 def test_weights_that_were_made_one_by_one_lose_their_padding():
     before, weights = torch.tpu.memory_reserved(), []
     for width in range(33, 40):

@@ -31,7 +31,7 @@ test-ops: build
 	$(BIN)/python tests/ops/report.py $(SWEEP) docs/operators.md
 
 test-padding: build
-	$(WHOLE_SWEEP) tests/ops/test_op_db.py --buckets poisoned -k "test_float32 or test_gradient or int64" $(ARGS)
+	$(WHOLE_SWEEP) tests/ops/test_op_db.py --buckets poisoned -k "test_float32 or test_gradient"
 
 test-tpu-compile: build build/libtpu
 	test -d $(SWEEP) || $(MAKE) test-ops

@@ -41,7 +41,7 @@ Value Shifted(const Value& x, int64_t dim, const Value& start, int64_t bound) {
 }
 
 // An axis with more factors came from flattening, and will be taken apart again.
-const Axis& Finer(const Axis& a, const Axis& b) {
+Axis Finer(const Axis& a, const Axis& b) {
   auto rank = [](const Axis& axis) { return axis.moves() ? axis.factors().size() : 0; };
   return rank(b) > rank(a) ? b : a;
 }

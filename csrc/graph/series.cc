@@ -18,10 +18,9 @@ PatternRef Covering(const PatternRef& pattern, const Kernel& kernel,
   PatternRef& covering =
       comparisons[Hash(pattern->first->id).Add(pattern->motion.id()).Add(kernel.id)];
   if (!covering) {
-    Pattern wider = *pattern;
-    wider.motion.AddDifferences(pattern->first->body, kernel.body);
-    bool is_news = wider.motion.id() != pattern->motion.id();
-    covering = is_news ? std::make_shared<Pattern>(std::move(wider)) : pattern;
+    auto wider = std::make_shared<Pattern>(*pattern);
+    wider->motion.AddDifferences(pattern->first->body, kernel.body);
+    covering = wider->motion.id() == pattern->motion.id() ? pattern : wider;
   }
   return covering;
 }

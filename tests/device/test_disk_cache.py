@@ -4,8 +4,8 @@ from support import run_python
 
 PROGRAM = """
     import torch, torch_tpu
-    for size in range(1, 5):
-        assert torch.ones(size, device="tpu").sum().item() == size
+    for dtype in (torch.float32, torch.float64, torch.int32, torch.int64):
+        assert torch.ones(3, dtype=dtype, device="tpu").sum().item() == 3
     print(torch.tpu.metrics()["compilations"], torch.tpu.metrics()["disk_cache_hits"])
 """
 

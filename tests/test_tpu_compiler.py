@@ -27,6 +27,8 @@ def programs(tmp_path_factory):
     F.max_pool2d(unbatched, 2).sum().backward()
     (ids @ ids.t()).cpu()
     torch.fft.fft(ids.double()).cpu()
+    volume = torch.ones(1, 1, 6, 6, 6, device="tpu")
+    F.conv3d(volume, volume[..., :2, :2, :2], dilation=3).cpu()
     _C.save_programs_in(None)
     return sorted(folder.iterdir())
 

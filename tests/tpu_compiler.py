@@ -36,10 +36,11 @@ OFFLINE = {
     "XLA_FLAGS": "",
 }
 CHILD = """
-import json, pathlib, sys
+import json, pathlib, signal, sys
 from torch_tpu import _C
 library, topology, *paths = sys.argv[1:]
 for path in paths:
+    signal.alarm(600)
     try:
         _C.compile_for_topology(library, topology, pathlib.Path(path).read_text())
         print("null", flush=True)
@@ -64,7 +65,7 @@ def compile_for(chip, paths):
             )
         errors += map(json.loads, child.stdout.splitlines())
         if len(errors) < len(paths):
-            errors.append(f"the compiler died: {child.stderr[-500:]}")
+            errors.append(f"the compiler died, or took ten minutes: {child.stderr[-500:]}")
     return errors
 
 

@@ -10,6 +10,48 @@ namespace {
 constexpr ConvDims kUsual = {0, 1};
 constexpr ConvDims kSwapped = {1, 0};
 
+// The result of 16-bit floats is float32, so that a bias can join before it is rounded.
+Value ConvolveWide(const Value& x, const Value& kernel, const Convolution& convolution) {
+  return Convolve(x, kernel, convolution, WideDType(x.dtype()), PrecisionFor(x.dtype()));
+}
+
+// A convolution of volumes as one of images: the depth of the result joins the batch, and that of
+// the window joins the features.
+Value ConvolveSlices(const Value& x, const Value& kernel, const Convolution& convolution) {
+  const Window& window = convolution.window;
+  auto usual = [](const Value& v, const ConvDims& dims) { return MoveDim(v, dims.batch, 0); };
+  auto of_depth = [](int64_t amount) { return Dims{0, 0, amount, 0, 0}; };
+  Value volume = Pad(usual(x, convolution.input), ZeroOf(x), of_depth(window.low[0]),
+                     of_depth(window.high[0]), of_depth(convolution.input_dilations[0] - 1));
+  int64_t reach = (window.sizes[0] - 1) * window.dilations[0];
+  Values taps;
+  for (int64_t start = 0; start <= reach; start += window.dilations[0]) {
+    taps.push_back(SliceDim(volume, 2, start, volume.size(2) - reach + start, window.strides[0]));
+  }
+  Value images = MoveDim(Concat(taps, 1), 2, 1);
+  Value filters = MoveDim(usual(kernel, convolution.kernel), 2, 1);
+  Dims batch = Leading(images.shape(), 3);
+
+  auto plane = [](const Dims& dims) { return Trailing(dims, 2); };
+  Window flat{plane(window.sizes), plane(window.strides), plane(window.dilations),
+              plane(window.low), plane(window.high)};
+  Value y = ConvolveWide(
+      Reshape(images, Join({Product(batch)}, Trailing(images.shape(), 3))),
+      Reshape(filters, Join({filters.size(0), images.size(2)}, plane(filters.shape()))),
+      {kUsual, kUsual, kUsual, flat, plane(convolution.input_dilations)});
+  y = MoveDim(Reshape(y, Join(batch, Trailing(y.shape(), 3))), 1, 2);
+  return MoveDim(y, 0, convolution.output.batch);
+}
+
+Value Run(const Value& x, const Value& kernel, const Convolution& convolution) {
+  // With fewer features than this, the TPU compiler takes minutes over a small volume.
+  constexpr int64_t kFewFeatures = 8;
+  bool is_thin = x.rank() == 5 && kernel.rank() == 5 && x.numel() > 0 &&
+                 x.size(convolution.input.feature) < kFewFeatures &&
+                 convolution.feature_groups * convolution.batch_groups == 1;
+  return is_thin ? ConvolveSlices(x, kernel, convolution) : ConvolveWide(x, kernel, convolution);
+}
+
 struct Conv {
   Conv(const Value& weight, const Dims& stride, const Dims& padding, const Dims& dilation,
        int64_t groups)
@@ -22,11 +64,6 @@ struct Conv {
         groups(groups) {
     TPU_REQUIRE(count >= 1 && groups > 0 && weight.size(0) % groups == 0 && weight.numel() > 0);
     TPU_REQUIRE(std::ranges::min(paddings) >= 0 && std::ranges::min(Join(strides, dilations)) > 0);
-  }
-
-  // The result of 16-bit floats is float32, so that a bias can join before it is rounded.
-  static Value Run(const Value& x, const Value& kernel, const Convolution& convolution) {
-    return Convolve(x, kernel, convolution, WideDType(x.dtype()), PrecisionFor(x.dtype()));
   }
 
   int64_t Reach(int64_t i) const { return (sizes[i] - 1) * dilations[i]; }

@@ -29,6 +29,7 @@ def programs(tmp_path_factory):
     torch.fft.fft(ids.double()).cpu()
     volume = torch.ones(1, 1, 6, 6, 6, device="tpu")
     F.conv3d(volume, volume[..., :2, :2, :2], dilation=3).cpu()
+    volume.bfloat16().logcumsumexp(2).cpu()
     _C.save_programs_in(None)
     return sorted(folder.iterdir())
 

@@ -22,9 +22,13 @@ Values RunningExtreme(const Value& self, int64_t dim, const Value& worst, const 
   return {Reshape(extreme, self.shape()), Reshape(position, self.shape())};
 }
 
+// Each round doubles the reach. As a Scan, its combination would abort the TPU compiler.
 Value LogCumSumExp(const Value& self, int64_t dim) {
-  Value x = Widen(self);
-  return Convert(Scan(x, Lowest(x.dtype()), WrapDim(dim, x.rank()), LogAddExp), self.dtype());
+  Value x = Widen(AtLeast1D(self));
+  for (int64_t reach = 1; reach < x.size(WrapDim(dim, x.rank())); reach *= 2) {
+    x = LogAddExp(x, PadDim(x, Lowest(x.dtype()), dim, reach, -reach));
+  }
+  return Reshape(Convert(x, self.dtype()), self.shape());
 }
 
 const Table kOps = {

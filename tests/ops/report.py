@@ -123,8 +123,8 @@ def main(folder, page):
             line(total_row(label, [r["outcome"] for r in records if r["check"] in checks]))
         )
     lines += ["", "## Compiling for a TPU", ""]
-    lines += [f"The eager checks make {len(programs):,} distinct programs. libtpu gets all of them"]
-    lines += ["for v6e, and a seeded sample for each other chip.", ""]
+    lines += [f"The eager checks make {len(programs):,} distinct programs. A complete run gives"]
+    lines += ["libtpu all of them for v6e, and a seeded sample for each other chip.", ""]
     lines += ["| Chip | Tried | Compile |", "|---|---|---|"]
     lines += [line([chip, len(e), list(e.values()).count(None)]) for chip, e in errors.items()]
     lines += ["", "## Entries", ""]

@@ -9,7 +9,15 @@ from torch._higher_order_ops import while_loop
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from support import counted, fallback, ops_called_from_python, run_python, to, with_gradients
+from support import (
+    counted,
+    fallback,
+    new_programs,
+    ops_called_from_python,
+    run_python,
+    to,
+    with_gradients,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:torch_tpu")
 
@@ -71,7 +79,7 @@ def test_training_with_a_compiled_optimizer_step(optimizer_class):
         return to("cpu", losses)
 
     losses = train("tpu", torch.compile)
-    assert counted("compilations") + counted("disk_cache_hits") == 0
+    assert new_programs() == 0
     torch.testing.assert_close(losses, train("cpu", lambda f: f))
 
 

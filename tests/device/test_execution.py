@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support import counted, run_python
+from support import counted, new_programs, run_python
 
 BATCH = 8
 OPTIMIZERS = {
@@ -70,7 +70,7 @@ def test_training_stops_compiling_once_each_kind_of_step_was_seen_twice(how):
     for _ in range(8):
         each_kind()
         loop.step()
-    assert counted("compilations") + counted("disk_cache_hits") == 0
+    assert new_programs() == 0
 
 
 def python_calls_of_a_step(device):

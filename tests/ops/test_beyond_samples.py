@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from scipy import special
 from torch import linalg, nn
 
-from support import assert_matches_cpu, counted, with_gradients
+from support import assert_matches_cpu, counted, new_programs, with_gradients
 
 
 @pytest.mark.parametrize("shape", [(2, 300, 300), (140, 270), (270, 140)], ids=str)
@@ -160,7 +160,7 @@ def test_ctc_lengths_are_data():
             lambda x, y, lengths=lengths: F.ctc_loss(x, y, *lengths, reduction="sum")
         )
         assert_matches_cpu(loss, log_probs, targets)
-    assert counted("compilations") + counted("disk_cache_hits") == 0
+    assert new_programs() == 0
 
 
 def test_the_inference_path_of_an_encoder_with_padding():

@@ -25,6 +25,7 @@ def programs(tmp_path_factory):
     # A TPU lacks these, so they are lowered another way.
     unbatched = torch.ones(3, 6, 6, device="tpu", requires_grad=True)
     F.max_pool2d(unbatched, 2).sum().backward()
+    F.max_pool2d(unbatched.double(), 2).sum().backward()
     (ids @ ids.t()).cpu()
     torch.fft.fft(ids.double()).cpu()
     volume = torch.ones(1, 1, 6, 6, 6, device="tpu")

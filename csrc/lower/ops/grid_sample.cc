@@ -35,30 +35,32 @@ struct Sampling {
             Select((at > 0) & (at < size - 1), position.slope, 0)};
   }
 
-  // Along a new last dimension: the pixels that a coordinate mixes, and their weights.
+  // Along a new first dimension: the pixels that a coordinate mixes, and their weights.
   std::pair<Value, Sloped> Neighbours(const Value& coordinate, int64_t size) const {
     double half = (align_corners ? size - 1 : size) / 2.0;
-    Sloped position{Unsqueeze((coordinate + 1) * half - (align_corners ? 0 : 0.5), -1),
+    Sloped position{Unsqueeze((coordinate + 1) * half - (align_corners ? 0 : 0.5), 0),
                     Constant(half, coordinate.dtype())};
     if (interpolation != kCubic) position = Padded(position, size);
     const auto& [at, slope] = position;
+    auto each = [&](const std::vector<double>& numbers) {
+      return Along(Vector(numbers, coordinate.dtype()), 0, coordinate.rank() + 1);
+    };
     if (interpolation == kNearest) return {Round(at), {FullLike(at, 1), FullLike(at, 0)}};
     if (interpolation == kLinear) {
       Value share = at - Floor(at);
-      return {Floor(at) + Vector({0, 1}, at.dtype()),
-              {Concat({1 - share, share}, -1),
-               BroadcastTo(slope, at.shape()) * Vector({-1, 1}, at.dtype())}};
+      return {Floor(at) + each({0, 1}),
+              {Concat({1 - share, share}, 0), BroadcastTo(slope, at.shape()) * each({-1, 1})}};
     }
-    Value pixels = Floor(at) + Vector({-1, 0, 1, 2}, at.dtype());
+    Value pixels = Floor(at) + each({-1, 0, 1, 2});
     Value d = Abs(at - pixels);
     Value weights = Select(d < 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (d - 1) * Square(d - 2));
     Value slopes = Select(d < 1, (3.75 * d - 4.5) * d, -0.75 * (d - 2) * (3 * d - 4));
-    return {Padded({pixels, slope}, size).value,
-            {weights, slopes * slope * Vector({1, 1, -1, -1}, at.dtype())}};
+    return {Padded({pixels, slope}, size).value, {weights, slopes * slope * each({1, 1, -1, -1})}};
   }
 };
 
-// Every neighbour of every point of the grid, as [batch, point, neighbour].
+// Every neighbour of every point of the grid, as [neighbour, batch, point]. So few elements must
+// not come last, where a TPU pads them to 128 and its compiler takes minutes to regroup them.
 struct Stencil {
   Stencil(const Value& x, const Value& grid, const Sampling& sampling) {
     int64_t count = x.rank() - 2;
@@ -67,13 +69,13 @@ struct Stencil {
     TPU_REQUIRE(sampling.interpolation != kCubic || count == 2);
     Dims points = {x.size(0), Product(Trailing(Leading(grid.shape(), 1), count))};
     Value coordinates = Reshape(Widen(grid), Join(points, {count}));
-    positions = Constant(0, IndexDType(x.numel()), Join(points, {1}));
+    positions = Constant(0, IndexDType(x.numel()), Join({1}, points));
     is_inside = Constant(true, DType::Bool, positions.shape());
     weights = Constant(1, coordinates.dtype(), positions.shape());
 
     auto cross = [&](const Value& a, const Value& b, const Combine& combine) {
-      return Reshape(combine(Unsqueeze(a, -1), Unsqueeze(b, -2)),
-                     Join(points, {a.size(-1) * b.size(-1)}));
+      return Reshape(combine(Unsqueeze(a, 1), Unsqueeze(b, 0)),
+                     Join({a.size(0) * b.size(0)}, points));
     };
     // The grid's first coordinate is along the last dimension.
     for (int64_t i = 0; i < count; ++i) {
@@ -90,13 +92,13 @@ struct Stencil {
   }
 
   Values Indices() const {
-    return {Iota(positions.shape(), 0, positions.dtype()), Select(is_inside, positions, -1)};
+    return {Iota(positions.shape(), 1, positions.dtype()), Select(is_inside, positions, -1)};
   }
 
   // As [batch, point, channel].
   Value Mix(const Value& x, const Value& factors) const {
     Value found = Gather(Reshape(MoveDim(Widen(x), 1, -1), pixels_shape), {0, 1}, Indices());
-    return Sum(Select(Unsqueeze(is_inside, -1), found, 0) * Unsqueeze(factors, -1), {2});
+    return Sum(Select(Unsqueeze(is_inside, -1), found, 0) * Unsqueeze(factors, -1), {0});
   }
 
   Value positions, is_inside, weights;
@@ -114,11 +116,11 @@ Value GridSample(const Value& x, const Value& grid, int64_t interpolation, int64
 Values GridSampleBackward(const Value& output_grad, const Value& x, const Value& grid,
                           int64_t interpolation, int64_t padding, bool align_corners) {
   Stencil stencil(x, grid, {interpolation, padding, align_corners});
-  Value grad =
-      Reshape(MoveDim(Widen(output_grad), 1, -1), WithSize(stencil.weights.shape(), -1, x.size(1)));
+  Value grad = Reshape(MoveDim(Widen(output_grad), 1, -1),
+                       WithSize(stencil.pixels_shape, 1, stencil.weights.size(2)));
   Value of_pixels =
       Scatter(Constant(0, grad.dtype(), stencil.pixels_shape), {0, 1}, stencil.Indices(),
-              Unsqueeze(grad, 2) * Unsqueeze(stencil.weights, -1), std::plus<>());
+              grad * Unsqueeze(stencil.weights, -1), std::plus<>());
   Values of_grid;
   for (const Value& slope : stencil.slopes)
     of_grid.push_back(Sum(stencil.Mix(x, slope) * grad, {2}));

@@ -43,7 +43,10 @@ Value MaxPoolBackward(const Value& grad, const Value& x, const Dims& size, const
                       const Dims& padding, const Dims& dilation, bool ceil_mode,
                       const Value& positions) {
   Window window = PoolWindow(x, kCount, size, stride, padding, dilation, ceil_mode);
-  if (Product(window.dilations) > 1) return SpreadToPositions(grad, positions, x.shape(), kCount);
+  // XLA's own op has no dilation, and on a TPU no float64.
+  if (Product(window.dilations) > 1 || x.dtype() == DType::Double) {
+    return SpreadToPositions(grad, positions, x.shape(), kCount);
+  }
   return Convert(SelectAndScatter(Widen(x), Widen(grad), window, StaysMaximum), x.dtype());
 }
 

@@ -88,6 +88,23 @@ Value PolygammaOf(int64_t order, const Value& x) {
          ((order % 2 == 1 ? 1 : -1) * std::tgamma(order + 1));
 }
 
+// x^a e^-x / Gamma(a), by Stirling's series for a + 16. XLA's own log-gamma, in float64, takes the
+// TPU compiler seconds and a gigabyte per call.
+Value GammaWeight(const Value& a, const Value& x) {
+  constexpr int kShift = 16;
+  Value z = a + kShift;
+  auto multiply = [&](const Value& i, const Values& product) -> Values {
+    return {product[0] * ((a + Convert(i, a.dtype())) / z)};
+  };
+  Value rising = For(kShift, {FullLike(a, 1)}, multiply)[0];
+  Value inverse = 1 / z;
+  Value series = FullLike(a, 0);
+  for (double weight : {1 / 1188.0, -1 / 1680.0, 1 / 1260.0, -1 / 360.0, 1 / 12.0}) {
+    series = series * inverse * inverse + weight;
+  }
+  return rising * Sqrt(z / (2 * pi)) * Exp(a * Log(x * inverse) + (z - x) - series * inverse);
+}
+
 // The regularized incomplete gamma functions P and Q, for float64 operands. The smaller of the
 // two is computed, by a series below the mode and by a continued fraction above it.
 Values IncompleteGamma(const Value& a, const Value& x) {
@@ -111,7 +128,7 @@ Values IncompleteGamma(const Value& a, const Value& x) {
   Value sum = While(
       {Constant(1, DType::Double), first, one * 1e30, first, is_regular},
       [](const Values& s) { return Max(s[kActive], AllDims(s[kActive])); }, refine)[kSum];
-  Value smaller = sum * Exp(a * Log(x) - x - Lgamma(a));
+  Value smaller = sum * GammaWeight(a, x);
 
   Value is_undefined = ~((a >= 0) & (x >= 0)) | Equal(a, x);
   Value limit = Select(is_undefined, kNan, Convert(x > a, DType::Double));
@@ -134,7 +151,7 @@ Value GammaSampleSlope(const Value& shape, const Value& sample) {
   Values tails = IncompleteGamma(Stack({a - step, a + step}, 0), x);
   Value change = Select(x < a + 1, At(tails[0], 0, 0) - At(tails[0], 0, 1),
                         At(tails[1], 0, 1) - At(tails[1], 0, 0));
-  Value density = Exp((a - 1) * Log(x) - x - Lgamma(a));
+  Value density = GammaWeight(a, x) / x;
   return Convert(Select(x > 0, change / (2 * step) / density, 0), shape.dtype());
 }
 

@@ -40,10 +40,10 @@ import json, pathlib, signal, sys
 from torch_tpu import _C
 library, topology, *paths = sys.argv[1:]
 for path in paths:
-    signal.alarm(600)
+    signal.setitimer(signal.ITIMER_PROF, 600)
     try:
-        _C.compile_for_topology(library, topology, pathlib.Path(path).read_text())
-        print("null", flush=True)
+        costs = _C.compile_for_topology(library, topology, pathlib.Path(path).read_text())
+        print(json.dumps(costs), flush=True)
     except RuntimeError as error:
         print(json.dumps(str(error)[:500]), flush=True)
 """
@@ -53,20 +53,25 @@ def can_isolate():
     return subprocess.run([*NO_NETWORK, "true"], capture_output=True).returncode == 0
 
 
-def compile_for(chip, paths):
-    """Returns each program's error, or None if it compiles."""
-    errors = []
-    while len(errors) < len(paths):
-        command = [*NO_NETWORK, sys.executable, "-c", CHILD, LIBTPU, TOPOLOGIES[chip]]
+def analyze_for(chip, paths):
+    """Returns the compiler's estimates for each program, or else its error as a string."""
+    outcomes = []
+    while len(outcomes) < len(paths):
+        command = [*NO_NETWORK, sys.executable, "-c", CHILD, LIBTPU, TOPOLOGIES.get(chip, chip)]
         with tempfile.TemporaryDirectory() as logs:
             environment = os.environ | OFFLINE | {"TPU_LOG_DIR": logs}
             child = subprocess.run(
-                command + paths[len(errors) :], env=environment, capture_output=True, text=True
+                command + paths[len(outcomes) :], env=environment, capture_output=True, text=True
             )
-        errors += map(json.loads, child.stdout.splitlines())
-        if len(errors) < len(paths):
-            errors.append(f"the compiler died, or took ten minutes: {child.stderr[-500:]}")
-    return errors
+        outcomes += map(json.loads, child.stdout.splitlines())
+        if len(outcomes) < len(paths):
+            outcomes.append(f"the compiler died, or took ten minutes: {child.stderr[-500:]}")
+    return outcomes
+
+
+def compile_for(chip, paths):
+    """Returns each program's error, or None if it compiles."""
+    return [error if isinstance(error, str) else None for error in analyze_for(chip, paths)]
 
 
 def compile_missing(chip, paths, results, jobs):
@@ -74,10 +79,10 @@ def compile_missing(chip, paths, results, jobs):
     done = json.loads(results.read_text()) if results.exists() else {}
     done = {path.stem: None for path in paths if done.get(path.stem, "not tried") is None}
     missing = [path for path in paths if path.stem not in done]
-    # A few large programs take most of the time, so an interrupted run should have left those.
+    # A few large programs take most of the time, so they are dealt out evenly.
     missing.sort(key=lambda path: path.stat().st_size)
-    starts = range(0, len(missing), PROGRAMS_PER_CHILD)
-    shares = [missing[start : start + PROGRAMS_PER_CHILD] for start in starts]
+    count = max(jobs, len(missing) // PROGRAMS_PER_CHILD)
+    shares = [missing[start::count] for start in range(count)]
     with ThreadPoolExecutor(jobs) as pool, tqdm(total=len(missing), desc=chip) as progress:
         outcomes = pool.map(lambda share: compile_for(chip, share), shares)
         for share, errors in zip(shares, outcomes, strict=True):

@@ -143,6 +143,11 @@ ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash) 
   return memory().executables[text_hash] = executable;
 }
 
+void ForgetExecutables() {
+  std::scoped_lock lock(memory().mutex);
+  memory().executables.Trim(0);
+}
+
 void SaveProgramsIn(std::optional<fs::path> directory) {
   std::scoped_lock lock(memory().mutex);
   memory().programs_directory = std::move(directory);

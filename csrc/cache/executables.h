@@ -19,6 +19,8 @@ ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash);
 // Returns null if the executable has left memory.
 ExecutableRef Find(const Hash& text_hash);
 
+void ForgetExecutables();
+
 // For tests and tools: saves the text of every new program in `directory`.
 void SaveProgramsIn(std::optional<std::filesystem::path> directory);
 

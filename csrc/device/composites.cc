@@ -16,6 +16,7 @@
 #include "device/library.h"
 #include "device/record.h"
 #include "device/tensor.h"
+#include "lower/attention.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -77,17 +78,21 @@ Tensor CtcLossBackward(const Tensor& grad, const Tensor& log_probs, const Tensor
                                 zero_infinity);
 }
 
-// Attention stays one op, unless dropout or an odd shape needs PyTorch's own composition.
+// Attention stays one op, unless an odd shape, or dropout on a short one, needs PyTorch's own
+// composition.
 int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& value,
                         const OptionalTensor& mask, double dropout, bool /*is_causal*/,
                         std::optional<double> /*scale*/, bool enable_gqa) {
   // Sizes are symbolic when torch.compile asks.
   auto fits = [&](const Tensor& t) { return t.dim() == 4 && t.sym_numel() > 0; };
   auto q = query.sym_sizes(), k = key.sym_sizes(), v = value.sym_sizes();
-  bool is_plain = at::globalContext().userEnabledOverrideableSDP() && dropout == 0 &&
-                  query.is_floating_point() && fits(query) && fits(key) && fits(value) &&
-                  k[0] == q[0] && k[3] == q[3] && k.slice(0, 3) == v.slice(0, 3) &&
-                  (enable_gqa ? q[1] % k[1] == 0 : q[1] == k[1]);
+  bool is_plain = at::globalContext().userEnabledOverrideableSDP() && query.is_floating_point() &&
+                  fits(query) && fits(key) && fits(value) && k[0] == q[0] && k[3] == q[3] &&
+                  k.slice(0, 3) == v.slice(0, 3) && (enable_gqa ? q[1] % k[1] == 0 : q[1] == k[1]);
+  if (is_plain && dropout > 0) {
+    is_plain =
+        dropout < 1 && q[2] > lower::kLongestWholeAttention && k[2] > lower::kLongestWholeAttention;
+  }
   if (is_plain && mask && mask->defined()) {
     is_plain = at::is_expandable_to(mask->sym_sizes(), {q[0], q[1], q[2], k[2]});
   }
@@ -97,18 +102,18 @@ int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& va
 std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor, Tensor, Tensor>
 Attention(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& bias,
           double dropout, bool is_causal, bool /*return_debug_mask*/, std::optional<double> scale) {
-  TORCH_CHECK_NOT_IMPLEMENTED(dropout == 0, "fused attention on the tpu device has no dropout");
   // The result is laid out as [batch, position, head, width], as on the CPU and on CUDA.
-  std::vector<Tensor> results = Record("attention", {query, key, value, bias, is_causal, scale});
-  Tensor no_state = query.new_empty({}, c10::kLong);
+  std::vector<Tensor> results =
+      Record("attention", {query, key, value, bias, dropout, is_causal, scale});
+  Tensor no_offset = query.new_empty({}, c10::kLong);
   return {results[0].transpose(1, 2),
           results[1],
           {},
           {},
           query.size(2),
           key.size(2),
-          no_state,
-          no_state,
+          results[2],
+          no_offset,
           {}};
 }
 
@@ -116,11 +121,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> AttentionBackward(
     const Tensor& grad, const Tensor& query, const Tensor& key, const Tensor& value,
     const Tensor& bias, std::array<bool, 4> wanted, const Tensor& out, const Tensor& logsumexp,
     const Tensor& /*query_starts*/, const Tensor& /*key_starts*/, c10::SymInt /*max_query*/,
-    c10::SymInt /*max_key*/, double /*dropout*/, bool is_causal, const Tensor& /*seed*/,
+    c10::SymInt /*max_key*/, double dropout, bool is_causal, const Tensor& seed,
     const Tensor& /*offset*/, std::optional<double> scale) {
   std::vector<Tensor> grads = Record(
-      "attention_backward", {grad, query, key, value, bias, out, logsumexp, is_causal, scale});
-  return {grads[0], grads[1], grads[2], wanted[3] ? grads[3] : Tensor()};
+      "attention_backward", {grad, query, key, value, bias, out, logsumexp,
+                             dropout > 0 ? seed : Tensor(), dropout, is_causal, scale, wanted[3]});
+  return {grads[0], grads[1], grads[2], grads[3]};
 }
 
 // `x[mask] = number` is a selection, which needs no look at the mask.

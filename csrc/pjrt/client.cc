@@ -40,15 +40,6 @@ PJRT_Buffer_Type ElementType(DType dtype) {
   }
 }
 
-PJRT_Program AsProgram(const std::string& stablehlo) {
-  static const std::string format = "mlir";
-  return {.struct_size = PJRT_Program_STRUCT_SIZE,
-          .code = const_cast<char*>(stablehlo.data()),  // Compiling only reads it.
-          .code_size = stablehlo.size(),
-          .format = format.data(),
-          .format_size = format.size()};
-}
-
 }  // namespace
 
 Client::Client(const std::string& plugin_path, int cpu_devices)
@@ -142,19 +133,5 @@ const Client& client() {
 }
 
 bool HasClient() { return started; }
-
-void CompileForTopology(const std::string& plugin_path, const std::string& topology,
-                        const std::string& stablehlo) {
-  Plugin plugin(plugin_path);
-  auto created = PJRT_CALL(plugin, TopologyDescription_Create, .topology_name = topology.data(),
-                           .topology_name_size = topology.size());
-  Owned<PJRT_TopologyDescription> chips(plugin, created.topology);
-  PJRT_Program program = AsProgram(stablehlo);
-  std::string options = CompileOptions("tpu");
-  auto compiled =
-      PJRT_CALL(plugin, Compile, .topology = chips.get(), .program = &program,
-                .compile_options = options.data(), .compile_options_size = options.size());
-  Owned<PJRT_Executable> discarded(plugin, compiled.executable);
-}
 
 }  // namespace torch_tpu::pjrt

@@ -47,8 +47,4 @@ class Client {
 const Client& client();
 bool HasClient();
 
-// Compiles for chips that need not be present, such as "v6e:1x1". Throws if that fails.
-void CompileForTopology(const std::string& plugin_path, const std::string& topology,
-                        const std::string& stablehlo);
-
 }  // namespace torch_tpu::pjrt

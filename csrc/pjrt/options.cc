@@ -44,4 +44,13 @@ std::string CompileOptions(std::string_view platform) {
   return options;
 }
 
+PJRT_Program AsProgram(const std::string& stablehlo) {
+  static const std::string format = "mlir";
+  return {.struct_size = PJRT_Program_STRUCT_SIZE,
+          .code = const_cast<char*>(stablehlo.data()),  // Compiling only reads it.
+          .code_size = stablehlo.size(),
+          .format = format.data(),
+          .format_size = format.size()};
+}
+
 }  // namespace torch_tpu::pjrt

@@ -18,6 +18,7 @@
 #include "device/transformer.h"
 #include "graph/tape.h"
 #include "pjrt/client.h"
+#include "pjrt/topology.h"
 #include "python/callback.h"
 
 namespace torch_tpu::python {
@@ -168,6 +169,7 @@ void Define(py::module_& module) {
   module.def("set_mode", waiting(SetMode));
   module.def("set_fallback", waiting(SetFallback));
   module.def("set_buckets", waiting(SetBuckets));
+  module.def("forget_executables", waiting(cache::ForgetExecutables));
   module.def("save_programs_in", SaveProgramsIn);
   module.def("compile_for_topology", waiting(pjrt::CompileForTopology));
 }

@@ -1,76 +1,62 @@
 // Scaled dot-product attention on [batch, head, position, width], with grouped heads.
 
-#include <cmath>
+#include "lower/attention.h"
 
-#include "lower/common.h"
+#include <cmath>
 
 namespace torch_tpu::lower {
 namespace {
 
-const Dims kHeads = {0, 1};
-
-// The query heads that share a key head become one longer run of positions.
-Value Grouped(const Value& x, const Value& key) {
-  return Reshape(x, {x.size(0), key.size(1), x.size(1) / key.size(1) * x.size(2), x.size(3)});
+bool IsLong(const Value& query, const Value& key) {
+  return std::min(query.size(2), key.size(2)) > kLongestWholeAttention;
 }
 
-Value Ungrouped(const Value& x, const Value& query) {
-  return Reshape(x, WithSize(query.shape(), 3, x.size(3)));
+Attention Describe(const Value& query, const Value& key, const Value& value, const Optional& bias,
+                   bool is_causal, std::optional<double> scale) {
+  Attention attention{query, key, value, bias, scale.value_or(1 / std::sqrt(query.size(3)))};
+  Dims plane = {query.size(2), key.size(2)};
+  if (is_causal) attention.visible = Iota(plane, 1) <= Iota(plane, 0);
+  return attention;
 }
 
-double ScaleOf(const Value& query, std::optional<double> scale) {
-  return scale.value_or(1 / std::sqrt(query.size(3)));
+Values Attend(const Value& query, const Value& key, const Value& value, const Optional& bias,
+              double dropout, bool is_causal, std::optional<double> scale) {
+  Attention attention = Describe(query, key, value, bias, is_causal, scale);
+  Value seed = dropout > 0 ? DrawBits({}, DType::UInt64) : Constant(0, DType::UInt64);
+  auto divisor = [](const Value& total) { return Select(Equal(total, 0), 1, total); };
+  Value out, peak, total;
+  if (IsLong(query, key)) {
+    Values tiled = AttendInTiles(attention, {is_causal, dropout, seed});
+    peak = Finite(tiled[1]);
+    total = divisor(tiled[2]);
+    out = tiled[0] / total;
+  } else {
+    TPU_REQUIRE(dropout == 0);
+    Value scores = attention.Scores();
+    peak = Finite(Max(scores, {3}, kKeepDims));
+    Value exps = Exp(scores - peak);
+    total = divisor(Sum(exps, {3}, kKeepDims));
+    out = attention.Mix(exps / total);
+  }
+  return {Transpose(Convert(out, value.dtype()), {0, 2, 1, 3}), Squeeze(peak + Log(total), 3),
+          Convert(seed, DType::Long)};
 }
 
-// For each query head: x times the transpose of its key or value head.
-Value AgainstRows(const Value& x, const Value& rows) {
-  return Ungrouped(Contract(Grouped(x, rows), {kHeads, {3}}, rows, {kHeads, {3}}), x);
-}
-
-// For each query head: the weighted sum of the rows of its key or value head.
-Value MixRows(const Value& weights, const Value& rows) {
-  Value mixed = Matmul(Grouped(Convert(weights, rows.dtype()), rows), rows);
-  return Convert(Ungrouped(mixed, weights), rows.dtype());
-}
-
-// For each key head: the transposed weights times x, summed over its query heads.
-Value MixQueries(const Value& weights, const Value& x, const Value& key) {
-  Value mixed = Contract(Grouped(Convert(weights, x.dtype()), key), {kHeads, {2}}, Grouped(x, key),
-                         {kHeads, {2}});
-  return Convert(mixed, x.dtype());
-}
-
-Value Scores(const Value& query, const Value& key, const Optional& bias, bool is_causal,
-             std::optional<double> scale) {
-  Value scores = AgainstRows(query, key) * ScaleOf(query, scale);
-  if (bias) scores = scores + Convert(*bias, scores.dtype());
-  if (!is_causal) return scores;
-  Dims plane = Trailing(scores.shape(), 2);
-  return Select(Iota(plane, 1) <= Iota(plane, 0), scores, -kInfinity);
-}
-
-Values Attention(const Value& query, const Value& key, const Value& value, const Optional& bias,
-                 bool is_causal, std::optional<double> scale) {
-  Value scores = Scores(query, key, bias, is_causal, scale);
-  // A row that is masked out entirely gets weights of zero, not NaN.
-  Value peak = Max(scores, {3}, kKeepDims);
-  Value is_masked = Equal(peak, -kInfinity);
-  peak = Select(is_masked, 0, peak);
-  Value exps = Exp(scores - peak);
-  Value total = Select(is_masked, 1, Sum(exps, {3}, kKeepDims));
-  return {Transpose(MixRows(exps / total, value), {0, 2, 1, 3}), Squeeze(peak + Log(total), 3)};
-}
-
-Values AttentionBackward(const Value& grad, const Value& query, const Value& key,
-                         const Value& value, const Optional& bias, const Value& out,
-                         const Value& logsumexp, bool is_causal, std::optional<double> scale) {
-  Value weights = Exp(Scores(query, key, bias, is_causal, scale) - Unsqueeze(logsumexp, 3));
-  Value of_scores =
-      weights * (AgainstRows(grad, value) - Sum(Widen(grad) * Widen(out), {3}, kKeepDims));
-  Value of_products = of_scores * ScaleOf(query, scale);
-  return {MixRows(of_products, key), MixQueries(of_products, query, key),
-          MixQueries(weights, grad, key),
-          bias ? Convert(SumTo(of_scores, bias->shape()), bias->dtype()) : Value{}};
+Values AttendBackward(const Value& grad, const Value& query, const Value& key, const Value& value,
+                      const Optional& bias, const Value& out, const Value& logsumexp,
+                      const Optional& seed, double dropout, bool is_causal,
+                      std::optional<double> scale, bool of_bias) {
+  Attention attention = Describe(query, key, value, bias, is_causal, scale);
+  Masking masking{is_causal, dropout, seed ? Convert(*seed, DType::UInt64) : Value{}};
+  Value rows = Unsqueeze(logsumexp, 3);
+  Value agreement = Sum(Widen(grad) * Widen(out), {3}, kKeepDims);
+  Values grads = IsLong(query, key)
+                     ? GradientsInTiles(attention, masking, grad, rows, agreement, of_bias)
+                     : attention.Gradients(grad, rows, agreement);
+  Value bias_grad = of_bias && bias ? Convert(grads[3], bias->dtype()) : Value{};
+  grads = Narrowed(grads, query.dtype());
+  grads[3] = bias_grad;
+  return grads;
 }
 
 // From [batch, position, 3 x head x width] to a scaled query, a key and a value.
@@ -86,13 +72,13 @@ Values SplitProjections(const Value& projections, const Value& bias, int64_t hea
 }
 
 const Table kOps = {
-    {"attention(Tensor query, Tensor key, Tensor value, Tensor? bias, bool is_causal, float? scale)"
-     " -> (Tensor out, Tensor logsumexp)",
-     kFloats, Attention},
+    {"attention(Tensor query, Tensor key, Tensor value, Tensor? bias, float dropout, "
+     "bool is_causal, float? scale) -> (Tensor out, Tensor logsumexp, Tensor seed)",
+     kFloats, Attend},
     {"attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? bias, "
-     "Tensor out, Tensor logsumexp, bool is_causal, float? scale) -> (Tensor, Tensor, Tensor, "
-     "Tensor)",
-     kFloats, AttentionBackward},
+     "Tensor out, Tensor logsumexp, Tensor? seed, float dropout, bool is_causal, float? scale, "
+     "bool of_bias) -> (Tensor, Tensor, Tensor, Tensor)",
+     kFloats, AttendBackward},
     {"_transform_bias_rescale_qkv", kFloats, SplitProjections},
 };
 

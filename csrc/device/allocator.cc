@@ -3,6 +3,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <array>
+#include <deque>
 
 #include "base/settings.h"
 #include "device/runtime.h"
@@ -22,53 +23,58 @@ Gauge& StorageBytes(c10::DeviceIndex device) {
 
 struct Allocation {
   graph::Storage state;
-  c10::DeviceIndex device;
-  int64_t counted_bytes;
-  void* address;
+  c10::DeviceIndex device = 0;
+  int64_t counted_bytes = 0;
+  void* address = nullptr;
 };
 
-// To pickle a storage, PyTorch wraps its address in a second one.
-class AddressBook {
+// Libraries compare and subtract data pointers, so each allocation has a range of addresses of its
+// own, far from any real memory. To pickle a storage, PyTorch wraps that address in a second one.
+class Pool {
  public:
-  void Add(Allocation* allocation) {
+  Allocation* Take() {
     std::scoped_lock lock(mutex_);
-    if (allocation->address) allocations_[allocation->address] = allocation;
+    if (unused_.empty()) {
+      TORCH_CHECK(all_.size() < kFirst / kRange, "there are too many tpu tensors at once");
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      auto* address = reinterpret_cast<void*>(kFirst + all_.size() * kRange);
+      return &all_.emplace_back(Allocation{.address = address});
+    }
+    Allocation* allocation = unused_.back();
+    unused_.pop_back();
+    return allocation;
   }
-  void Remove(const Allocation& allocation) {
+
+  void GiveBack(Allocation* allocation) {
+    *allocation = {.address = allocation->address};
     std::scoped_lock lock(mutex_);
-    allocations_.erase(allocation.address);
+    unused_.push_back(allocation);
   }
+
   Allocation* Find(const void* address) {
     std::scoped_lock lock(mutex_);
-    auto found = allocations_.find(address);
-    return found == allocations_.end() ? nullptr : found->second;
+    size_t index = (reinterpret_cast<uintptr_t>(address) - kFirst) / kRange;
+    return index < all_.size() && all_[index].address == address ? &all_[index] : nullptr;
   }
 
  private:
+  static constexpr uintptr_t kFirst = uintptr_t{1} << 62;
+  static constexpr uintptr_t kRange = uintptr_t{1} << 37;
+
   std::mutex mutex_;
-  std::unordered_map<const void*, Allocation*> allocations_;
+  std::deque<Allocation> all_;
+  std::vector<Allocation*> unused_;
 };
 
-AddressBook& address_book() {
-  static auto& instance = *new AddressBook;
+Pool& pool() {
+  static auto& instance = *new Pool;
   return instance;
 }
 
 void Free(void* context) {
-  std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
-  address_book().Remove(*allocation);
+  auto* allocation = static_cast<Allocation*>(context);
   StorageBytes(allocation->device).Subtract(allocation->counted_bytes);
-}
-
-// Libraries compare and subtract data pointers, so each storage gets a range of its own, far from
-// any real memory. As on CUDA, an empty one gets null.
-void* NewAddress(size_t bytes) {
-  constexpr uintptr_t kAlignment = 512;
-  constexpr uintptr_t kFirst = uintptr_t{1} << 61;
-  static std::atomic<uintptr_t> used = 0;
-  if (bytes == 0) return nullptr;
-  uintptr_t start = used.fetch_add((bytes / kAlignment + 1) * kAlignment) % kFirst;
-  return reinterpret_cast<void*>(kFirst + start);  // NOLINT(performance-no-int-to-ptr)
+  pool().GiveBack(allocation);
 }
 
 c10::DataPtr Allocate(c10::DeviceIndex device, size_t bytes) {
@@ -77,10 +83,12 @@ c10::DataPtr Allocate(c10::DeviceIndex device, size_t bytes) {
   int64_t counted = lower::Context::Current() ? 0 : static_cast<int64_t>(bytes);
   static const int64_t capacity = graph::DeviceMemory(device).total;
   if (counted < 0 || counted > capacity) graph::ThrowOutOfMemory(device, counted);
+  Allocation* allocation = pool().Take();
+  allocation->device = device;
+  allocation->counted_bytes = counted;
   StorageBytes(device).Add(counted);
-  auto* allocation = new Allocation{{}, device, counted, NewAddress(bytes)};
-  address_book().Add(allocation);
-  return {allocation->address, allocation, Free, {kTpu, device}};
+  // As on CUDA, an empty storage has no address.
+  return {bytes > 0 ? allocation->address : nullptr, allocation, Free, {kTpu, device}};
 }
 
 void Report(const Gauge& gauge, c10::CachingAllocator::StatArray& stats) {
@@ -157,7 +165,7 @@ void ResizeStorage(const c10::Storage& storage, size_t bytes) {
 graph::Storage& StateOf(const c10::Storage& storage) {
   auto* allocation = storage.data_ptr().cast_context<Allocation>(Free);
   if (allocation) return allocation->state;
-  allocation = address_book().Find(storage.data());
+  allocation = pool().Find(storage.data());
   TORCH_CHECK(allocation && std::cmp_equal(allocation->counted_bytes, storage.nbytes()),
               "a tpu storage cannot be made from a foreign address, or from part of another");
   return allocation->state;

@@ -82,8 +82,9 @@ lower::Precision MatmulPrecision() {
 
 Call::Call(const Overload& overload, c10::ArrayRef<c10::IValue> arguments)
     : overload(overload), arguments(arguments), key(overload.id) {
-  key.Add(static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()) << 8 |
-          static_cast<uint64_t>(MatmulPrecision()));
+  key.Add(static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()));
+  // PyTorch takes long to look this up.
+  if (!overload.is_pointwise) key.Add(static_cast<uint64_t>(MatmulPrecision()));
   std::optional<c10::Device> stranger;
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].isList()) key.Add(arguments[i].toListRef().size() << 8 | kList);

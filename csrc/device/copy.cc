@@ -5,6 +5,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/util/FunctionRef.h>
 
 #include "device/library.h"
 #include "device/record.h"
@@ -41,19 +42,23 @@ void SetData(const at::Tensor& tensor, DataRef data) {
   state.data = std::move(data);
 }
 
-// The data of a tensor's storage, once it is ready. Holding the tape keeps its buffer in place.
-struct Observed {
-  explicit Observed(const at::Tensor& tensor) : tape(Tape::Lock(tensor.device().index())) {
-    TORCH_CHECK(!Trace::Current(), "it reads a value on the host");
-    tape->Synchronize();
-    data = StateOf(tensor).data.get();
+// Calls `read` with the data of a tensor's storage, or with null if nothing has been written. The
+// device may still be computing it: a transfer that is queued behind that saves a round trip.
+void Observe(const at::Tensor& tensor, c10::function_ref<void(const graph::Data*)> read) {
+  TORCH_CHECK(!Trace::Current(), "it reads a value on the host");
+  auto tape = Tape::Lock(tensor.device().index());
+  tape->Cut();
+  std::exception_ptr error;
+  try {
+    const graph::Data* data = StateOf(tensor).data.get();
     if (data && data->error) std::rethrow_exception(data->error);
+    read(data);
+  } catch (const c10::Error&) {
+    error = std::current_exception();
   }
-
-  Tape::Access tape;
-  // Null if nothing has been written.
-  const graph::Data* data = nullptr;
-};
+  tape->Synchronize();
+  if (error) std::rethrow_exception(error);
+}
 
 // A CPU tensor with the same geometry, on a copy of the storage.
 at::Tensor Download(const at::Tensor& source) {
@@ -61,23 +66,26 @@ at::Tensor Download(const at::Tensor& source) {
   if (storage_bytes > 2 * source.nbytes() + kSpareDownloadBytes) return Download(source.clone());
   graph::RequireFit(GeometryOf(source));
 
-  auto [tape, data] = Observed(source);
-  size_t data_bytes = data ? data->type().bytes() : 0;
-  c10::Storage host = HostStorage(std::max(storage_bytes, data_bytes));
-  auto* bytes = static_cast<char*>(host.mutable_data());
-  if (data) data->Download(bytes);
-  std::fill(bytes + data_bytes, bytes + host.nbytes(), 0);
+  c10::Storage host;
+  Observe(source, [&](const graph::Data* data) {
+    size_t data_bytes = data ? data->type().bytes() : 0;
+    host = HostStorage(std::max(storage_bytes, data_bytes));
+    auto* bytes = static_cast<char*>(host.mutable_data());
+    if (data) data->Download(bytes);
+    std::fill(bytes + data_bytes, bytes + host.nbytes(), 0);
+  });
   return SameView(source, host);
 }
 
 void CopyToHost(const at::Tensor& self, const at::Tensor& source) {
-  if (FillsStorage(source) && HaveSameBytes(self, source)) {
-    auto [tape, data] = Observed(source);
-    if (data && data->type().bytes() == static_cast<int64_t>(self.nbytes())) {
-      return data->Download(self.mutable_data_ptr());
-    }
+  bool is_direct = FillsStorage(source) && HaveSameBytes(self, source);
+  if (is_direct) {
+    Observe(source, [&](const graph::Data* data) {
+      is_direct = data && std::cmp_equal(data->type().bytes(), self.nbytes());
+      if (is_direct) data->Download(self.mutable_data_ptr());
+    });
   }
-  self.copy_(Download(source));
+  if (!is_direct) self.copy_(Download(source));
 }
 
 // `self` must fill its storage.
@@ -109,12 +117,13 @@ at::Tensor Fetch(const at::Tensor& source, const at::Tensor& like) {
   if (!FillsStorage(source)) return Fetch(source.clone(), like);
   at::Tensor copy = SameView(source, NewStorage(device, source.nbytes()));
   DataRef moved;
-  if (auto [tape, data] = Observed(source); data) {
+  Observe(source, [&](const graph::Data* data) {
+    if (!data) return;
     graph::RequireMemory(device, data->buffer_type().bytes());
     moved = c10::make_intrusive<graph::Data>(device, std::make_shared<Type>(data->type()));
     moved->SetPadding(data->padding());
     moved->SetBuffer(data->buffer()->CopyTo(pjrt::client().devices().at(device)));
-  }
+  });
   SetData(copy, std::move(moved));
   return copy;
 }

@@ -5,9 +5,9 @@
 #include <map>
 #include <sstream>
 
+#include "device/kernel.h"
 #include "device/library.h"
 #include "device/meta.h"
-#include "device/record.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -19,18 +19,6 @@ std::map<std::string, Overload>& Overloads() {
   static auto& overloads = *new std::map<std::string, Overload>;
   return overloads;
 }
-
-class BoxedKernel final : public c10::OperatorKernel {
- public:
-  explicit BoxedKernel(const Overload& overload) : overload_(&overload) {}
-
-  void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/, Stack* stack) {
-    Record(*overload_, *stack);
-  }
-
- private:
-  const Overload* overload_;
-};
 
 bool IsMutable(const Argument& argument) {
   return argument.alias_info() && argument.alias_info()->isWrite();
@@ -104,9 +92,9 @@ Overload Describe(const std::shared_ptr<const Implementation>& implementation,
   for (const Argument& result : schema.returns()) {
     overload.returned.push_back(ArgumentReturned(schema, result));
   }
-  bool is_pointwise = handle && handle->hasTag(at::Tag::pointwise);
-  overload.casts_out = is_pointwise || schema.name() == "aten::cat";
-  if (is_pointwise) overload.overlap = Overload::Overlap::kWholeOrNone;
+  overload.is_pointwise = handle && handle->hasTag(at::Tag::pointwise);
+  overload.casts_out = overload.is_pointwise || schema.name() == "aten::cat";
+  if (overload.is_pointwise) overload.overlap = Overload::Overlap::kWholeOrNone;
   if (MovesElements(implementation->schema)) overload.overlap = Overload::Overlap::kNone;
   overload.takes_indices = std::ranges::any_of(schema.arguments(), [](const Argument& argument) {
     return *argument.type() == *c10::ListType::ofOptionalTensors();
@@ -122,8 +110,7 @@ void AddOverload(const std::shared_ptr<const Implementation>& implementation,
   TORCH_CHECK(is_new, name, " is implemented twice");
   if (!handle) return;
   static auto& aten = NewLibrary();
-  aten.impl(name.c_str(),
-            torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(entry->second)));
+  aten.impl(name.c_str(), KernelFor(entry->second));
 }
 
 // A kernel of ours would take the place of such an op's derivative.

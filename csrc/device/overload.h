@@ -42,6 +42,7 @@ struct Overload {
   // Per return value: the argument that it is, if it is not new.
   std::vector<std::optional<size_t>> returned;
 
+  bool is_pointwise = false;
   // Whether an out= tensor may have another dtype than the result. Few ops but the pointwise agree.
   bool casts_out = false;
   // How far a written tensor may share its memory with one that is read.

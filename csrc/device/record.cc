@@ -21,7 +21,6 @@ namespace {
 
 using graph::Tape;
 using SignatureRef = std::shared_ptr<const Signature>;
-using Tensors = c10::SmallVector<at::Tensor, 3>;
 
 // Guarded by the device's tape.
 FunctionLru<SignatureRef>& Signatures(c10::DeviceIndex device) {
@@ -157,14 +156,21 @@ SignatureRef TryAppend(const Call& call, Tensors& fresh) {
   }
 }
 
+Tensors FallBack(const Overload& overload, Stack stack, const std::string& reason) {
+  if (!overload.handle) throw Refusal(reason);
+  RunOnCpu(*overload.handle, stack, reason, overload.written);
+  Tensors fresh;
+  for (size_t i = 0; i < stack.size(); ++i) {
+    if (overload.returned[i]) continue;
+    ForEachLeaf(stack[i], [&](const c10::IValue& leaf) { fresh.push_back(leaf.toTensor()); });
+  }
+  return fresh;
+}
+
 }  // namespace
 
-void Record(const Overload& overload, Stack& stack) {
-  if (overload.takes_indices) PrepareIndices(overload, stack);
-  c10::ArrayRef<c10::IValue> arguments =
-      torch::jit::last(stack, overload.schema.arguments().size());
-  if (Trace* trace = Trace::Current())
-    return Return(overload, stack, trace->Run(overload, arguments));
+Tensors RecordCall(const Overload& overload, c10::ArrayRef<c10::IValue> arguments) {
+  if (Trace* trace = Trace::Current()) return Tensors(trace->Run(overload, arguments));
 
   Call call(overload, arguments);
   Tensors fresh;
@@ -175,18 +181,21 @@ void Record(const Overload& overload, Stack& stack) {
     call.key.Add(size);
     obstacle = TryAppend(call, fresh);
   }
-  if (!obstacle) return Return(overload, stack, fresh);
+  if (!obstacle) return fresh;
 
-  if (const std::optional<std::string>& refusal = obstacle->refusal) {
-    if (!overload.handle) throw Refusal(*refusal);
-    return RunOnCpu(*overload.handle, stack, *refusal, overload.written);
-  }
+  if (const auto& refusal = obstacle->refusal) return FallBack(overload, arguments.vec(), *refusal);
   for (const auto& [index, shape] : obstacle->resizes) {
     const at::Tensor& out = *call.operands[index].tensor;
     at::native::resize_output_check(out, shape.sizes);
     ResizeOutput(out, shape.sizes, shape.strides);
   }
-  Record(overload, stack);
+  return RecordCall(overload, arguments);
+}
+
+void Record(const Overload& overload, Stack& stack) {
+  if (overload.takes_indices) PrepareIndices(overload, stack);
+  size_t count = overload.schema.arguments().size();
+  Return(overload, stack, RecordCall(overload, torch::jit::last(stack, count)));
 }
 
 std::vector<at::Tensor> Record(const std::string& name, Stack arguments) {

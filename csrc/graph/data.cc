@@ -26,9 +26,9 @@ void Data::DropBuffer() {
 }
 
 void Data::Download(void* host) const {
-  if (!padding_) return buffer()->Download(type(), host);
+  if (!padding_) return buffer()->Download(type(), host).Await();
   std::vector<char> whole(buffer_type().bytes());
-  buffer()->Download(buffer_type(), whole.data());
+  buffer()->Download(buffer_type(), whole.data()).Await();
   size_t width = c10::elementSize(type().dtype);
   bucket::ForEachRun(padding_->layout, [&](int64_t exact, int64_t padded, int64_t count) {
     std::memcpy(static_cast<char*>(host) + exact * width, &whole[padded * width], count * width);

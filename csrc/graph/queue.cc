@@ -29,14 +29,14 @@ void Verify(const hlo::Check& check, int64_t least, int64_t greatest) {
   TORCH_CHECK(false, message);
 }
 
-void Verify(const std::vector<KernelRef>& checkers, const pjrt::Buffer& checked) {
-  std::vector<const hlo::Check*> checks;
+void Verify(const std::vector<KernelRef>& checkers, const Dims& pairs) {
+  auto pair = pairs.begin();
   for (const KernelRef& kernel : checkers) {
-    for (const hlo::Check& check : kernel->checks) checks.push_back(&check);
+    for (const hlo::Check& check : kernel->checks) {
+      Verify(check, pair[0], pair[1]);
+      pair += 2;
+    }
   }
-  Dims pairs(2 * checks.size());
-  checked.Download({{std::ssize(pairs)}, DType::Long}, pairs.data());
-  for (size_t i = 0; i < checks.size(); ++i) Verify(*checks[i], pairs[2 * i], pairs[2 * i + 1]);
 }
 
 }  // namespace
@@ -56,8 +56,14 @@ std::vector<pjrt::Buffer> Queue::Launch(const pjrt::Executable& executable,
 
   Execution execution{.checkers = std::move(checkers), .done = std::move(done)};
   if (!execution.checkers.empty()) {
+    // Asking for them now saves a round trip to the device at the next read.
+    Dims& pairs = execution.pairs;
+    for (const KernelRef& kernel : execution.checkers) {
+      pairs.resize(pairs.size() + 2 * kernel->checks.size());
+    }
     execution.checked = std::move(results.back());
     results.pop_back();
+    execution.done = execution.checked->Download({{std::ssize(pairs)}, DType::Long}, pairs.data());
   }
   in_flight_.push_back(std::move(execution));
   return std::move(results);
@@ -72,7 +78,7 @@ void Queue::Wait(size_t limit) {
     const Execution& oldest = in_flight_.front();
     try {
       oldest.done.Await();
-      if (oldest.checked) Verify(oldest.checkers, *oldest.checked);
+      Verify(oldest.checkers, oldest.pairs);
     } catch (const c10::Error&) {
       if (!pending_error_) pending_error_ = std::current_exception();
     }

@@ -33,6 +33,7 @@ class Queue {
     std::vector<KernelRef> checkers;
     pjrt::Event done;
     std::optional<pjrt::Buffer> checked;
+    Dims pairs;
   };
 
   int device_;

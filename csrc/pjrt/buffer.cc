@@ -1,6 +1,8 @@
 #include "pjrt/buffer.h"
 
 #include <algorithm>
+#include <chrono>
+#include <thread>
 
 #include "base/metrics.h"
 
@@ -10,9 +12,15 @@ bool Event::IsReady() const {
   return PJRT_CALL(event_.plugin(), Event_IsReady, .event = event_.get()).is_ready;
 }
 
-void Event::Await() const { PJRT_CALL(event_.plugin(), Event_Await, .event = event_.get()); }
+void Event::Await() const {
+  // Falling asleep and waking take longer than a small program or transfer does.
+  constexpr std::chrono::microseconds kPolling(50);
+  auto deadline = std::chrono::steady_clock::now() + kPolling;
+  while (!IsReady() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+  PJRT_CALL(event_.plugin(), Event_Await, .event = event_.get());
+}
 
-void Buffer::Download(const Type& type, void* host) const {
+Event Buffer::Download(const Type& type, void* host) const {
   // Without a layout a TPU would hand over its own, which is often not row-major.
   Dims minor_to_major = Range(0, std::ssize(type.shape));
   std::ranges::reverse(minor_to_major);
@@ -25,8 +33,8 @@ void Buffer::Download(const Type& type, void* host) const {
   const Plugin& plugin = buffer_.plugin();
   auto copy = PJRT_CALL(plugin, Buffer_ToHostBuffer, .src = get(), .host_layout = &row_major,
                         .dst = host, .dst_size = static_cast<size_t>(type.bytes()));
-  Event(plugin, copy.event).Await();
   metrics().bytes_to_host += type.bytes();
+  return {plugin, copy.event};
 }
 
 Buffer Buffer::CopyTo(PJRT_Device* device) const {

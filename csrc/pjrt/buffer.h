@@ -23,8 +23,8 @@ class Buffer {
  public:
   Buffer(Plugin plugin, PJRT_Buffer* buffer) : buffer_(plugin, buffer) {}
 
-  // Waits for the array and copies it to `host` in row-major order.
-  void Download(const Type& type, void* host) const;
+  // Copies the array to `host` in row-major order, once it is ready.
+  [[nodiscard]] Event Download(const Type& type, void* host) const;
   Buffer CopyTo(PJRT_Device* device) const;
   // Whether an execution has consumed it.
   bool IsDonated() const;

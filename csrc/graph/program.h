@@ -46,6 +46,9 @@ struct Assembly {
   Program program;
   std::string stablehlo;
 };
-Assembly Assemble(const Recording& recording, const Piece& piece, const Demand& demand);
+// `is_spent` has a flag per input: whether nothing needs it after this run, nor likely after
+// others.
+Assembly Assemble(const Recording& recording, const Piece& piece, const Demand& demand,
+                  std::vector<bool> is_spent);
 
 }  // namespace torch_tpu::graph

@@ -156,6 +156,27 @@ def test_an_update_in_place_reuses_its_buffer():
     assert torch.tpu.max_memory_reserved() - before < x.nbytes // 2
 
 
+def test_a_tensor_that_is_replaced_gives_its_buffer_to_its_successor():
+    weights = [torch.ones(1 << 20, device="tpu")]
+
+    def scale():
+        torch._foreach_mul_(weights, 2)
+        weights[0] = weights[0].sqrt()
+        torch.tpu.synchronize()
+
+    torch.tpu.synchronize()
+    torch.tpu.reset_peak_memory_stats()
+    before = torch.tpu.memory_reserved()
+    scale()
+    assert torch.tpu.max_memory_reserved() - before < weights[0].nbytes // 2
+
+    # The same program, on a tensor that is still needed.
+    kept = weights[0].clone()
+    scale()
+    torch.testing.assert_close(kept.cpu(), torch.full((1 << 20,), 2**0.5))
+    torch.testing.assert_close(weights[0].cpu(), (2 * kept.cpu()).sqrt())
+
+
 def test_numbers_and_offsets_are_not_part_of_a_program():
     x = torch.arange(100.0).to("tpu")
     assert (x[0:10] * 0.5).sum().item() == 22.5

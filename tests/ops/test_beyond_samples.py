@@ -205,3 +205,19 @@ def test_weight_norm():
     assert_matches_cpu(
         with_gradients(torch._weight_norm), torch.randn(3, 4, 2), torch.rand(3, 1, 1)
     )
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        ((1, 1), {"padding": 1}),
+        ((2, 5), {"padding": 1, "stride": 2}),
+        ((4, 9), {"padding": 6, "dilation": 6}),
+        ((3, 2), {"padding": (7, 4), "stride": 3, "dilation": (1, 2), "groups": 2}),
+        ((1, 1), {"padding": 3, "stride": 4}),
+    ],
+)
+def test_a_convolution_whose_taps_or_results_meet_only_padding(size, options):
+    weight = torch.randn(4, 4 // options.get("groups", 1), 3, 3)
+    convolve = with_gradients(lambda x, w: F.conv2d(x, w, **options))
+    assert_matches_cpu(convolve, torch.randn(2, 4, *size), weight)

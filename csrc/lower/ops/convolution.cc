@@ -43,13 +43,46 @@ Value ConvolveSlices(const Value& x, const Value& kernel, const Convolution& con
   return MoveDim(y, 0, convolution.output.batch);
 }
 
-Value Run(const Value& x, const Value& kernel, const Convolution& convolution) {
+Value ConvolveAny(const Value& x, const Value& kernel, const Convolution& convolution) {
   // With fewer features than this, the TPU compiler takes minutes over a small volume.
   constexpr int64_t kFewFeatures = 8;
   bool is_thin = x.rank() == 5 && kernel.rank() == 5 && x.numel() > 0 &&
                  x.size(convolution.input.feature) < kFewFeatures &&
                  convolution.feature_groups * convolution.batch_groups == 1;
   return is_thin ? ConvolveSlices(x, kernel, convolution) : ConvolveWide(x, kernel, convolution);
+}
+
+// Of `count` points, `step` apart from 0, the first and the end of those within [low, high].
+std::pair<int64_t, int64_t> PointsWithin(int64_t count, int64_t step, int64_t low, int64_t high) {
+  return {(std::max<int64_t>(low, 0) + step - 1) / step,
+          high < 0 ? 0 : std::min(count, high / step + 1)};
+}
+
+// Leaves out the taps and the results that meet only padding. Where a small image or a wide
+// dilation comes to a deep layer, those are most of its weights and of their gradient.
+Value Run(const Value& x, Value kernel, Convolution convolution) {
+  int64_t rank = x.rank();
+  TPU_REQUIRE(kernel.rank() == rank);
+  Window& window = convolution.window;
+  Dims zeros_before(rank), zeros_after(rank);
+  for (int64_t i = 0; i < rank - 2; ++i) {
+    int64_t extent = (x.size(2 + i) - 1) * convolution.input_dilations[i] + 1;
+    int64_t taps = window.sizes[i], results = window.Positions(i, extent);
+    int64_t dilation = window.dilations[i], stride = window.strides[i];
+    int64_t start = window.low[i], last = start + extent - 1;
+    auto [first_tap, tap_end] = PointsWithin(taps, dilation, start - (results - 1) * stride, last);
+    auto [first, end] = PointsWithin(results, stride, start - (taps - 1) * dilation, last);
+    if (first_tap >= tap_end || first >= end) continue;
+
+    kernel = SliceDim(kernel, 2 + i, first_tap, tap_end);
+    window.sizes[i] = tap_end - first_tap;
+    zeros_before[2 + i] = first;
+    zeros_after[2 + i] = results - end;
+    window.low[i] -= first_tap * dilation + first * stride;
+    window.high[i] -= (taps - tap_end) * dilation + (results - end) * stride;
+  }
+  Value y = ConvolveAny(x, kernel, convolution);
+  return Pad(y, ZeroOf(y), zeros_before, zeros_after);
 }
 
 struct Conv {

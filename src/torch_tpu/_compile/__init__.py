@@ -9,8 +9,13 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
 from torch._functorch._aot_autograd.utils import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._functorch.partitioners import (
+    default_partition,
+    has_recomputable_ops,
+    min_cut_rematerialization_partition,
+)
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -23,7 +28,7 @@ def uses_device(module: GraphModule) -> bool:
     return any(is_on_device(node) for node in module.graph.nodes)
 
 
-def _partition(joint: GraphModule, *arguments: Any, **options: Any) -> Any:
+def _recompute_sparingly(joint: GraphModule, *arguments: Any, **options: Any) -> Any:
     # PyTorch can replay random ops only on its own devices, so checkpointing keeps their results.
     for node in joint.graph.nodes:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
@@ -32,17 +37,46 @@ def _partition(joint: GraphModule, *arguments: Any, **options: Any) -> Any:
     return min_cut_rematerialization_partition(joint, *arguments, **options)
 
 
-def _compile_aten(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-    forward = fuse(module).forward
+class _Compiler:
+    """Compiles one captured graph: for inference, or as a forward and a backward pass.
 
-    def run(*arguments: Any) -> Any:
-        # Cuts keep what changes around the graph, such as a growing sequence, out of its program.
-        _C.cut()
-        results = forward(*arguments)
-        _C.cut()
-        return results
+    Cuts keep what changes around a graph, such as a growing sequence, out of its program.
+    """
 
-    return make_boxed_func(run)
+    # That of the graph that ran last, if its backward pass may join the program of its forward.
+    uncut: "_Compiler | None" = None
+
+    def __init__(self) -> None:
+        self.recomputes = False
+
+    def partition(self, joint: GraphModule, *arguments: Any, **options: Any) -> Any:
+        self.recomputes = has_recomputable_ops(joint) or config.activation_memory_budget < 1
+        divide = _recompute_sparingly if self.recomputes else default_partition
+        return divide(joint, *arguments, **options)
+
+    def inference(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        return self._wrap(module, lambda: True, cuts_after=True)
+
+    def forward(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        # Within one program, XLA would reuse what is meant to be recomputed.
+        return self._wrap(module, lambda: True, cuts_after=self.recomputes)
+
+    def backward(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        return self._wrap(module, lambda: _Compiler.uncut is not self, cuts_after=True)
+
+    def _wrap(self, module: GraphModule, cuts_before: Callable[[], bool], cuts_after: bool) -> Any:
+        record = fuse(module).forward
+
+        def run(*arguments: Any) -> Any:
+            if cuts_before():
+                _C.cut()
+            results = record(*arguments)
+            _Compiler.uncut = None if cuts_after else self
+            if cuts_after:
+                _C.cut()
+            return results
+
+        return make_boxed_func(run)
 
 
 def backend(
@@ -54,7 +88,12 @@ def backend(
     """`mode` and `options` are Inductor's, and matter only to graphs on other devices."""
     if not uses_device(module):
         return torch._TorchCompileInductorWrapper(mode, options, dynamic=None)(module, examples)
+    passes = _Compiler()
     compiler = aot_autograd(
-        fw_compiler=_compile_aten, partition_fn=_partition, keep_inference_input_mutations=True
+        inference_compiler=passes.inference,
+        fw_compiler=passes.forward,
+        bw_compiler=passes.backward,
+        partition_fn=passes.partition,
+        keep_inference_input_mutations=True,
     )
     return compiler(module, examples)

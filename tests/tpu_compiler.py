@@ -40,7 +40,7 @@ import json, pathlib, signal, sys
 from torch_tpu import _C
 library, topology, *paths = sys.argv[1:]
 for path in paths:
-    signal.setitimer(signal.ITIMER_PROF, 600)
+    signal.alarm(600)
     try:
         costs = _C.compile_for_topology(library, topology, pathlib.Path(path).read_text())
         print(json.dumps(costs), flush=True)

@@ -50,7 +50,7 @@ add_library(lower OBJECT ${lower_sources})
 target_compile_options(lower PRIVATE -Og)
 target_precompile_headers(lower PRIVATE <c10/core/Scalar.h> <algorithm> <functional> <variant>)
 
-file(GLOB torch_sources CONFIGURE_DEPENDS csrc/device/*.cc csrc/python/*.cc)
+file(GLOB torch_sources CONFIGURE_DEPENDS csrc/device/*.cc csrc/distributed/*.cc csrc/python/*.cc)
 python_add_library(_C MODULE WITH_SOABI ${torch_sources})
 target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>
                           <torch/library.h>)

@@ -14,6 +14,11 @@ from torch_tpu import _C
 MODES = ("fused", "per_op", "blocking")
 FALLBACKS = ("warn", "error", "allow")
 BUCKETS = ("on", "off", "poisoned")
+# For tests of many small programs, in which the generated code is not what is tested.
+QUICK_COMPILES = (
+    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
 
 
 def to(device, tree):
@@ -93,10 +98,17 @@ def ops_called_from_python():
 
 
 def run_python(code, **variables):
-    """Runs code in a new process, with only the given TORCH_TPU_* variables and no disk cache."""
+    return run_command([sys.executable, "-c", textwrap.dedent(code)], **variables)
+
+
+def environment_with(**variables):
+    """Has only the given TORCH_TPU_* variables, and no disk cache."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("TORCH_TPU_", "TF_"))}
-    environment |= {"TORCH_TPU_CACHE_DIR": "off"} | {k: str(v) for k, v in variables.items()}
-    command = [sys.executable, "-c", textwrap.dedent(code)]
+    return environment | {"TORCH_TPU_CACHE_DIR": "off"} | {k: str(v) for k, v in variables.items()}
+
+
+def run_command(command, **variables):
+    environment = environment_with(**variables)
     process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert process.returncode == 0, process.stderr
     return process

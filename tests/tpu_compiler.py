@@ -38,11 +38,12 @@ OFFLINE = {
 CHILD = """
 import json, pathlib, signal, sys
 from torch_tpu import _C
-library, topology, *paths = sys.argv[1:]
+library, topology, device_ids, *paths = sys.argv[1:]
 for path in paths:
     signal.alarm(600)
     try:
-        costs = _C.compile_for_topology(library, topology, pathlib.Path(path).read_text())
+        text = pathlib.Path(path).read_text()
+        costs = _C.compile_for_topology(library, topology, text, json.loads(device_ids))
         print(json.dumps(costs), flush=True)
     except RuntimeError as error:
         print(json.dumps(str(error)[:500]), flush=True)
@@ -53,11 +54,12 @@ def can_isolate():
     return subprocess.run([*NO_NETWORK, "true"], capture_output=True).returncode == 0
 
 
-def analyze_for(chip, paths):
+def analyze_for(chip, paths, device_ids=()):
     """Returns the compiler's estimates for each program, or else its error as a string."""
     outcomes = []
     while len(outcomes) < len(paths):
         command = [*NO_NETWORK, sys.executable, "-c", CHILD, LIBTPU, TOPOLOGIES.get(chip, chip)]
+        command.append(json.dumps(list(device_ids)))
         with tempfile.TemporaryDirectory() as logs:
             environment = os.environ | OFFLINE | {"TPU_LOG_DIR": logs}
             child = subprocess.run(
@@ -69,9 +71,10 @@ def analyze_for(chip, paths):
     return outcomes
 
 
-def compile_for(chip, paths):
+def compile_for(chip, paths, device_ids=()):
     """Returns each program's error, or None if it compiles."""
-    return [error if isinstance(error, str) else None for error in analyze_for(chip, paths)]
+    outcomes = analyze_for(chip, paths, device_ids)
+    return [outcome if isinstance(outcome, str) else None for outcome in outcomes]
 
 
 def compile_missing(chip, paths, results, jobs):

@@ -7,18 +7,13 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <climits>
 #include <vector>
 
 namespace torch_tpu {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::string Variable(const char* name) {
-  std::string text = c10::utils::get_env(name).value_or("");
-  text.erase(text.find_last_not_of(" \t\r\n") + 1);
-  return text.erase(0, text.find_first_not_of(" \t\r\n"));
-}
 
 std::string Lowercase(std::string text) {
   std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
@@ -39,18 +34,6 @@ Enum ReadChoice(const char* name, const std::vector<std::string>& choices) {
 bool ReadSwitch(const char* name, bool usual) {
   if (Variable(name).empty()) return usual;
   return ReadChoice<int>(name, {"on", "off", "1", "0", "true", "false", "yes", "no"}) % 2 == 0;
-}
-
-int ReadCpuDevices() {
-  std::string text = Variable("TORCH_TPU_CPU_DEVICES");
-  if (text.empty()) return 1;
-  int count = 0;
-  const char* end = text.data() + text.size();
-  bool is_number = std::from_chars(text.data(), end, count).ptr == end;
-  TORCH_CHECK_VALUE(is_number && count >= 1 && count <= kMaxDevices,
-                    "TORCH_TPU_CPU_DEVICES must be a number from 1 to ", kMaxDevices, ", but is '",
-                    text, "'");
-  return count;
 }
 
 fs::path ExpandHome(const std::string& text) {
@@ -77,7 +60,7 @@ void ChoosePlugin(Settings& settings) {
     TORCH_CHECK(!found.cpu_plugin.empty(),
                 "XLA's CPU plugin is not installed: pip install xla-cpu-pjrt");
     settings.plugin_path = found.cpu_plugin;
-    settings.device_count = settings.cpu_devices;
+    settings.device_count = settings.cpu_devices > 1 ? settings.cpu_devices : settings.local_ranks;
   } else if (name == "tpu") {
     TORCH_CHECK(!found.libtpu.empty(),
                 "running on a TPU needs libtpu: install the extra torch-tpu-pjrt[tpu], or set "
@@ -87,7 +70,7 @@ void ChoosePlugin(Settings& settings) {
                 "TORCH_TPU_PLUGIN is 'tpu', but this machine has no TPU chip. Unset it to run on "
                 "XLA's CPU plugin");
     settings.plugin_path = found.libtpu;
-    settings.device_count = found.tpu_devices;
+    settings.device_count = settings.local_ranks > 1 ? settings.local_ranks : found.tpu_devices;
   } else {
     std::error_code ignored;
     settings.plugin_path = ExpandHome(text);
@@ -99,6 +82,23 @@ void ChoosePlugin(Settings& settings) {
 
 }  // namespace
 
+std::string Variable(const char* name) {
+  std::string text = c10::utils::get_env(name).value_or("");
+  text.erase(text.find_last_not_of(" \t\r\n") + 1);
+  return text.erase(0, text.find_first_not_of(" \t\r\n"));
+}
+
+std::optional<int> ReadNumber(const char* name, int least, int greatest) {
+  std::string text = Variable(name);
+  if (text.empty()) return std::nullopt;
+  int number = least - 1;
+  const char* end = text.data() + text.size();
+  bool is_number = std::from_chars(text.data(), end, number).ptr == end;
+  TORCH_CHECK_VALUE(is_number && number >= least && number <= greatest, name,
+                    " must be a number from ", least, " to ", greatest, ", but is '", text, "'");
+  return number;
+}
+
 Installation& installation() {
   static auto& instance = *new Installation;
   return instance;
@@ -106,10 +106,12 @@ Installation& installation() {
 
 Settings ReadSettings() {
   Settings settings{
-      .cpu_devices = ReadCpuDevices(),
+      .cpu_devices = ReadNumber("TORCH_TPU_CPU_DEVICES", 1, kMaxDevices).value_or(1),
+      .local_ranks = std::min(ReadNumber("LOCAL_WORLD_SIZE", 1, INT_MAX).value_or(1), kMaxDevices),
       .mode = ReadChoice<Mode>("TORCH_TPU_MODE", {"fused", "per_op", "blocking"}),
       .fallback = ReadChoice<Fallback>("TORCH_TPU_FALLBACK", {"warn", "error", "allow"}),
       .buckets = ReadSwitch("TORCH_TPU_BUCKETS", /*usual=*/true) ? Buckets::kOn : Buckets::kOff,
+      .transport = ReadChoice<TransportChoice>("TORCH_TPU_TRANSPORT", {"auto", "xla", "gloo"}),
       .cache_directory = ReadCacheDirectory(),
   };
   ChoosePlugin(settings);

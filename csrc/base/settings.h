@@ -14,6 +14,7 @@ struct Installation {
   std::string cpu_plugin;
   std::string libtpu;  // Empty if it is not installed.
   int tpu_devices = 0;
+  std::string tpu_kind;  // Such as "v6e".
 };
 Installation& installation();
 
@@ -22,16 +23,26 @@ enum class Fallback : uint8_t { kWarn, kError, kAllow };
 // The last is for tests: it pads nearly everything, with NaN and extreme integers.
 enum class Buckets : uint8_t { kOn, kOff, kPoisoned };
 
+enum class TransportChoice : uint8_t { kAuto, kXla, kGloo };
+
 // The TORCH_TPU_* variables.
 struct Settings {
   std::string plugin_path;
   std::optional<int> device_count;  // Unknown for a plugin given by path, until it starts.
   int cpu_devices = 1;
+  // How many processes torchrun has started on this host, or 1.
+  int local_ranks = 1;
   Mode mode = Mode::kFused;
   Fallback fallback = Fallback::kWarn;
   Buckets buckets = Buckets::kOn;
+  TransportChoice transport = TransportChoice::kAuto;
   std::optional<std::filesystem::path> cache_directory;
 };
+
+// Without the spaces around it, and empty if it is not set.
+std::string Variable(const char* name);
+// Null if it is not set.
+std::optional<int> ReadNumber(const char* name, int least, int greatest);
 
 // Reads the environment anew. A wrong value raises an error that names its variable.
 Settings ReadSettings();

@@ -11,6 +11,7 @@
 #include "base/settings.h"
 #include "cache/disk.h"
 #include "pjrt/client.h"
+#include "pjrt/options.h"
 
 namespace torch_tpu::cache {
 namespace {
@@ -52,7 +53,7 @@ std::string HostProcessor() {
 Hash Toolchain() {
   const pjrt::Client& client = pjrt::client();
   Hash hash;
-  hash.Add(client.platform()).Add(client.Version()).Add(client.compile_options());
+  hash.Add(client.platform()).Add(client.Version()).Add(pjrt::CompileOptions(client.platform()));
   hash.Add(client.Kind(client.devices().at(0))).Add(HostProcessor());
   // The CPU plugin reports the same version in every build.
   std::error_code ignored;
@@ -82,9 +83,10 @@ void SaveToDisk(const Hash& key, const pjrt::Executable& executable) {
   }
 }
 
-ExecutableRef Compile(const std::string& stablehlo) {
+ExecutableRef Compile(const std::string& stablehlo, const Dims& device_ids) {
   auto start = std::chrono::steady_clock::now();
-  auto executable = std::make_shared<pjrt::Executable>(pjrt::client().Compile(stablehlo));
+  auto executable =
+      std::make_shared<pjrt::Executable>(pjrt::client().Compile(stablehlo, device_ids));
   std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   ++metrics().compilations;
   metrics().compile_seconds += elapsed.count();
@@ -127,7 +129,8 @@ ExecutableRef Find(const Hash& text_hash) {
   return *found;
 }
 
-ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash) {
+ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash,
+                           const Dims& device_ids) {
   if (ExecutableRef found = Find(text_hash)) return found;
   SaveProgram(stablehlo, text_hash);
   MakeRoomFor(stablehlo);
@@ -136,7 +139,7 @@ ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash) 
   Hash key = Hash(toolchain).Add(text_hash);
   ExecutableRef executable = LoadFromDisk(key);
   if (!executable) {
-    executable = Compile(stablehlo);
+    executable = Compile(stablehlo, device_ids);
     SaveToDisk(key, *executable);
   }
   std::scoped_lock lock(memory().mutex);

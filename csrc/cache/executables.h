@@ -13,8 +13,10 @@ namespace torch_tpu::cache {
 using ExecutableRef = std::shared_ptr<const pjrt::Executable>;
 
 // Returns the program's executable from memory, else from disk, else from the compiler. Only the
-// cache keeps executables alive between runs, so callers remember them by `text_hash`.
-ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash);
+// cache keeps executables alive between runs, so callers remember them by `text_hash`. That has to
+// cover the ids of the devices that its replicas run on, if it has any.
+ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash,
+                           const Dims& device_ids = {});
 
 // Returns null if the executable has left memory.
 ExecutableRef Find(const Hash& text_hash);

@@ -48,6 +48,7 @@ void Observe(const at::Tensor& tensor, c10::function_ref<void(const graph::Data*
   TORCH_CHECK(!Trace::Current(), "it reads a value on the host");
   auto tape = Tape::Lock(tensor.device().index());
   tape->Cut();
+  tape->queue().WaitIfLimited();
   std::exception_ptr error;
   try {
     const graph::Data* data = StateOf(tensor).data.get();
@@ -114,6 +115,9 @@ at::Tensor Fetch(const at::Tensor& source, const at::Tensor& like) {
     Upload(copy, source);
     return copy;
   }
+  const std::vector<PJRT_Device*>& chips = pjrt::client().devices();
+  // A plugin refuses to copy between two names for one chip.
+  if (chips.at(device) == chips.at(source.device().index())) return Fetch(Download(source), like);
   if (!FillsStorage(source)) return Fetch(source.clone(), like);
   at::Tensor copy = SameView(source, NewStorage(device, source.nbytes()));
   DataRef moved;
@@ -122,7 +126,7 @@ at::Tensor Fetch(const at::Tensor& source, const at::Tensor& like) {
     graph::RequireMemory(device, data->buffer_type().bytes());
     moved = c10::make_intrusive<graph::Data>(device, std::make_shared<Type>(data->type()));
     moved->SetPadding(data->padding());
-    moved->SetBuffer(data->buffer()->CopyTo(pjrt::client().devices().at(device)));
+    moved->SetBuffer(data->buffer()->CopyTo(chips.at(device)));
   });
   SetData(copy, std::move(moved));
   return copy;

@@ -81,6 +81,8 @@ class Executor::Flush {
       try {
         if (!compiled.executable) compiled = Compile(piece, *demand);
         Launch(piece, compiled);
+      } catch (const c10::DistBackendError&) {
+        throw;  // The device is stuck, through no fault of this piece.
       } catch (const c10::Error& error) {
         Salvage(piece, error);
       }

@@ -69,6 +69,16 @@ std::vector<pjrt::Buffer> Queue::Launch(const pjrt::Executable& executable,
   return std::move(results);
 }
 
+void Queue::LimitLatest(std::chrono::milliseconds timeout, std::string message) {
+  in_flight_.back().deadline = std::chrono::steady_clock::now() + timeout;
+  in_flight_.back().if_late = std::move(message);
+}
+
+void Queue::WaitIfLimited() {
+  if (std::ranges::any_of(in_flight_, [](const Execution& e) { return e.deadline.has_value(); }))
+    Wait();
+}
+
 bool Queue::IsIdle() const {
   return std::ranges::all_of(in_flight_, &pjrt::Event::IsReady, &Execution::done);
 }
@@ -76,6 +86,8 @@ bool Queue::IsIdle() const {
 void Queue::Wait(size_t limit) {
   for (; in_flight_.size() > limit; in_flight_.pop_front()) {
     const Execution& oldest = in_flight_.front();
+    TORCH_CHECK_WITH(DistBackendError, !oldest.deadline || oldest.done.IsReadyBy(*oldest.deadline),
+                     oldest.if_late);
     try {
       oldest.done.Await();
       Verify(oldest.checkers, oldest.pairs);

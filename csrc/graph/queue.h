@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <deque>
 #include <exception>
 #include <optional>
@@ -22,6 +23,12 @@ class Queue {
                                    const std::vector<PJRT_Buffer*>& arguments,
                                    const std::vector<int64_t>& kept, int64_t new_bytes);
 
+  // The latest execution needs other processes, which may never come. Waiting for it past `timeout`
+  // throws `message`, and so does every wait after that.
+  void LimitLatest(std::chrono::milliseconds timeout, std::string message);
+  // Call it before a wait that has no limit, such as a download.
+  void WaitIfLimited();
+
   bool IsIdle() const;
   // Waits until at most `limit` executions are unfinished.
   void Wait(size_t limit = 0);
@@ -34,6 +41,8 @@ class Queue {
     pjrt::Event done;
     std::optional<pjrt::Buffer> checked;
     Dims pairs;
+    std::optional<std::chrono::steady_clock::time_point> deadline;
+    std::string if_late;
   };
 
   int device_;

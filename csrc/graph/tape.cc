@@ -23,6 +23,7 @@ Tape::Access Tape::Lock(int device) {
 
 std::span<const DataRef> Tape::Append(const KernelRef& kernel, std::span<const Operand> operands,
                                       bool recomputes) {
+  latest_thread_ = std::this_thread::get_id();
   c10::SmallVector<int, 8> known;
   for (const Operand& operand : operands) {
     if (operand.data->epoch == epoch_) known.push_back(operand.data->slot);

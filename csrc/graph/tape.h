@@ -2,6 +2,7 @@
 
 #include <mutex>
 #include <span>
+#include <thread>
 
 #include "base/lru.h"
 #include "graph/cut_policy.h"
@@ -48,6 +49,7 @@ class Tape {
 
   Queue& queue() { return executor_.queue(); }
   uint64_t epoch() const { return epoch_; }
+  std::thread::id latest_thread() const { return latest_thread_; }
 
  private:
   int AddSlot(DataRef data);
@@ -55,6 +57,7 @@ class Tape {
   std::mutex mutex_;
   int device_;
   uint64_t epoch_ = 1;
+  std::thread::id latest_thread_;
   Recording recording_;
   CutPolicy policy_;
   Executor executor_;

@@ -20,6 +20,17 @@ void Event::Await() const {
   PJRT_CALL(event_.plugin(), Event_Await, .event = event_.get());
 }
 
+bool Event::IsReadyBy(std::chrono::steady_clock::time_point deadline) const {
+  auto start = std::chrono::steady_clock::now();
+  for (auto now = start; !IsReady(); now = std::chrono::steady_clock::now()) {
+    if (now > deadline) return false;
+    // PJRT has no wait with a timeout. This oversleeps by a few percent at most.
+    std::this_thread::sleep_for(
+        std::min<std::chrono::nanoseconds>((now - start) / 32, std::chrono::milliseconds(10)));
+  }
+  return true;
+}
+
 Event Buffer::Download(const Type& type, void* host) const {
   // Without a layout a TPU would hand over its own, which is often not row-major.
   Dims minor_to_major = Range(0, std::ssize(type.shape));

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+
 #include "base/type.h"
 #include "pjrt/plugin.h"
 
@@ -13,6 +15,8 @@ class Event {
   bool IsReady() const;
   // Throws if the work failed.
   void Await() const;
+  // Returns whether the work has ended, in success or failure, by then.
+  bool IsReadyBy(std::chrono::steady_clock::time_point deadline) const;
 
  private:
   Owned<PJRT_Event> event_;

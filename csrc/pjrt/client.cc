@@ -40,10 +40,14 @@ PJRT_Buffer_Type ElementType(DType dtype) {
   }
 }
 
+PJRT_DeviceDescription* Describe(const Plugin& plugin, PJRT_Device* device) {
+  return PJRT_CALL(plugin, Device_GetDescription, .device = device).device_description;
+}
+
 }  // namespace
 
-Client::Client(const std::string& plugin_path, int cpu_devices)
-    : plugin_(plugin_path), client_(plugin_, nullptr) {
+Client::Client(const Settings& settings, std::unique_ptr<KeyValueStore> store)
+    : store_(std::move(store)), plugin_(settings.plugin_path), client_(plugin_, nullptr) {
   // Only a running client names its platform, and other platforms reject the CPU's option.
   Start({});
   if (platform_ == "cpu") {
@@ -52,29 +56,34 @@ Client::Client(const std::string& plugin_path, int cpu_devices)
             .name = name.data(),
             .name_size = name.size(),
             .type = PJRT_NamedValue_kInt64,
-            .int64_value = cpu_devices,
+            .int64_value = settings.cpu_devices,
             .value_size = 1}});
   }
-  compile_options_ = CompileOptions(platform_);
+
   auto found = PJRT_CALL(plugin_, Client_AddressableDevices, .client = client_.get());
   devices_.assign(found.addressable_devices,
                   found.addressable_devices + found.num_addressable_devices);
+  // Under torchrun a process has one chip, which scripts call either tpu:0 or tpu:LOCAL_RANK.
+  if (devices_.size() == 1) devices_.resize(settings.local_ranks, devices_[0]);
 }
 
 void Client::Start(const std::vector<PJRT_NamedValue>& options) {
   client_.reset();
-  client_.reset(PJRT_CALL(plugin_, Client_Create, .create_options = options.data(),
-                          .num_options = options.size())
-                    .client);
+  PJRT_Client_Create_Args args{.struct_size = PJRT_Client_Create_Args_STRUCT_SIZE,
+                               .create_options = options.data(),
+                               .num_options = options.size()};
+  if (store_) store_->LendTo(args);
+  client_.reset(plugin_.Call(plugin_.api()->PJRT_Client_Create, "PJRT_Client_Create", args).client);
   auto name = PJRT_CALL(plugin_, Client_PlatformName, .client = client_.get());
   platform_.assign(name.platform_name, name.platform_name_size);
 }
 
-Executable Client::Compile(const std::string& stablehlo) const {
+Executable Client::Compile(const std::string& stablehlo, const Dims& device_ids) const {
   PJRT_Program program = AsProgram(stablehlo);
-  auto compiled = PJRT_CALL(plugin_, Client_Compile, .client = client_.get(), .program = &program,
-                            .compile_options = compile_options_.data(),
-                            .compile_options_size = compile_options_.size());
+  std::string options = CompileOptions(platform_, device_ids);
+  auto compiled =
+      PJRT_CALL(plugin_, Client_Compile, .client = client_.get(), .program = &program,
+                .compile_options = options.data(), .compile_options_size = options.size());
   return {plugin_, compiled.executable};
 }
 
@@ -96,10 +105,14 @@ Buffer Client::Upload(PJRT_Device* device, const Type& type, const void* host) c
 }
 
 std::string Client::Kind(PJRT_Device* device) const {
-  auto* description =
-      PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description;
-  auto kind = PJRT_CALL(plugin_, DeviceDescription_Kind, .device_description = description);
+  auto kind =
+      PJRT_CALL(plugin_, DeviceDescription_Kind, .device_description = Describe(plugin_, device));
   return {kind.device_kind, kind.device_kind_size};
+}
+
+int Client::Id(PJRT_Device* device) const {
+  return PJRT_CALL(plugin_, DeviceDescription_Id, .device_description = Describe(plugin_, device))
+      .id;
 }
 
 std::optional<MemoryStats> Client::Memory(PJRT_Device* device) const {
@@ -124,7 +137,7 @@ const Client& client() {
   // Never destroyed: tensors outlive static destructors.
   static const Client& instance = []() -> const Client& {
     setenv("TF_CPP_MIN_LOG_LEVEL", "3", /*replace=*/0);
-    auto* created = new Client(settings().plugin_path, settings().cpu_devices);
+    auto* created = new Client(settings(), BeforeStart() ? BeforeStart()() : nullptr);
     WatchForForks();
     started = true;
     return *created;
@@ -133,5 +146,10 @@ const Client& client() {
 }
 
 bool HasClient() { return started; }
+
+std::function<std::unique_ptr<KeyValueStore>()>& BeforeStart() {
+  static std::function<std::unique_ptr<KeyValueStore>()> hook;
+  return hook;
+}
 
 }  // namespace torch_tpu::pjrt

@@ -4,7 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "base/settings.h"
 #include "pjrt/executable.h"
+#include "pjrt/key_value.h"
 
 namespace torch_tpu::pjrt {
 
@@ -16,35 +18,41 @@ struct MemoryStats {
 // A running plugin and the devices that this process can address.
 class Client {
  public:
-  // `cpu_devices` matters only if the plugin turns out to be the CPU's.
-  Client(const std::string& plugin_path, int cpu_devices);
+  // `store` may be null.
+  Client(const Settings& settings, std::unique_ptr<KeyValueStore> store);
 
-  Executable Compile(const std::string& stablehlo) const;
+  // With `device_ids` it has a replica on each of those, and otherwise runs on any one device.
+  Executable Compile(const std::string& stablehlo, const Dims& device_ids = {}) const;
   Executable Deserialize(const std::string& bytes) const;
   // `host` is row-major, and free to be reused on return.
   Buffer Upload(PJRT_Device* device, const Type& type, const void* host) const;
 
   std::string Kind(PJRT_Device* device) const;
+  // Unique among the devices of all processes that the plugin connects.
+  int Id(PJRT_Device* device) const;
   // Not every plugin keeps them.
   std::optional<MemoryStats> Memory(PJRT_Device* device) const;
   std::string Version() const;
 
   const std::vector<PJRT_Device*>& devices() const { return devices_; }
   const std::string& platform() const { return platform_; }
-  const std::string& compile_options() const { return compile_options_; }
 
  private:
   void Start(const std::vector<PJRT_NamedValue>& options);
 
+  std::unique_ptr<KeyValueStore> store_;
   Plugin plugin_;
   Owned<PJRT_Client> client_;
   std::string platform_;
-  std::string compile_options_;
+
   std::vector<PJRT_Device*> devices_;
 };
 
 // The process's client, started on first use. Throws in the child of a fork.
 const Client& client();
 bool HasClient();
+
+// Runs just before the plugin is loaded, and may give the client a store.
+std::function<std::unique_ptr<KeyValueStore>()>& BeforeStart();
 
 }  // namespace torch_tpu::pjrt

@@ -22,7 +22,8 @@ std::string BytesField(uint64_t field, const std::string& bytes) {
 
 // Field numbers in xla/pjrt/proto/compile_options.proto.
 constexpr int kBuildOptions = 3, kPortable = 4, kOverrides = 7;
-constexpr int kReplicas = 4, kPartitions = 5;
+constexpr int kReplicas = 4, kPartitions = 5, kAssignment = 9;
+constexpr int kReplicaCount = 1, kPartitionCount = 2, kPartition = 3, kDeviceIds = 1;
 constexpr int kKey = 1, kValue = 2;
 constexpr int kBoolValue = 2;
 
@@ -31,12 +32,22 @@ std::string Override(const std::string& flag, bool value) {
                     BytesField(kKey, flag) + BytesField(kValue, NumberField(kBoolValue, value)));
 }
 
+std::string Placement(const Dims& device_ids) {
+  std::string counts =
+      NumberField(kReplicas, std::max<size_t>(device_ids.size(), 1)) + NumberField(kPartitions, 1);
+  if (device_ids.empty()) return BytesField(kBuildOptions, counts) + NumberField(kPortable, 1);
+  std::string packed;
+  for (int64_t id : device_ids) packed += Varint(id);
+  std::string assignment = NumberField(kReplicaCount, device_ids.size()) +
+                           NumberField(kPartitionCount, 1) +
+                           BytesField(kPartition, BytesField(kDeviceIds, packed));
+  return BytesField(kBuildOptions, counts + BytesField(kAssignment, assignment));
+}
+
 }  // namespace
 
-std::string CompileOptions(std::string_view platform) {
-  std::string options =
-      BytesField(kBuildOptions, NumberField(kReplicas, 1) + NumberField(kPartitions, 1)) +
-      NumberField(kPortable, 1);
+std::string CompileOptions(std::string_view platform, const Dims& device_ids) {
+  std::string options = Placement(device_ids);
   // Otherwise fused bf16 ops skip their rounding, and results depend on where programs are cut.
   options += Override("xla_allow_excess_precision", false);
   // Otherwise maximum and minimum drop NaN.

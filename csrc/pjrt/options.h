@@ -3,12 +3,14 @@
 #include <string>
 #include <string_view>
 
+#include "base/type.h"
 #include "pjrt/plugin.h"
 
 namespace torch_tpu::pjrt {
 
-// The serialized CompileOptionsProto of a portable, single-device program.
-std::string CompileOptions(std::string_view platform);
+// The serialized CompileOptionsProto of a program with a replica on each of these devices. With
+// none it is portable, and runs on one.
+std::string CompileOptions(std::string_view platform, const Dims& device_ids = {});
 
 // It points into `stablehlo`.
 PJRT_Program AsProgram(const std::string& stablehlo);

@@ -26,13 +26,14 @@ std::map<std::string, double> CostsOf(const Owned<PJRT_Executable>& executable) 
 
 std::map<std::string, double> CompileForTopology(const std::string& plugin_path,
                                                  const std::string& topology,
-                                                 const std::string& stablehlo) {
+                                                 const std::string& stablehlo,
+                                                 const Dims& device_ids) {
   Plugin plugin(plugin_path);
   auto created = PJRT_CALL(plugin, TopologyDescription_Create, .topology_name = topology.data(),
                            .topology_name_size = topology.size());
   Owned<PJRT_TopologyDescription> chips(plugin, created.topology);
   PJRT_Program program = AsProgram(stablehlo);
-  std::string options = CompileOptions("tpu");
+  std::string options = CompileOptions("tpu", device_ids);
   auto compiled =
       PJRT_CALL(plugin, Compile, .topology = chips.get(), .program = &program,
                 .compile_options = options.data(), .compile_options_size = options.size());

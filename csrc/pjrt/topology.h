@@ -3,6 +3,8 @@
 #include <map>
 #include <string>
 
+#include "base/type.h"
+
 namespace torch_tpu::pjrt {
 
 // Compiles for chips that need not be present, such as "v6e:1x1", and throws if that fails. Returns
@@ -10,6 +12,7 @@ namespace torch_tpu::pjrt {
 // memory.
 std::map<std::string, double> CompileForTopology(const std::string& plugin_path,
                                                  const std::string& topology,
-                                                 const std::string& stablehlo);
+                                                 const std::string& stablehlo,
+                                                 const Dims& device_ids);
 
 }  // namespace torch_tpu::pjrt

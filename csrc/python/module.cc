@@ -1,3 +1,4 @@
+#include <pybind11/chrono.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -16,6 +17,8 @@
 #include "device/tensor.h"
 #include "device/trace.h"
 #include "device/transformer.h"
+#include "distributed/backend.h"
+#include "distributed/launch.h"
 #include "graph/tape.h"
 #include "pjrt/client.h"
 #include "pjrt/topology.h"
@@ -26,8 +29,9 @@ namespace {
 
 using device::TensorList;
 
-void Register(std::string cpu_plugin, std::string libtpu, int tpu_devices) {
-  installation() = {std::move(cpu_plugin), std::move(libtpu), tpu_devices};
+void Register(std::string cpu_plugin, std::string libtpu, int tpu_devices, std::string tpu_kind) {
+  installation() = {std::move(cpu_plugin), std::move(libtpu), tpu_devices, std::move(tpu_kind)};
+  pjrt::BeforeStart() = distributed::PrepareLibtpu;
   device::RegisterAllocator();
   device::RegisterRuntime();
   device::RegisterTensorOps();
@@ -65,6 +69,13 @@ void OnEveryTape(const Action& action) {
 
 void CutAll() {
   OnEveryTape([](const graph::Tape::Access& tape) { tape->Cut(); });
+}
+
+// Other threads' devices are in the middle of steps of their own.
+void CutOwn() {
+  OnEveryTape([](const graph::Tape::Access& tape) {
+    if (tape->latest_thread() == std::this_thread::get_id()) tape->Cut();
+  });
 }
 
 void WaitForLaunchedWork() {
@@ -132,6 +143,12 @@ std::string Export(py::function function, const TensorList& examples,
   return device::Export(AsTensorFunction(function), examples, names);
 }
 
+c10::intrusive_ptr<c10d::Backend> NewBackend(c10::intrusive_ptr<c10d::Backend> gloo,
+                                             c10::intrusive_ptr<c10d::Store> store,
+                                             std::chrono::milliseconds timeout) {
+  return distributed::NewBackend({std::move(gloo), std::move(store), timeout});
+}
+
 void Define(py::module_& module) {
   // Whatever can wait for a tape lets go of the GIL, and raises PyTorch's own exception types.
   auto waiting = [](auto* function) { return torch::wrap_pybind_function_no_gil(*function); };
@@ -150,7 +167,7 @@ void Define(py::module_& module) {
   module.def("device_name", waiting(DeviceName));
   module.def("default_generator", device::DefaultGenerator);
   module.def("seed_all_devices", device::SeedAllDevices);
-  module.def("cut", waiting(CutAll));
+  module.def("cut", waiting(CutOwn));
   module.def("wait_for_launched_work", waiting(WaitForLaunchedWork));
 
   module.def("metrics", ReadMetrics);
@@ -165,6 +182,8 @@ void Define(py::module_& module) {
   module.def("export", torch::wrap_pybind_function(Export));
   module.def("call_stablehlo", waiting(CallStablehlo));
   module.def("validate", waiting(Validate));
+
+  module.def("new_backend", waiting(NewBackend));
 
   module.def("set_mode", waiting(SetMode));
   module.def("set_fallback", waiting(SetFallback));

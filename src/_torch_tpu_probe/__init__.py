@@ -10,29 +10,39 @@ from pathlib import Path
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 GOOGLE = "0x1ae0"
-# By PCI id. A v2 or v3 chip shows its two cores as two devices.
-DEVICES_PER_FUNCTION = {
-    "0x0027": 2,
-    "0x005e": 1,
-    "0x0062": 1,
-    "0x0063": 1,
-    "0x006f": 1,
-    "0x0076": 1,
+# By PCI id. That of v2 is v3's.
+KINDS = {
+    "0x0027": "v3",
+    "0x005e": "v4",
+    "0x0062": "v5p",
+    "0x0063": "v5e",
+    "0x006f": "v6e",
+    "0x0076": "tpu7x",
 }
 
 
-def _devices_in(function: Path) -> int:
+def _kind_of(function: Path) -> str | None:
     try:
         if (function / "vendor").read_text().strip() != GOOGLE:
-            return 0
-        return DEVICES_PER_FUNCTION.get((function / "device").read_text().strip(), 0)
+            return None
+        return KINDS.get((function / "device").read_text().strip())
     except OSError:
-        return 0
+        return None
+
+
+def _kinds() -> list[str]:
+    return list(filter(None, map(_kind_of, PCI_DEVICES.glob("*"))))
 
 
 def count_tpu_devices() -> int:
     """Returns how many devices libtpu should offer on this machine."""
-    return sum(map(_devices_in, PCI_DEVICES.glob("*")))
+    # A v3 chip shows its two cores as two devices.
+    return sum(2 if kind == "v3" else 1 for kind in _kinds())
+
+
+def tpu_kind() -> str:
+    """Returns the kind of this machine's chips, or "" if it has none."""
+    return next(iter(_kinds()), "")
 
 
 def autoload() -> None:

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import backend_registration
 
 import _torch_tpu_probe
-from torch_tpu import _C, _decompositions, _integrations, _tpu
+from torch_tpu import _C, _decompositions, _distributed, _integrations, _tpu
 
 
 def _find_library(package: str, file_name: str) -> str:
@@ -69,12 +69,14 @@ def register() -> None:
         _find_library("xla_plugins.xla_cpu_pjrt", "xla_cpu_pjrt.so"),
         _find_library("libtpu", "libtpu.so"),
         _torch_tpu_probe.count_tpu_devices(),
+        _torch_tpu_probe.tpu_kind(),
     )
     _decompositions.register()
     torch._register_device_module("tpu", _tpu)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     _redirect_inductor()
     _autocast_to_bfloat16_on_every_thread()
+    _distributed.register()
     _integrations.install()
 
     # A step ends here, so every step is the same program whatever the loop does next.

@@ -161,11 +161,11 @@ class Comparison:
             assert_close(actual, self.expected, cache(self.precise), tolerance)
 
 
-def compare_all(function, samples, tolerance, values=True):
+def compare_all(function, samples, tolerance, values=True, per_program=SAMPLES_PER_PROGRAM):
     """Returns how many samples the CPU had an answer for. Random ones are compared by shape."""
     compared = 0
-    for start in range(0, len(samples), SAMPLES_PER_PROGRAM):
-        batch = [Comparison(function, s) for s in samples[start : start + SAMPLES_PER_PROGRAM]]
+    for start in range(0, len(samples), per_program):
+        batch = [Comparison(function, s) for s in samples[start : start + per_program]]
         for index, comparison in enumerate(batch, start):
             if comparison.expected is None:
                 continue

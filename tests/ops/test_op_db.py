@@ -145,7 +145,11 @@ def uses_decomposition(samples):
 def check(sweep, op, name, function, samples, dtype=torch.float32, **facts):
     def attempt(wider):
         tolerance = own_tolerance(op, dtype) | wider
-        return compare_all(function, samples, tolerance, values=not op.has_nondeterministic_output)
+        # Each sample is six factorizations. Several in float64 take the TPU compiler 15 GB.
+        is_heavy = op.name.endswith("_lowrank") and dtype == torch.float64
+        per_program = 1 if is_heavy else SAMPLES_PER_PROGRAM
+        values = not op.has_nondeterministic_output
+        return compare_all(function, samples, tolerance, values, per_program)
 
     sweep.run(name_of(op), name, attempt, **facts)
 

@@ -7,10 +7,7 @@ import pytest
 import tpu_compiler
 from workloads import CONFIGS
 
-from support import run_python
-
-# These change how long a compilation takes, and not how many there are.
-QUICK_COMPILES = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+from support import QUICK_COMPILES, run_python
 
 
 def in_new_process(call, **variables):

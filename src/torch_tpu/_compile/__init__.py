@@ -54,14 +54,14 @@ class _Compiler:
         divide = _recompute_sparingly if self.recomputes else default_partition
         return divide(joint, *arguments, **options)
 
-    def inference(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    def inference(self, module: GraphModule, _: Sequence[Any]) -> Any:
         return self._wrap(module, lambda: True, cuts_after=True)
 
-    def forward(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    def forward(self, module: GraphModule, _: Sequence[Any]) -> Any:
         # Within one program, XLA would reuse what is meant to be recomputed.
         return self._wrap(module, lambda: True, cuts_after=self.recomputes)
 
-    def backward(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    def backward(self, module: GraphModule, _: Sequence[Any]) -> Any:
         return self._wrap(module, lambda: _Compiler.uncut is not self, cuts_after=True)
 
     def _wrap(self, module: GraphModule, cuts_before: Callable[[], bool], cuts_after: bool) -> Any:

@@ -1,0 +1,105 @@
+#include "base/hash.h"
+#include "distributed/transport.h"
+
+namespace torch_tpu::distributed {
+namespace {
+
+using at::Tensor;
+using Work = c10::intrusive_ptr<c10d::Work>;
+
+c10d::ReduceOp ReduceOpOf(Collective::Reduction reduction) {
+  using Op = c10d::ReduceOp;
+  return std::array{Op::SUM, Op::PRODUCT, Op::MIN, Op::MAX}.at(reduction);
+}
+
+Tensor HostCopy(const Tensor& vector) {
+  return at::empty({vector.numel()}, vector.scalar_type()).copy_(vector);
+}
+
+class GlooTransport final : public Transport {
+ public:
+  explicit GlooTransport(Hosts hosts) : hosts_(std::move(hosts)) {}
+
+  Tensor Run(const Collective& collective, const Tensor& vector) override {
+    Tensor host = HostCopy(vector);
+    std::string call = collective.Describe(TypeOf(vector));
+    hosts_.Meet(call);
+    if (host.numel() == 0) return vector;
+
+    Tensor result = host;
+    if (collective.kind == Collective::kAllGather || collective.kind == Collective::kAllToAll) {
+      result = host.new_empty(collective.ResultType(TypeOf(vector), hosts_.size()).shape);
+    }
+    hosts_.Await(call, [&] { return Start(collective, host, result); });
+    if (collective.kind == Collective::kReduceScatter)
+      result = result.chunk(hosts_.size())[hosts_.rank()];
+    return result.to(vector.device());
+  }
+
+  // A header goes first, so that the receiver can tell a mismatch.
+  Completion Send(const Tensor& vector, int to, int tag) override {
+    std::vector<Tensor> type = {Header(vector)}, bytes = {HostCopy(vector).view(at::kByte)};
+    std::array works = {hosts_.gloo->send(type, to, HeaderTag(tag)),
+                        hosts_.gloo->send(bytes, to, TagFor(vector, tag))};
+    return [hosts = hosts_, works] {
+      for (const Work& work : works) hosts.Await("send", [&] { return work; });
+    };
+  }
+
+  Completion Receive(const Tensor& like, int from, int tag,
+                     std::function<void(const Tensor&)> deliver) override {
+    Tensor host = at::empty({like.numel()}, like.scalar_type());
+    std::vector<Tensor> type = {Header(like)}, bytes = {host.view(at::kByte)};
+    std::array works = {hosts_.gloo->recv(type, from, HeaderTag(tag)),
+                        hosts_.gloo->recv(bytes, from, TagFor(like, tag))};
+    return [=, hosts = hosts_] {
+      hosts.Await("recv", [&] { return works[0]; });
+      TORCH_CHECK_WITH(DistBackendError, type[0].equal(Header(like)), "recv on rank ", hosts.rank(),
+                       " expects ", like.numel(), " elements of ", like.scalar_type(),
+                       ", but rank ", from, " sent ", type[0][0].item<int64_t>(), " of ",
+                       static_cast<DType>(type[0][1].item<int64_t>()));
+      hosts.Await("recv", [&] { return works[1]; });
+      deliver(host.to(like.device()));
+    };
+  }
+
+ private:
+  static Tensor Header(const Tensor& vector) {
+    return at::tensor({vector.numel(), static_cast<int64_t>(vector.scalar_type())});
+  }
+
+  static int HeaderTag(int tag) { return kFirstFreeTag + 2 * (tag % (1 << 29)); }
+
+  // Gloo aborts the process on a message that is too long. With another tag it is not delivered.
+  static int TagFor(const Tensor& vector, int tag) {
+    return HeaderTag(static_cast<int>(Hash::Bucket()(Hash().Add(tag).Add(vector.nbytes())) >> 35)) +
+           1;
+  }
+
+  Work Start(const Collective& collective, const Tensor& input, const Tensor& result) const {
+    // Gloo knows few dtypes, and those that only move data need none.
+    Tensor from = input.view(at::kByte), to = result.view(at::kByte);
+    std::vector<Tensor> numbers = {input}, bytes = {from};
+    Dims even;
+    switch (collective.kind) {
+      case Collective::kBroadcast:
+        return hosts_.gloo->broadcast(bytes, {.rootRank = collective.root});
+      case Collective::kAllGather:
+        return hosts_.gloo->_allgather_base(to, from);
+      case Collective::kAllToAll:
+        return hosts_.gloo->alltoall_base(to, from, even, even);
+      default:
+        return hosts_.gloo->allreduce(numbers, {.reduceOp = ReduceOpOf(collective.reduction)});
+    }
+  }
+
+  Hosts hosts_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> NewGlooTransport(Hosts hosts) {
+  return std::make_unique<GlooTransport>(std::move(hosts));
+}
+
+}  // namespace torch_tpu::distributed

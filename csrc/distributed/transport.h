@@ -1,0 +1,30 @@
+#pragma once
+
+#include "distributed/collective.h"
+#include "distributed/hosts.h"
+
+namespace torch_tpu::distributed {
+
+// How vectors get from the device of one rank to that of another.
+class Transport {
+ public:
+  // Finishes a transfer.
+  using Completion = std::function<void()>;
+
+  virtual ~Transport() = default;
+
+  virtual at::Tensor Run(const Collective& collective, const at::Tensor& vector) = 0;
+  // Either may wait for the peer at once. `deliver` gets a new vector of the type of `like`.
+  virtual Completion Send(const at::Tensor& vector, int to, int tag) = 0;
+  virtual Completion Receive(const at::Tensor& like, int from, int tag,
+                             std::function<void(const at::Tensor&)> deliver) = 0;
+};
+
+// Programs that the devices run together, for a plugin that connects them.
+std::unique_ptr<Transport> NewXlaTransport(Hosts hosts);
+// Copies through the hosts, for a plugin that does not.
+std::unique_ptr<Transport> NewGlooTransport(Hosts hosts);
+
+inline Type TypeOf(const at::Tensor& vector) { return {{vector.numel()}, vector.scalar_type()}; }
+
+}  // namespace torch_tpu::distributed

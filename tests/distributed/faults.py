@@ -1,0 +1,122 @@
+"""Ranks that are late, dead or out of step."""
+
+import io
+import os
+import signal
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import strategies
+import torch
+import torch.distributed as dist
+from collectives import assert_equal, of_all, own
+from torch.distributed import get_rank
+from torch.nn.parallel import DistributedDataParallel
+
+from support import buckets
+
+PATIENCE = 2
+
+
+def impatient_group():
+    dist.barrier()
+    return dist.new_group(timeout=timedelta(seconds=PATIENCE))
+
+
+def check_an_absent_rank():
+    calls = {
+        "all_reduce": lambda group: dist.all_reduce(own(), group=group),
+        "barrier": dist.barrier,
+        "recv": lambda group: dist.recv(own(), 1, group),
+    }
+    for name, call in calls.items():
+        group = impatient_group()
+        if get_rank() == 0:
+            start = time.monotonic()
+            with pytest.raises(dist.DistBackendError, match=f"{name}.* did not come in time"):
+                call(group)
+            assert time.monotonic() - start < 30
+    dist.all_reduce(x := own())
+    assert_equal(x, sum(of_all()))
+
+
+def check_a_rank_that_saves_alone():
+    model = DistributedDataParallel(strategies.language_model().tpu())
+    optimizer = strategies.new_optimizer(model)
+    for step in range(3):
+        strategies.backward(model, *strategies.share(strategies.text_batch(step)))
+        optimizer.step()
+        if get_rank() == 0:
+            torch.save((model.state_dict(), optimizer.state_dict()), io.BytesIO())
+    weight = model.module[3].weight.detach()
+    dist.broadcast(first := weight.clone(), 0)
+    assert_equal(weight, first)
+
+
+def check_shapes_in_detail():
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    with pytest.raises(dist.DistBackendError, match=r"all_reduce on the shape \[3, 2\]"):
+        dist.all_reduce(own(2, 3) if get_rank() == 0 else own(3, 2))
+
+
+def check_a_dead_rank():
+    dist.barrier()
+    if get_rank() == 1:
+        os._exit(0)
+    with pytest.raises(dist.DistBackendError, match=r"all_gather.* has died"):
+        dist.all_gather_single(own(2 * 3), own(3))
+
+
+def check_a_device_that_does_not_come():
+    """Its host meets the others, but has given it seconds of other work first."""
+
+    def multiply(count):
+        start, x = time.monotonic(), torch.eye(1536, device="tpu")
+        for _ in range(count):
+            x = x @ x
+        torch.tpu.current_stream().query()
+        return x, start
+
+    group, large = impatient_group(), own(1 << 16)
+    dist.all_reduce(large.clone())
+    if get_rank() == 1:
+        for _ in range(2):
+            x, start = multiply(5)
+            x.cpu()
+        multiply(int(5 * 4 * PATIENCE / (time.monotonic() - start)))
+    dist.all_reduce(torch.zeros(1))
+    dist.all_reduce(large, group=group)
+    if get_rank() == 0:
+        with pytest.raises(dist.DistBackendError, match=r"all_reduce.* has not finished"):
+            large.cpu()
+    while not torch.tpu.current_stream().query():
+        time.sleep(0.1)
+    assert_equal(large, sum(of_all(1 << 16)))
+
+
+def check_ranks_with_other_histories():
+    """Each holds its operand in another way, and yet all must run one program."""
+    rank = get_rank()
+    x = torch.arange(14.0).view([(14,), (2, 7), (7, 2), (14, 1)][rank]).tpu()
+    if rank == 1:
+        x = (x + 0).cpu().tpu() * 1
+    for padded_rank in range(2, 4):
+        dist.barrier()
+        if rank == padded_rank:
+            with buckets("poisoned"):
+                x = x + 0
+        dist.barrier()
+    dist.all_reduce(x)
+    assert_equal(x.flatten(), torch.arange(14.0) * 4)
+
+
+def check_a_restart():
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        model = strategies.train_in_shards(range(2))
+        if get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        strategies.backward(model, *strategies.share(strategies.text_batch(2)))
+    strategies.check_resuming_from_a_checkpoint()
+    Path(os.environ["CHECKPOINT"], "resumed").touch()

@@ -1,0 +1,124 @@
+"""Starting under torchrun on TPU hosts, with a mock in the place of libtpu."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import ranks
+import torch.distributed as dist
+from xla_plugins import xla_cpu_pjrt
+
+from support import run_command
+
+HERE = Path(__file__).parent
+PLUGIN = Path(xla_cpu_pjrt.__file__).with_name("xla_cpu_pjrt.so")
+OWN_NETWORK = ["unshare", "--net", "--mount"] + ["--map-root-user"] * (os.geteuid() != 0)
+TWO_HOSTS = """
+set -e
+mount -t tmpfs none /run
+for host in 0 1; do ip netns add host$host; done
+ip link add wire netns host0 type veth peer name wire netns host1
+for host in 0 1; do
+  ip -n host$host address add 10.0.0.1$host/24 dev wire
+  ip -n host$host link set wire up
+  ip -n host$host link set lo up
+done
+"""
+
+
+@pytest.fixture
+def mock(tmp_path):
+    """The variables under which mock_host.py finds the mock."""
+    (package := tmp_path / "libtpu").mkdir()
+    (package / "__init__.py").touch()
+    compiler = ["c++", "-std=c++20", "-shared", "-fPIC", "-I", PLUGIN.with_name("include")]
+    subprocess.run([*compiler, HERE / "mock_libtpu.cc", "-o", package / "libtpu.so"], check=True)
+    paths = {"WRAPPED_PLUGIN": PLUGIN, "MOCK_REPORT": tmp_path / "rank"}
+    return ranks.VARIABLES | paths | {"PYTHONPATH": f"{tmp_path}:{HERE.parent}"}
+
+
+def assert_started_with(mock, rank, **expected):
+    lines = Path(f"{mock['MOCK_REPORT']}{rank}").read_text().split("\0")
+    variables = dict(line.split("=", 1) for line in lines if line)
+    assert {name: variables.get(name) for name in expected} == expected
+
+
+def start_rank_five(mock, kind, world, chips=4, **variables):
+    """This test is torchrun's agent, and all the other ranks."""
+    agent = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    store = dist.PrefixStore("torch_tpu/1", agent)
+    for other in {*range(world)} - {5}:
+        store.set(f"address/{other}", f"host{other // 4}:{8476 + other % 4}")
+    store.set("plugin/6", "6")
+    torchrun = {
+        "RANK": 5,
+        "WORLD_SIZE": world,
+        "LOCAL_RANK": 1,
+        "LOCAL_WORLD_SIZE": 4,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": agent.port,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCHELASTIC_RESTART_COUNT": 1,
+    }
+    command = [sys.executable, HERE / "mock_host.py", kind, str(chips)]
+    run_command(command, **mock | torchrun | variables)
+    return store
+
+
+@pytest.mark.parametrize(
+    ("kind", "world", "bounds"),
+    [("v6e", 32, "4,8,1"), ("v5p", 32, "2,4,4"), ("tpu7x", 8, "2,2,1,2")],
+)
+def test_a_slice_gets_its_usual_shape(mock, kind, world, bounds):
+    store = start_rank_five(mock, kind, world)
+    assert_started_with(mock, 5, TPU_PROCESS_BOUNDS=bounds, TPU_HOST_BOUNDS=bounds, MOCK_HEARD="6")
+    assert store.get("address/5") == b"127.0.0.1:8477"
+
+
+def test_what_the_user_has_set_stays(mock):
+    chosen = {"TPU_VISIBLE_CHIPS": "3", "TPU_PROCESS_PORT": "9000", "CLOUD_TPU_TASK_ID": "5"}
+    store = start_rank_five(mock, "v5p", 12, TPU_TOPOLOGY="2x2x3", **chosen)
+    assert_started_with(mock, 5, TPU_PROCESS_BOUNDS="2,2,3", TPU_VISIBLE_DEVICES="3", **chosen)
+    assert store.get("address/5") == b"127.0.0.1:9000"
+
+
+def test_too_few_processes_for_the_chips_are_refused(mock):
+    with pytest.raises(AssertionError, match="--nproc-per-node 8"):
+        start_rank_five(mock, "v6e", 8, chips=8)
+
+
+def test_two_hosts_train_together(mock):
+    if not shutil.which("ip"):
+        pytest.skip("needs iproute2")
+    trial = subprocess.run([*OWN_NETWORK, "sh", "-c", TWO_HOSTS], capture_output=True, text=True)
+    if trial.returncode != 0:
+        pytest.skip(f"cannot make network namespaces: {trial.stderr}")
+
+    launcher = [*ranks.TORCHRUN, "--nnodes=2", "--nproc-per-node=2", "--master-addr=10.0.0.10"]
+    script = [str(HERE / "mock_host.py"), "v6e", "2", "strategies:ddp"]
+    first, second = (
+        shlex.join(
+            ["ip", "netns", "exec", f"host{host}", *launcher, f"--node-rank={host}", *script]
+        )
+        for host in (0, 1)
+    )
+    both = f"{TWO_HOSTS}\n{first} &\n{second}\nwait $!"
+    run_command([*OWN_NETWORK, "sh", "-c", both], **mock, GLOO_SOCKET_IFNAME="wire")
+    for rank in range(4):
+        assert_started_with(
+            mock,
+            rank,
+            CLOUD_TPU_TASK_ID=str(rank),
+            TPU_VISIBLE_CHIPS=str(rank % 2),
+            TPU_PROCESS_PORT=str(8476 + rank % 2),
+            TPU_PROCESS_ADDRESSES="10.0.0.10:8476,10.0.0.10:8477,10.0.0.11:8476,10.0.0.11:8477",
+            TPU_PROCESS_BOUNDS="2,2,1",
+            TPU_CHIPS_PER_PROCESS_BOUNDS="1,1,1",
+            ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+            MOCK_HEARD=str((rank + 1) % 4),
+            MOCK_ERROR_CODE="5",  # Not found.
+        )

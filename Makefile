@@ -1,4 +1,5 @@
 PYTHON ?= python3
+RANKS ?= 2
 JOBS ?= $(shell nproc)
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
@@ -6,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 TORCH := torch==2.13.0
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses $(JOBS)
-CXX_FILES = $(shell find csrc -name '*.cc' -o -name '*.h')
+CXX_FILES = $(shell find csrc tests benchmarks -name '*.cc' -o -name '*.h')
 
 # The sweep compiles thousands of programs and runs each once, so it skips LLVM's optimizations.
 QUICK_COMPILES := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false \
@@ -14,7 +15,8 @@ QUICK_COMPILES := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitte
 WHOLE_SWEEP := XLA_FLAGS="$(QUICK_COMPILES)" $(PYTEST) --sweep
 SWEEP := build/sweep
 
-.PHONY: build demo test test-ops test-padding test-tpu-compile lint format bench clean
+.PHONY: build demo test test-ops test-padding test-tpu-compile lint format clean \
+        bench bench-tpu-costs bench-distributed bench-tools
 
 build: .venv/ready
 	$(PIP) --no-build-isolation --no-deps --config-settings build-dir=build --editable .
@@ -44,15 +46,25 @@ lint: build
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	find csrc -name '*.cc' | xargs -P $(JOBS) -n 4 $(BIN)/clang-tidy -p build --quiet
+	$(BIN)/clang-tidy --quiet $(shell find tests benchmarks -name '*.cc') -- -std=c++20 \
+	    -isystem .venv/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/include
 
 format: .venv/ready
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-bench: build
-	$(PIP) --requirement benchmarks/requirements.txt
+bench: build bench-tools
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-tpu-costs: build build/libtpu bench-tools
+	$(BIN)/python benchmarks/tpu_costs.py $(ARGS)
+
+bench-distributed: build bench-tools
+	$(BIN)/torchrun --standalone --nproc-per-node $(RANKS) benchmarks/distributed.py
+
+bench-tools: .venv/ready
+	$(PIP) --requirement benchmarks/requirements.txt
 
 clean:
 	rm -rf .venv build dist

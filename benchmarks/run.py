@@ -1,71 +1,150 @@
-"""Times the workloads on "tpu", on PyTorch's CPU, and in hand-written JAX on the same plugin."""
+"""Times the workloads on every backend, and writes the results as JSON, tables and a chart."""
 
 import argparse
 import json
 import os
+import signal
+import socket
 import statistics
 import subprocess
 import sys
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import environments
+import models
 import numpy as np
+import report
+from workloads import WORKLOADS, Formula, Generation, Training
 
-BACKENDS = ("tpu", "cpu", "jax")
-WORKLOADS = ("dispatch", "sync", "mlp", "gpt", "resnet", "decode")
 Result = dict[str, Any]
+EAGER = ["ours-eager", "jax", "cpu-eager", "torchtpu-fused", "torchxla-lazy"]
+COMPILED = ["ours-compiled", "cpu-compiled", "torchtpu-compiled-fused", "torchxla-compiled"]
+OP_BY_OP = ["torchtpu-eager", "torchxla-eager"]
+BACKENDS = [*EAGER, *COMPILED, *OP_BY_OP]
 
 
-def measure(backend: str, workload: str) -> Result:
-    """Each measurement has a process of its own, and starts with nothing compiled."""
-    environment = os.environ | {
-        "TORCH_TPU_PLUGIN": "cpu" if backend == "tpu" else "",
-        "TORCH_TPU_CACHE_DIR": "off",
-        "TORCH_TPU_FALLBACK": "error",
-    }
-    command = [sys.executable, Path(__file__).with_name("measure.py"), backend, workload]
-    process = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if process.returncode != 0:
-        sys.exit(f"{workload} failed on {backend}:\n{process.stderr}")
-    return json.loads(process.stdout)
+def backends_for(workload: str) -> list[str]:
+    """The main workloads get every mode, and the others the modes that they are there for."""
+    if workload in ("mlp", "gpt", "resnet"):
+        return BACKENDS
+    if isinstance(WORKLOADS[workload], Formula):
+        return EAGER + OP_BY_OP
+    if workload.startswith("gpt2"):
+        return EAGER[:3]
+    backends = EAGER + ["ours-compiled"] * (workload != "decode-dynamic")
+    # Without bfloat16 instructions, PyTorch's CPU takes ten seconds a step.
+    return [b for b in backends if (b, workload) != ("cpu-eager", "gpt-bf16")]
 
 
-def compare(workload: str, rounds: int) -> str:
-    runs: dict[str, list[Result]] = {backend: [] for backend in BACKENDS}
-    # Alternating spreads any drift in the machine's speed over all backends.
-    for _ in range(rounds):
-        for backend in BACKENDS:
-            runs[backend].append(measure(backend, workload))
-    for backend in ("tpu", "jax"):
-        np.testing.assert_allclose(
-            runs[backend][0]["outputs"], runs["cpu"][0]["outputs"], rtol=2e-3, err_msg=backend
-        )
+class Failure(Exception):
+    pass
 
-    step = {b: min(statistics.median(run["times"]) for run in runs[b]) for b in BACKENDS}
-    cold = {b: min(run["cold_seconds"] for run in runs[b]) for b in BACKENDS}
-    cells = [
-        workload,
-        *(f"{step[backend] * 1e3:.3g}" for backend in BACKENDS),
-        f"{step['tpu'] / step['cpu']:.2f}",
-        f"{step['tpu'] / step['jax']:.2f}",
-        f"{cold['tpu']:.1f} / {cold['jax']:.1f}",
-        str(runs["tpu"][0]["compilations"]),
-    ]
-    return f"| {' | '.join(cells)} |"
+
+class Process:
+    """A worker, which has taken its first steps."""
+
+    def __init__(self, backend: str, workload: str, cache: Path, patience: float) -> None:
+        self.log = cache.with_suffix(".log")
+        ours, theirs = socket.socketpair()
+        ours.settimeout(patience)
+        self.channel = ours.makefile("rw")
+        with self.log.open("w") as log, ours, theirs:
+            self.child = subprocess.Popen(
+                [*environments.command_for(backend), workload],
+                env=environments.variables_for(backend, cache),
+                stdin=theirs,
+                stdout=log,
+                stderr=log,
+                process_group=0,
+            )
+        self.first_steps = self.ask("start")
+
+    def ask(self, *request: Any) -> Result:
+        try:
+            print(json.dumps(request), file=self.channel, flush=True)
+            return json.loads(self.channel.readline())
+        except TimeoutError:
+            self.close()
+            raise Failure("does not finish") from None
+        except (ConnectionError, json.JSONDecodeError):
+            self.close()
+            errors = [line for line in self.log.read_text().splitlines() if "Error" in line]
+            raise Failure(errors[-1][:300] if errors else "its process died") from None
+
+    def close(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.child.pid, signal.SIGKILL)
+        self.child.wait()
+
+
+def measure(workload: str, backends: list[str], options: Any, folder: Path) -> dict[str, Result]:
+    """Alternating in short rounds spreads any drift in the machine's speed over all backends."""
+    results: dict[str, Result] = {backend: {"round_seconds": []} for backend in backends}
+    running: dict[str, Process] = {}
+    for remaining in reversed(range(options.rounds)):
+        for backend, result in results.items():
+            if "failure" in result:
+                continue
+            try:
+                if backend not in running:
+                    cache = folder / backend
+                    running[backend] = Process(backend, workload, cache, options.patience)
+                    result |= running[backend].first_steps | result
+                times = running[backend].ask("time", options.seconds)["times"]
+                result["round_seconds"].append(statistics.median(times))
+                if remaining == 0:
+                    result |= running[backend].ask("finish")
+                # Only one process at a time can hold a chip.
+                if remaining == 0 or environments.ON_TPU:
+                    running.pop(backend).close()
+            except Failure as failure:
+                result["failure"] = str(failure)
+
+    if "cold_seconds" in results.get("ours-eager", {}):
+        again = Process("ours-eager", workload, folder / "ours-eager", options.patience)
+        results["ours-eager"]["cached_seconds"] = again.first_steps["cold_seconds"]
+        again.close()
+    return results
+
+
+def check_agreement(workload: str, results: dict[str, Result]) -> None:
+    """Tokens must be equal. Losses drift apart as each step's rounding feeds the next."""
+    kind = WORKLOADS[workload]
+    is_narrow = isinstance(kind, Training) and kind.in_bfloat16
+    tolerance = 0 if isinstance(kind, Generation) else 1e-2 if is_narrow else 2e-3
+    reference = "cpu-eager" if "cpu-eager" in results else "jax"
+    expected = results.get(reference, {}).get("outputs")
+    for result in results.values():
+        outputs = result.get("outputs")
+        if expected and outputs and not np.allclose(outputs, expected, rtol=tolerance):
+            result["failure"] = f"its results differ from those of {reference}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    print(
-        "| Workload | tpu, ms | CPU, ms | JAX, ms | tpu / CPU | tpu / JAX "
-        "| First 3 steps, s (tpu / JAX) | Compilations |"
-    )
-    print("|---" * 8 + "|")
-    for workload in arguments.workloads:
-        print(compare(workload, arguments.rounds), flush=True)
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.5, help="of timing in each round")
+    parser.add_argument("--patience", type=float, default=100, help="seconds for the first steps")
+    parser.add_argument("--output", type=Path, default=Path("build/bench"), help="a folder")
+    options = parser.parse_args()
+    if any(workload.startswith("gpt2") for workload in options.workloads):
+        models.gpt2()  # Downloads it for the workers, which have no network.
+
+    results: dict[str, dict[str, Result]] = {}
+    for workload in options.workloads:
+        with tempfile.TemporaryDirectory() as folder:
+            backends = options.backends or backends_for(workload)
+            results[workload] = measure(workload, backends, options, Path(folder))
+        check_agreement(workload, results[workload])
+        print(report.details(workload, results[workload]), flush=True)
+        report.write(results, options.output)
+    ours = (r for by in results.values() for name, r in by.items() if name.startswith("ours"))
+    sys.exit(any("failure" in result for result in ours))
 
 
 if __name__ == "__main__":

@@ -1,72 +1,73 @@
-"""Times one workload on one backend, and prints the result as JSON. run.py starts it."""
+"""Holds one workload on one backend, and answers each line of input with a line of JSON."""
 
 import json
+import os
+import resource
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-import workloads
+import torch_backends
+from torch_backends import Step
 
-Step = Callable[[int], Any]
-
-WARMUP_STEPS = 3
-MIN_TIMED_STEPS = 5
-SECONDS = 3.0
-
-
-def torch_step(workload: str, device: str) -> Step:
-    if workload == "dispatch":
-        chain_inputs = workloads.chain_inputs(device)
-        return lambda _: workloads.chain(*chain_inputs).cpu()[-1].item()
-    if workload == "sync":
-        tiny_inputs = workloads.tiny_op_inputs(device)
-        return lambda _: workloads.tiny_op(*tiny_inputs).item()
-    if workload == "decode":
-        model, prompt = workloads.llama(device), workloads.prompt()
-        return lambda _: workloads.generate(model, prompt.to(device))
-    training = workloads.TRAININGS[workload](device)
-    # Reading the loss waits for the whole step, the optimizer included.
-    return lambda index: training.step(index).item()
+COLD_STEPS = 3
+FAMILIES = {
+    "ours": torch_backends.Ours,
+    "cpu": torch_backends.Cpu,
+    "torchtpu": torch_backends.TorchTpu,
+    "torchxla": torch_backends.TorchXla,
+}
 
 
-def jax_step(workload: str) -> Step:
-    import jax
-    from jax._src import xla_bridge
-    from xla_plugins import xla_cpu_pjrt
+class Worker:
+    def __init__(self, backend: str, workload: str) -> None:
+        family, _, mode = backend.partition("-")
+        if family == "jax":
+            from jax_workloads import Jax
 
-    # The very plugin that "tpu" runs on here, in place of jaxlib's own build of XLA.
-    plugin = Path(xla_cpu_pjrt.__file__).with_name("xla_cpu_pjrt.so")
-    xla_bridge.register_plugin("plugin", library_path=str(plugin), options={"cpu_device_count": 1})
-    jax.config.update("jax_platforms", "plugin")
-    import handwritten_jax
+            self.backend: Any = Jax(on_tpu=os.environ["PJRT_DEVICE"] == "TPU")
+        else:
+            self.backend = FAMILIES[family](mode)
+        self.step: Step = self.backend.prepare(workload)
+        self.steps_taken = 0
 
-    if workload in workloads.TRAININGS:
-        return handwritten_jax.train(workload)
-    return getattr(handwritten_jax, workload)()
+    def timed_step(self) -> tuple[Any, float]:
+        start = time.perf_counter()
+        output = self.step(self.steps_taken)
+        self.steps_taken += 1
+        return output, time.perf_counter() - start
+
+    def start(self) -> dict[str, Any]:
+        outputs, times = zip(*(self.timed_step() for _ in range(COLD_STEPS)), strict=True)
+        # Resets the peak of resident memory, which so far is the compiler's.
+        Path("/proc/self/clear_refs").write_text("5")
+        return {"outputs": outputs, "cold_seconds": sum(times)}
+
+    def time(self, seconds: float) -> dict[str, Any]:
+        # The first step finds the processor's caches full of another backend.
+        self.timed_step()
+        deadline, times = time.perf_counter() + seconds, []
+        while len(times) < 2 or time.perf_counter() < deadline:
+            times.append(self.timed_step()[1])
+        return {"times": times}
+
+    def finish(self) -> dict[str, Any]:
+        return {
+            "compilations": self.backend.compilations(),
+            "peak_resident_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            "peak_device_bytes": self.backend.peak_device_bytes(self.step),
+        }
 
 
-def timed(step: Step, index: int) -> tuple[Any, float]:
-    start = time.perf_counter()
-    output = step(index)
-    return output, time.perf_counter() - start
-
-
-def measure(backend: str, workload: str) -> dict[str, Any]:
-    if backend == "tpu":
-        import torch_tpu  # noqa: F401
-    step = jax_step(workload) if backend == "jax" else torch_step(workload, backend)
-    outputs, warmup = zip(*(timed(step, index) for index in range(WARMUP_STEPS)), strict=True)
-
-    times: list[float] = []
-    deadline = time.perf_counter() + SECONDS
-    while len(times) < MIN_TIMED_STEPS or time.perf_counter() < deadline:
-        times.append(timed(step, WARMUP_STEPS + len(times))[1])
-    result = {"outputs": outputs, "cold_seconds": sum(warmup), "times": times}
-    return result | (torch.tpu.metrics() if backend == "tpu" else {})
+def main() -> None:
+    # The input is a socket, since libraries print to the output.
+    answers = os.fdopen(0, "w")
+    worker = Worker(*sys.argv[1:])
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        print(json.dumps(getattr(worker, method)(*arguments)), file=answers, flush=True)
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*sys.argv[1:])))
+    main()

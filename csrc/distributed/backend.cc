@@ -216,7 +216,7 @@ class TpuBackend final : public c10d::Backend {
     return static_cast<int>(rank);
   }
 
-  const Tensors& PerRank(const Tensors& tensors) const {
+  Tensors PerRank(Tensors tensors) const {
     TORCH_CHECK_VALUE(std::ssize(tensors) == size_, "expected a list of ", size_,
                       " tensors, one for each rank, but got ", tensors.size());
     return tensors;

@@ -80,6 +80,11 @@ def chart(results: Results, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def read(folder: Path) -> Results:
+    path = folder / "results.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
 def write(results: Results, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.json").write_text(json.dumps(results, indent=1))

@@ -135,7 +135,8 @@ def main() -> None:
     if any(workload.startswith("gpt2") for workload in options.workloads):
         models.gpt2()  # Downloads it for the workers, which have no network.
 
-    results: dict[str, dict[str, Result]] = {}
+    # Workloads that are not run keep their results from before.
+    results = report.read(options.output)
     for workload in options.workloads:
         with tempfile.TemporaryDirectory() as folder:
             backends = options.backends or backends_for(workload)
@@ -143,7 +144,9 @@ def main() -> None:
         check_agreement(workload, results[workload])
         print(report.details(workload, results[workload]), flush=True)
         report.write(results, options.output)
-    ours = (r for by in results.values() for name, r in by.items() if name.startswith("ours"))
+    ours = (
+        r for w in options.workloads for name, r in results[w].items() if name.startswith("ours")
+    )
     sys.exit(any("failure" in result for result in ours))
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-import resource
+import re
 import sys
 import time
 from pathlib import Path
@@ -18,6 +18,11 @@ FAMILIES = {
     "torchtpu": torch_backends.TorchTpu,
     "torchxla": torch_backends.TorchXla,
 }
+
+
+def peak_resident_bytes() -> int:
+    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kilobytes) * 1024
 
 
 class Worker:
@@ -55,7 +60,7 @@ class Worker:
     def finish(self) -> dict[str, Any]:
         return {
             "compilations": self.backend.compilations(),
-            "peak_resident_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            "peak_resident_bytes": peak_resident_bytes(),
             "peak_device_bytes": self.backend.peak_device_bytes(self.step),
         }
 

@@ -55,6 +55,17 @@ def test_dropout_drops_the_same_weights_in_both_passes():
     torch.testing.assert_close(*grads)
 
 
+def test_dropout_works_under_torch_compile():
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5, is_causal=True)
+
+    x, outcomes = heads(2, 1100).bfloat16(), []
+    for function in (attend, torch.compile(attend, fullgraph=True)):
+        torch.manual_seed(1)
+        outcomes.append(with_gradients(function)(x.tpu()))
+    torch.testing.assert_close(*outcomes)
+
+
 def test_lengths_with_as_many_tiles_share_a_program():
     def attend(length):
         x = heads(1, length)
@@ -86,7 +97,7 @@ def test_memory_grows_linearly_with_the_length(tmp_path):
     here = [peak_bytes(length, tmp_path / str(length)) for length in lengths]
     programs = tpu_compiler.analyze_for("v6e", sorted(tmp_path.glob("*/*.mlir")))
     on_a_tpu = [costs["temporary bytes"] + costs["output bytes"] for costs in programs]
-    print(here, on_a_tpu)
+    print("bytes here:", here, "and on a v6e:", on_a_tpu)
     for short, long in (here, on_a_tpu):
         assert long < 2.2 * short
         assert long < 8192 * 8192 * 4 / 4

@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 
 Result = dict[str, Any]
 Results = dict[str, dict[str, Result]]
-# In the chart, each family shows its fastest mode, and this project its default one.
+# In the chart, each peer shows the fastest of the modes that ran, and this project its default one.
 CHARTED = {
     "ours-eager": ("torch_tpu, eager", "#1a73e8"),
-    "torchtpu": ("Google's TorchTPU, best mode", "#9aa0a6"),
-    "torchxla": ("PyTorch/XLA, best mode", "#d5c7a8"),
+    "torchtpu": ("Google's TorchTPU", "#9aa0a6"),
+    "torchxla": ("PyTorch/XLA", "#d5c7a8"),
 }
 
 

@@ -4,6 +4,25 @@ import pytest
 import strategies
 from ranks import on_processes
 
+from support import run_python
+
+
+def test_every_way_to_name_the_backend():
+    run_python("""
+        import torch, torch.distributed as dist, torch_tpu
+        for options in (
+            {"backend": "tpu_dist"},
+            {"backend": "cpu:gloo,tpu:tpu_dist"},
+            {"device_id": torch.device("tpu:0")},
+        ):
+            dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1, **options)
+            for device in ("tpu", "cpu"):
+                dist.all_gather_single(out := torch.zeros(2, device=device), out + 3)
+                assert out.tolist() == [3, 3]
+            dist.barrier()
+            dist.destroy_process_group()
+    """)
+
 
 def test_collectives():
     on_processes(3, "collectives")

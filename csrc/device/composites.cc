@@ -2,6 +2,7 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/SDPBackend.h>
+#include <ATen/ScalarOps.h>
 #include <ATen/native/RangeUtils.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_ctc_loss.h>
@@ -55,6 +56,11 @@ Tensor& InclusiveRange(const c10::Scalar& start, const c10::Scalar& end, const c
   at::native::arange_check_bounds(start, end, step);
   auto size = static_cast<int64_t>((end.toDouble() - start.toDouble()) / step.toDouble() + 1);
   return Ramp(start, step, size, out);
+}
+
+// PyTorch's own is an out= call, which takes a new buffer. Adam would hold its state twice.
+Tensor& Scale(Tensor& self, const c10::Scalar& factor) {
+  return self.mul_(at::native::wrapped_scalar_tensor(factor));
 }
 
 // Lengths change with every batch, so they go to the device as data and stay out of the program.
@@ -184,6 +190,8 @@ void RegisterComposites() {
   aten.impl("rsub.Tensor", [](const Tensor& a, const Tensor& b, const c10::Scalar& alpha) {
     return b.sub(a, alpha);
   });
+
+  aten.impl("mul_.Scalar", Scale);
   aten.impl("_ctc_loss", CtcLoss);
   aten.impl("_ctc_loss_backward", CtcLossBackward);
 

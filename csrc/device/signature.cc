@@ -128,7 +128,6 @@ class Analysis {
     }
     kernel.id = IdOf(kernel);
     kernel.op = call_.overload.id;
-    kernel.is_pointwise = call_.overload.is_pointwise;
     kernel.body = std::move(definition.body);
     kernel.form = bucket::FormOf(kernel.body);
     signature_.kernel = std::make_shared<graph::Kernel>(std::move(kernel));

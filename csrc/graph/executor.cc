@@ -10,7 +10,6 @@ namespace {
 constexpr size_t kProgramsPerPiece = 8;
 // A program may return this much that nobody wants, before a leaner one is compiled.
 constexpr int64_t kSpareOutputBytes = int64_t{1} << 20;
-constexpr int64_t kLeastReusedBytes = int64_t{16} << 10;
 
 enum class Compiling : bool { kNo, kYes };
 
@@ -163,13 +162,7 @@ class Executor::Flush {
   }
 
   Compiled Compile(const Piece& piece, const Demand& demand) {
-    // A program that could take over a small buffer gains nothing by it.
-    auto is_spent = [&](int slot) {
-      return last_use_[slot] < piece.end && slots_[slot]->type().bytes() >= kLeastReusedBytes;
-    };
-    std::vector<bool> spent;
-    std::ranges::transform(piece.inputs, std::back_inserter(spent), is_spent);
-    Assembly assembly = Assemble(recording_, piece, demand, std::move(spent));
+    Assembly assembly = Assemble(recording_, piece, demand);
     auto executable = cache::GetOrCompile(assembly.stablehlo, assembly.program.text_hash);
     auto program = std::make_shared<const Program>(std::move(assembly.program));
     std::vector<ProgramRef>& programs = executor_.programs_[piece.key];

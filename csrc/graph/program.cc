@@ -14,9 +14,7 @@ using hlo::Values;
 // Writes a piece as a main function that calls one function per distinct kernel.
 class Assembler {
  public:
-  Assembler(const Recording& recording, const Piece& piece, const Demand& demand,
-            std::vector<bool> is_spent)
-      : is_spent_(std::move(is_spent)) {
+  Assembler(const Recording& recording, const Piece& piece, const Demand& demand) {
     program_.provides = demand;
     for (int i = 0; i < std::ssize(piece.inputs); ++i) {
       inputs_.push_back(
@@ -32,13 +30,17 @@ class Assembler {
 
   Assembly Finish() && {
     Values outputs;
+    std::vector<bool> is_donated(inputs_.size());
     // Backwards, so that a storage's last value gets its old buffer.
     for (int i = static_cast<int>(results_.size()) - 1; i >= 0; --i) {
       if (!program_.provides.results[i]) continue;
+      if (int origin = results_[i].origin; origin >= 0 && !is_donated[origin]) {
+        is_donated[origin] = true;
+        main_.Alias(inputs_[origin].value, outputs.size());
+      }
       program_.outputs.push_back(i);
       outputs.push_back(results_[i].value);
     }
-    std::vector<bool> is_donated = Donate();
     if (!checked_.empty()) outputs.push_back(hlo::Concat(checked_, 0));
 
     hlo::Function::Definition definition = main_.Finish(outputs);
@@ -59,51 +61,16 @@ class Assembler {
     // The input that this is a later state of, or -1.
     int origin = -1;
     bool recomputed = false;
-    // It was computed from its origin as `x * 2` is, and not by writing to it.
-    bool is_derived = false;
   };
-
-  // Returns which inputs give their buffers to outputs.
-  std::vector<bool> Donate() {
-    std::vector<bool> is_donated(inputs_.size());
-    for (bool derived : {false, true}) {
-      for (size_t output = 0; output < program_.outputs.size(); ++output) {
-        const Wire& wire = results_[program_.outputs[output]];
-        if (wire.origin < 0 || wire.is_derived != derived || is_donated[wire.origin]) continue;
-        is_donated[wire.origin] = true;
-        main_.Alias(inputs_[wire.origin].value, output);
-      }
-    }
-    return is_donated;
-  }
-
-  const Wire& At(int code) const { return code < 0 ? inputs_[~code] : results_[code]; }
-
-  // Many updates are not written in place: `p.copy_(p * 2)` is how PyTorch's own optimizers scale.
-  Wire Continue(const Kernel& kernel, int result, const Value& value,
-                std::span<const int> wiring) const {
-    if (int overwrites = kernel.results[result].overwrites; overwrites >= 0) {
-      const Wire& old = At(wiring[overwrites]);
-      return {.value = value, .origin = old.origin, .is_derived = old.is_derived};
-    }
-    for (int code : wiring) {
-      const Wire& source = At(code);
-      if (kernel.is_pointwise && source.origin >= 0 && is_spent_[source.origin] &&
-          source.value.type == value.type) {
-        return {.value = value, .origin = source.origin, .is_derived = true};
-      }
-    }
-    return {value};
-  }
 
   void Call(const Node& node, std::span<const int> wiring, bool checks_wanted) {
     const Kernel& kernel = *node.kernel;
-
+    auto wire = [&](int code) -> const Wire& { return code < 0 ? inputs_[~code] : results_[code]; };
     Values operands;
     for (int code : wiring) {
       // XLA would otherwise reuse the forward pass's results, and undo the saving of memory.
-      bool isolate = node.recomputes && !At(code).recomputed && At(code).value.rank() > 0;
-      operands.push_back(isolate ? hlo::OptimizationBarrier(At(code).value) : At(code).value);
+      bool isolate = node.recomputes && !wire(code).recomputed && wire(code).value.rank() > 0;
+      operands.push_back(isolate ? hlo::OptimizationBarrier(wire(code).value) : wire(code).value);
     }
     std::vector<Type> types;
     types.reserve(kernel.results.size() + kernel.checks.size());
@@ -112,8 +79,9 @@ class Assembler {
     Values values = main_.Emit("func.call", operands, types, {"callee = " + Define(kernel)});
 
     for (int i = 0; i < node.result_count(); ++i) {
-      results_.push_back(Continue(kernel, i, values[i], wiring));
-      results_.back().recomputed = node.recomputes;
+      int overwrites = kernel.results[i].overwrites;
+      int origin = overwrites < 0 ? -1 : wire(wiring[overwrites]).origin;
+      results_.push_back({values[i], origin, node.recomputes});
     }
     if (checks_wanted) {
       checked_.insert(checked_.end(), values.begin() + node.result_count(), values.end());
@@ -131,7 +99,6 @@ class Assembler {
     return entry->second;
   }
 
-  std::vector<bool> is_spent_;
   hlo::Function main_;
   Program program_;
   std::vector<Wire> inputs_;
@@ -165,9 +132,8 @@ Piece::Piece(const Recording& recording, int begin, int end)
   }
 }
 
-Assembly Assemble(const Recording& recording, const Piece& piece, const Demand& demand,
-                  std::vector<bool> is_spent) {
-  return Assembler(recording, piece, demand, std::move(is_spent)).Finish();
+Assembly Assemble(const Recording& recording, const Piece& piece, const Demand& demand) {
+  return Assembler(recording, piece, demand).Finish();
 }
 
 }  // namespace torch_tpu::graph

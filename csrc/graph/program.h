@@ -46,9 +46,6 @@ struct Assembly {
   Program program;
   std::string stablehlo;
 };
-// `is_spent` has a flag per input: whether nothing needs it after this run, nor likely after
-// others.
-Assembly Assemble(const Recording& recording, const Piece& piece, const Demand& demand,
-                  std::vector<bool> is_spent);
+Assembly Assemble(const Recording& recording, const Piece& piece, const Demand& demand);
 
 }  // namespace torch_tpu::graph

@@ -30,7 +30,6 @@ struct Kernel {
 
   Hash id;  // Of all the above.
   Hash op;  // Of the op's name alone.
-  bool is_pointwise = false;
 
   // The same function, for padding it. A kernel that is padded already has none.
   hlo::Region body;

@@ -51,8 +51,7 @@ Variant BuildVariant(const Kernel& exact, const bucket::Motion& motion,
                 .checks = exact.checks,
                 .libraries = exact.libraries,
                 .id = Hash().Add(text).Add(exact.checks.size()),
-                .op = exact.op,
-                .is_pointwise = exact.is_pointwise};
+                .op = exact.op};
   for (size_t i = 0; i < exact.results.size(); ++i) {
     const Type& type = results[i].value.type;
     int overwrites = Overwritten(exact.results[i], results[i], parameters);

@@ -50,8 +50,12 @@ std::string CompileOptions(std::string_view platform, const Dims& device_ids) {
   std::string options = Placement(device_ids);
   // Otherwise fused bf16 ops skip their rounding, and results depend on where programs are cut.
   options += Override("xla_allow_excess_precision", false);
-  // Otherwise maximum and minimum drop NaN.
-  if (platform == "cpu") options += Override("xla_cpu_enable_fast_min_max", false);
+  if (platform == "cpu") {
+    // Otherwise maximum and minimum drop NaN.
+    options += Override("xla_cpu_enable_fast_min_max", false);
+    // With XNNPACK, a product can go on using a matrix's old values after an update in place.
+    options += Override("xla_cpu_use_xnnpack", false);
+  }
   return options;
 }
 

@@ -156,25 +156,25 @@ def test_an_update_in_place_reuses_its_buffer():
     assert torch.tpu.max_memory_reserved() - before < x.nbytes // 2
 
 
-def test_a_tensor_that_is_replaced_gives_its_buffer_to_its_successor():
-    weights = [torch.ones(1 << 20, device="tpu")]
-
-    def scale():
-        torch._foreach_mul_(weights, 2)
-        weights[0] = weights[0].sqrt()
-        torch.tpu.synchronize()
-
+def test_adam_needs_no_second_copy_of_its_state():
+    weight = torch.ones(1 << 20).to("tpu").requires_grad_()
+    weight.grad = torch.ones(1 << 20).to("tpu")
+    optimizer = torch.optim.AdamW([weight])
+    optimizer.step()
     torch.tpu.synchronize()
     torch.tpu.reset_peak_memory_stats()
     before = torch.tpu.memory_reserved()
-    scale()
-    assert torch.tpu.max_memory_reserved() - before < weights[0].nbytes // 2
+    optimizer.step()
+    assert torch.tpu.max_memory_reserved() - before < weight.nbytes // 2
 
-    # The same program, on a tensor that is still needed.
-    kept = weights[0].clone()
-    scale()
-    torch.testing.assert_close(kept.cpu(), torch.full((1 << 20,), 2**0.5))
-    torch.testing.assert_close(weights[0].cpu(), (2 * kept.cpu()).sqrt())
+
+@pytest.mark.parametrize("rows", [16, 32, 128])
+def test_a_product_sees_a_matrix_that_was_updated_in_place(rows):
+    x, weight = torch.ones(rows, 768).to("tpu"), torch.zeros(768, 3072).to("tpu")
+    for step in range(3):
+        assert (x @ weight).cpu().unique().tolist() == [768 * step]
+        weight.add_(1)
+        torch.tpu.synchronize()
 
 
 def test_numbers_and_offsets_are_not_part_of_a_program():

@@ -34,7 +34,8 @@ write_structured_ops("${TORCH_DIR}/include" "${GENERATED}/structured_ops.h")
 file(CONFIGURE OUTPUT "${GENERATED}/_build.py" CONTENT "TORCH_VERSION = \"${TORCH_VERSION}\"\n")
 
 include_directories(csrc)
-include_directories(SYSTEM "${GENERATED}" "${TORCH_DIR}/include" "${PLUGIN_DIR}/include")
+include_directories(SYSTEM "${GENERATED}" "${TORCH_DIR}/include" "${TORCH_DIR}/include/kineto"
+                    "${PLUGIN_DIR}/include")
 add_compile_options(-Wall -Wno-missing-field-initializers "-fmacro-prefix-map=${CMAKE_SOURCE_DIR}/=")
 
 # Each layer shares one precompiled header, because parsing PyTorch's takes most of the build.

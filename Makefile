@@ -14,9 +14,18 @@ QUICK_COMPILES := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitte
                   --xla_cpu_parallel_codegen_split_count=1
 WHOLE_SWEEP := XLA_FLAGS="$(QUICK_COMPILES)" $(PYTEST) --sweep
 SWEEP := build/sweep
+STRICT := build/strict_plugin.so
+PJRT_HEADERS := .venv/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/include
 
-.PHONY: build demo test test-ops test-padding test-tpu-compile lint format clean \
-        bench bench-tpu-costs bench-distributed bench-tools
+SANITIZED := build/sanitized
+# The check of virtual calls would need type information that PyTorch does not export.
+SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all
+# Python and PyTorch leave memory for the system to free, so leaks are left to the strict plugin.
+SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+    LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
+
+.PHONY: build demo test test-all test-strict test-ops test-padding test-tpu-compile test-sanitize \
+        fuzz soak lint format clean bench bench-tpu-costs bench-distributed bench-plans bench-tools
 
 build: .venv/ready
 	$(PIP) --no-build-isolation --no-deps --config-settings build-dir=build --editable .
@@ -24,8 +33,14 @@ build: .venv/ready
 demo: build
 	$(BIN)/python examples/demo.py $(ARGS)
 
-test: build build/libtpu
+test: build build/libtpu $(STRICT)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: build build/libtpu $(STRICT)
 	$(PYTEST) $(ARGS)
+
+test-strict: build build/libtpu $(STRICT)
+	$(PYTEST) --strict-plugin tests/device tests/compile tests/models $(ARGS)
 
 test-ops: build
 	rm -rf $(SWEEP)/programs $(SWEEP)/outcomes.jsonl
@@ -40,6 +55,22 @@ test-tpu-compile: build build/libtpu
 	$(BIN)/python tests/tpu_compiler.py $(SWEEP) --jobs $(JOBS)
 	$(BIN)/python tests/ops/report.py $(SWEEP) docs/operators.md
 
+# In an environment of its own, which borrows every package but this one.
+test-sanitize: .venv/ready $(STRICT)
+	$(BIN)/python -m venv $(SANITIZED)
+	echo $(CURDIR)/.venv/lib/*/site-packages > $$(echo $(SANITIZED)/lib/*/site-packages)/borrowed.pth
+	$(SANITIZED)/bin/pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps \
+	    --ignore-installed . -C build-dir=$(SANITIZED)/objects -C install.strip=false \
+	    -C cmake.build-type=Sanitize -C cmake.define.CMAKE_CXX_FLAGS="$(SANITIZERS)"
+	$(SANITIZER_VARIABLES) $(SANITIZED)/bin/python -m pytest --quiet --numprocesses $(JOBS) \
+	    -m "not slow and not measures_memory" tests/device tests/strict tests/fuzz tests/tools/test_explain.py $(ARGS)
+
+fuzz: build
+	FUZZ_CASES=500 XLA_FLAGS="$(QUICK_COMPILES)" TORCH_TPU_CACHE_DIR=off $(PYTEST) tests/fuzz
+
+soak: build
+	$(BIN)/python tests/soak.py
+
 lint: build
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -47,7 +78,7 @@ lint: build
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	find csrc -name '*.cc' | xargs -P $(JOBS) -n 4 $(BIN)/clang-tidy -p build --quiet
 	$(BIN)/clang-tidy --quiet $(shell find tests benchmarks -name '*.cc') -- -std=c++20 \
-	    -isystem .venv/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/include
+	    -isystem $(PJRT_HEADERS) -I csrc
 
 format: .venv/ready
 	$(BIN)/ruff check --fix-only
@@ -62,6 +93,9 @@ bench-tpu-costs: build build/libtpu bench-tools
 
 bench-distributed: build bench-tools
 	$(BIN)/torchrun --standalone --nproc-per-node $(RANKS) benchmarks/distributed.py
+
+bench-plans: build build/libtpu bench-tools
+	PYTHONPATH=build/libtpu $(BIN)/python benchmarks/plans.py $(ARGS)
 
 bench-tools: .venv/ready
 	$(PIP) --requirement benchmarks/requirements.txt
@@ -81,3 +115,8 @@ clean:
 # Outside the environment, where JAX would find it and start it.
 build/libtpu: | .venv/ready
 	$(PIP) --no-deps --target $@ libtpu==0.0.55
+
+$(STRICT): $(wildcard tests/strict/plugin/*) | .venv/ready
+	mkdir -p build
+	$(CXX) -std=c++20 -O1 -Wall -shared -fPIC -isystem $(PJRT_HEADERS) -I csrc \
+	    tests/strict/plugin/plugin.cc -o $@

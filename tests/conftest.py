@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import strict_plugin
 
 os.environ["TORCH_TPU_FALLBACK"] = "error"
 os.environ.setdefault("TORCH_TPU_CPU_DEVICES", "2")
@@ -20,6 +21,12 @@ def pytest_addoption(parser):
     parser.addoption("--sweep", action="store_true", help="run all of tests/ops, not a slice")
     parser.addoption("--record", type=Path, help="a folder for the sweep's outcomes and programs")
     parser.addoption("--buckets", choices=BUCKETS, default="on", help="how to pad shapes")
+    parser.addoption("--strict-plugin", action="store_true", help="run on the strict plugin")
+
+
+def pytest_configure(config):
+    if config.getoption("--strict-plugin"):
+        os.environ.update(strict_plugin.VARIABLES)
 
 
 @pytest.fixture(autouse=True)
@@ -33,3 +40,5 @@ def fresh_device(request):
         yield
     # An error that the device has yet to report belongs to this test, not to the next.
     torch.tpu.synchronize()
+    if request.config.getoption("--strict-plugin"):
+        assert strict_plugin.numbers().violations == 0

@@ -51,3 +51,15 @@ def test_a_program_that_a_tpu_cannot_run_is_reported(tmp_path):
     """)
     (error,) = tpu_compiler.compile_for("v6e", [tmp_path / "dot.mlir"])
     assert "element types" in error
+
+
+def test_thousands_of_arguments_go_in_a_tuple_and_are_still_donated(tmp_path):
+    weights = [torch.ones(1).to("tpu") for _ in range(2100)]
+    torch.tpu.synchronize()
+    _C.forget_executables()
+    _C.save_programs_in(str(tmp_path))
+    weights[0].add_(torch.cat(weights).sum())
+    torch.tpu.synchronize()
+    _C.save_programs_in(None)
+    (costs,) = tpu_compiler.analyze_for("v6e", list(tmp_path.iterdir()))
+    assert costs["aliased bytes"] > 0

@@ -1,73 +1,38 @@
-"""Compiles saved programs with libtpu, for chips that this machine does not have.
-
-libtpu can abort on a program, and unless told otherwise it calls a cloud metadata server. So it
-runs in a child process that has no network.
-"""
+"""Compiles saved programs with libtpu, for chips that this machine does not have."""
 
 import argparse
 import json
-import os
 import random
-import subprocess
 import sys
-import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 from tqdm import tqdm
 
+from torch_tpu._plan._chips import CHIPS
+from torch_tpu._plan._compiler import Compiler, CompilerDied, can_isolate
+
 LIBTPU = Path(__file__).parents[1] / "build" / "libtpu" / "libtpu" / "libtpu.so"
-TOPOLOGIES = {"v5e": "v5e:1x1", "v5p": "v5p:1x1x1", "tpu7x": "tpu7x:1x1x1", "v6e": "v6e:1x1"}
+TOPOLOGIES = {name: chip.topology for name, chip in CHIPS.items()}
 # v6e gets every program, and each other chip this many.
 SAMPLE_SIZE = 100
 PROGRAMS_PER_CHILD = 100
-
-NO_NETWORK = ["unshare", "--net"] + ["--map-root-user"] * (os.geteuid() != 0)
-OFFLINE = {
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_ACCELERATOR_TYPE": "v6e-4",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "TPU_WORKER_ID": "0",
-    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    "LIBTPU_INIT_ARGS": "--enable_runtime_uptime_telemetry=false --tpu_hbm_report_enable=false "
-    "--xla_tpu_enable_diagnostic_coordinator=false --remote_coredump_enabled=false",
-    "XLA_FLAGS": "",
-}
-CHILD = """
-import json, pathlib, signal, sys
-from torch_tpu import _C
-library, topology, device_ids, *paths = sys.argv[1:]
-for path in paths:
-    signal.alarm(600)
-    try:
-        text = pathlib.Path(path).read_text()
-        costs = _C.compile_for_topology(library, topology, text, json.loads(device_ids))
-        print(json.dumps(costs), flush=True)
-    except RuntimeError as error:
-        print(json.dumps(str(error)[:500]), flush=True)
-"""
-
-
-def can_isolate():
-    return subprocess.run([*NO_NETWORK, "true"], capture_output=True).returncode == 0
 
 
 def analyze_for(chip, paths, device_ids=()):
     """Returns the compiler's estimates for each program, or else its error as a string."""
     outcomes = []
     while len(outcomes) < len(paths):
-        command = [*NO_NETWORK, sys.executable, "-c", CHILD, LIBTPU, TOPOLOGIES.get(chip, chip)]
-        command.append(json.dumps(list(device_ids)))
-        with tempfile.TemporaryDirectory() as logs:
-            environment = os.environ | OFFLINE | {"TPU_LOG_DIR": logs}
-            child = subprocess.run(
-                command + paths[len(outcomes) :], env=environment, capture_output=True, text=True
-            )
-        outcomes += map(json.loads, child.stdout.splitlines())
-        if len(outcomes) < len(paths):
-            outcomes.append(f"the compiler died, or took ten minutes: {child.stderr[-500:]}")
+        with closing(Compiler(TOPOLOGIES.get(chip, chip), str(LIBTPU), timeout=600)) as compiler:
+            for path in paths[len(outcomes) :]:
+                try:
+                    outcomes.append(compiler.compile(Path(path).read_text(), device_ids))
+                except RuntimeError as error:
+                    outcomes.append(str(error)[:500])
+                    if isinstance(error, CompilerDied):
+                        break
     return outcomes
 
 

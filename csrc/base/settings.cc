@@ -50,6 +50,16 @@ std::optional<fs::path> ReadCacheDirectory() {
   return ExpandHome("~/.cache/torch_tpu");
 }
 
+std::optional<fs::path> ReadDumpDirectory() {
+  std::string chosen = Variable("TORCH_TPU_DUMP");
+  if (chosen.empty() || Lowercase(chosen) == "off") return std::nullopt;
+  std::error_code error;
+  fs::create_directories(ExpandHome(chosen), error);
+  TORCH_CHECK_VALUE(!error, "TORCH_TPU_DUMP must be a folder, but '", chosen,
+                    "' cannot be made one: ", error.message());
+  return ExpandHome(chosen);
+}
+
 void ChoosePlugin(Settings& settings) {
   const Installation& found = installation();
   std::string text = Variable("TORCH_TPU_PLUGIN");
@@ -113,6 +123,8 @@ Settings ReadSettings() {
       .buckets = ReadSwitch("TORCH_TPU_BUCKETS", /*usual=*/true) ? Buckets::kOn : Buckets::kOff,
       .transport = ReadChoice<TransportChoice>("TORCH_TPU_TRANSPORT", {"auto", "xla", "gloo"}),
       .cache_directory = ReadCacheDirectory(),
+      .trusts_cache = ReadSwitch("TORCH_TPU_TRUST_CACHE", /*usual=*/false),
+      .dump_directory = ReadDumpDirectory(),
   };
   ChoosePlugin(settings);
   return settings;

@@ -37,6 +37,9 @@ struct Settings {
   Buckets buckets = Buckets::kOn;
   TransportChoice transport = TransportChoice::kAuto;
   std::optional<std::filesystem::path> cache_directory;
+  // Whether to use a cache that other users can write to.
+  bool trusts_cache = false;
+  std::optional<std::filesystem::path> dump_directory;
 };
 
 // Without the spaces around it, and empty if it is not set.

@@ -26,6 +26,10 @@ ElementBytes EncodeAs(const c10::Scalar& number, Overflow overflow) {
 
 }  // namespace
 
+std::string Spelling(const Type& type) {
+  return c10::str(c10::getDtypeNames(type.dtype).first, c10::IntArrayRef(type.shape));
+}
+
 ElementBytes Encode(const c10::Scalar& number, DType dtype, Overflow overflow) {
 #define ENCODE(T, name) \
   case DType::name:     \

@@ -37,8 +37,11 @@ struct Type {
   DType dtype = DType::Float;
 
   int64_t bytes() const { return Product(shape) * static_cast<int64_t>(c10::elementSize(dtype)); }
-  bool operator==(const Type&) const = default;
+  auto operator<=>(const Type&) const = default;
 };
+
+// As a user would write it: "float32[2, 3]".
+std::string Spelling(const Type& type);
 
 enum class Overflow : uint8_t { kWrap, kRaise };
 

@@ -1,5 +1,6 @@
 #include "cache/disk.h"
 
+#include <c10/util/Exception.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -23,18 +24,26 @@ std::string Header(const Hash& key, std::string_view payload) {
 
 }  // namespace
 
-DiskCache::DiskCache(fs::path directory, int64_t capacity_bytes)
-    : directory_(std::move(directory)), capacity_bytes_(capacity_bytes) {}
+DiskCache::DiskCache(fs::path directory, int64_t capacity_bytes, bool is_trusted)
+    : directory_(std::move(directory)), capacity_bytes_(capacity_bytes), is_trusted_(is_trusted) {
+  std::error_code ignored;
+  if (fs::is_directory(directory_, ignored) && !IsSafe(directory_)) {
+    TORCH_WARN("torch_tpu: the cache in ", directory_,
+               " is not used, because other users can write to it. TORCH_TPU_TRUST_CACHE=1 uses it "
+               "all the same.");
+  }
+}
 
 std::optional<std::string> DiskCache::Load(const Hash& key) const {
-  if (!IsPrivate()) return std::nullopt;
+  std::error_code ignored;
+  if (!IsSafe(directory_) || !IsSafe(PathOf(key)) || !fs::is_regular_file(PathOf(key), ignored))
+    return std::nullopt;
   std::ostringstream contents;
   contents << std::ifstream(PathOf(key), std::ios::binary).rdbuf();
   std::string entry = std::move(contents).str();
   std::string payload = entry.substr(entry.find('\n') + 1);
   if (!entry.starts_with(Header(key, payload))) return std::nullopt;
 
-  std::error_code ignored;
   fs::last_write_time(PathOf(key), fs::file_time_type::clock::now(), ignored);
   return payload;
 }
@@ -43,13 +52,14 @@ void DiskCache::Store(const Hash& key, const std::string& payload) {
   std::error_code error;
   fs::create_directories(directory_.parent_path(), error);
   mkdir(directory_.c_str(), S_IRWXU);
-  if (!IsPrivate()) return;
+  if (!IsSafe(directory_)) return;
 
   // Readers see the old entry or the new one, never a part. A draft that a killed writer leaves
   // behind has the same extension, so it is evicted in its turn.
   std::string draft = directory_ / ("draft-XXXXXX" + std::string(kExtension));
   int descriptor = mkstemps(draft.data(), kExtension.size());
   if (descriptor < 0) return;
+  if (is_trusted_) fchmod(descriptor, S_IRUSR | S_IWUSR | S_IRGRP | S_IROTH);
   close(descriptor);
   std::ofstream file(draft, std::ios::binary);
   file << Header(key, payload) << payload;
@@ -69,10 +79,10 @@ fs::path DiskCache::PathOf(const Hash& key) const {
   return directory_ / key.Hex().append(kExtension);
 }
 
-// Entries are machine code, so nobody else may be able to plant one.
-bool DiskCache::IsPrivate() const {
+bool DiskCache::IsSafe(const fs::path& path) const {
+  if (is_trusted_) return true;
   struct stat status{};
-  return stat(directory_.c_str(), &status) == 0 && status.st_uid == geteuid() &&
+  return stat(path.c_str(), &status) == 0 && status.st_uid == geteuid() &&
          (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
 }
 

@@ -13,18 +13,20 @@ namespace torch_tpu::cache {
 // read or is damaged is a miss, and one that cannot be written is skipped.
 class DiskCache {
  public:
-  DiskCache(std::filesystem::path directory, int64_t capacity_bytes);
+  // Entries are machine code, so others may write to the folder only if it `is_trusted`.
+  DiskCache(std::filesystem::path directory, int64_t capacity_bytes, bool is_trusted);
 
   std::optional<std::string> Load(const Hash& key) const;
   void Store(const Hash& key, const std::string& payload);
 
  private:
   std::filesystem::path PathOf(const Hash& key) const;
-  bool IsPrivate() const;
+  bool IsSafe(const std::filesystem::path& path) const;
   void EvictOldest() const;
 
   std::filesystem::path directory_;
   int64_t capacity_bytes_;
+  bool is_trusted_;
   std::atomic<int64_t> bytes_until_eviction_ = 0;
 };
 

@@ -1,10 +1,12 @@
 #include "cache/executables.h"
 
+#include <c10/util/ScopeExit.h>
 #include <c10/util/env.h>
 
 #include <chrono>
 #include <fstream>
 #include <mutex>
+#include <thread>
 
 #include "base/lru.h"
 #include "base/metrics.h"
@@ -25,8 +27,9 @@ constexpr int64_t kBytesOnDisk = int64_t{2} << 30;
 struct Memory {
   std::mutex mutex;
   Lru<ExecutableRef> executables{kExecutablesInMemory};
+  std::unordered_map<Hash, std::shared_future<ExecutableRef>, Hash::Bucket> compiling;
   size_t unchecked_bytes = 0;
-  std::optional<fs::path> programs_directory;
+  std::optional<fs::path> programs_directory = settings().dump_directory;
 };
 
 Memory& memory() {
@@ -36,7 +39,8 @@ Memory& memory() {
 
 DiskCache* disk() {
   const auto& root = settings().cache_directory;
-  static DiskCache* instance = root ? new DiskCache(*root / "executables", kBytesOnDisk) : nullptr;
+  static DiskCache* instance =
+      root ? new DiskCache(*root / "executables", kBytesOnDisk, settings().trusts_cache) : nullptr;
   return instance;
 }
 
@@ -64,9 +68,10 @@ Hash Toolchain() {
   return hash;
 }
 
-ExecutableRef LoadFromDisk(const Hash& key) {
+ExecutableRef LoadFromDisk(const Hash& key, const Note& why) {
   std::optional<std::string> bytes = disk() ? disk()->Load(key) : std::nullopt;
   if (!bytes) return nullptr;
+  Span span("tpu::load", [&] { return why; });
   try {
     auto executable = std::make_shared<pjrt::Executable>(pjrt::client().Deserialize(*bytes));
     ++metrics().disk_cache_hits;
@@ -83,14 +88,39 @@ void SaveToDisk(const Hash& key, const pjrt::Executable& executable) {
   }
 }
 
+ExecutableRef Remember(const Hash& text_hash, const ExecutableRef& executable) {
+  std::scoped_lock lock(memory().mutex);
+  return memory().executables[text_hash] = executable;
+}
+
 ExecutableRef Compile(const std::string& stablehlo, const Dims& device_ids) {
-  auto start = std::chrono::steady_clock::now();
+  auto start = Clock::now();
   auto executable =
       std::make_shared<pjrt::Executable>(pjrt::client().Compile(stablehlo, device_ids));
-  std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   ++metrics().compilations;
-  metrics().compile_seconds += elapsed.count();
+  metrics().compile_seconds += Seconds(Clock::now() - start);
   return executable;
+}
+
+// PJRT cannot stop a compilation, so it gets a thread that can be left to itself.
+std::shared_future<ExecutableRef> StartCompiling(const std::string& stablehlo,
+                                                 const Hash& text_hash, const Dims& device_ids,
+                                                 const Hash& key) {
+  std::scoped_lock lock(memory().mutex);
+  if (auto found = memory().compiling.find(text_hash); found != memory().compiling.end())
+    return found->second;
+  std::packaged_task<ExecutableRef()> task([=] {
+    auto finish = c10::make_scope_exit([&] {
+      std::scoped_lock again(memory().mutex);
+      memory().compiling.erase(text_hash);
+    });
+    ExecutableRef executable = Compile(stablehlo, device_ids);
+    SaveToDisk(key, *executable);
+    return Remember(text_hash, executable);
+  });
+  std::shared_future<ExecutableRef> future = task.get_future();
+  std::thread(std::move(task)).detach();
+  return memory().compiling[text_hash] = future;
 }
 
 bool HasSpareMappings() {
@@ -130,20 +160,24 @@ ExecutableRef Find(const Hash& text_hash) {
 }
 
 ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash,
-                           const Dims& device_ids) {
+                           const Dims& device_ids, const Note& why) {
   if (ExecutableRef found = Find(text_hash)) return found;
   SaveProgram(stablehlo, text_hash);
   MakeRoomFor(stablehlo);
 
   static const Hash toolchain = Toolchain();
   Hash key = Hash(toolchain).Add(text_hash);
-  ExecutableRef executable = LoadFromDisk(key);
-  if (!executable) {
-    executable = Compile(stablehlo, device_ids);
-    SaveToDisk(key, *executable);
-  }
+  if (ExecutableRef loaded = LoadFromDisk(key, why)) return Remember(text_hash, loaded);
+  Span span("tpu::compile", [&] { return why; });
+  std::shared_future<ExecutableRef> compiled =
+      StartCompiling(stablehlo, text_hash, device_ids, key);
+  WaitUntil(compiled);
+  return compiled.get();
+}
+
+bool IsCompiling() {
   std::scoped_lock lock(memory().mutex);
-  return memory().executables[text_hash] = executable;
+  return !memory().compiling.empty();
 }
 
 void ForgetExecutables() {

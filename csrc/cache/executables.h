@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "base/activity.h"
 #include "base/hash.h"
 #include "pjrt/executable.h"
 
@@ -16,7 +17,10 @@ using ExecutableRef = std::shared_ptr<const pjrt::Executable>;
 // cache keeps executables alive between runs, so callers remember them by `text_hash`. That has to
 // cover the ids of the devices that its replicas run on, if it has any.
 ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash,
-                           const Dims& device_ids = {});
+                           const Dims& device_ids = {}, const Note& why = {});
+
+// After Ctrl-C, a compilation goes on with nobody waiting for it.
+bool IsCompiling();
 
 // Returns null if the executable has left memory.
 ExecutableRef Find(const Hash& text_hash);

@@ -6,6 +6,7 @@
 #include <deque>
 
 #include "base/settings.h"
+#include "device/plan.h"
 #include "device/runtime.h"
 #include "graph/memory.h"
 #include "graph/tape.h"
@@ -46,9 +47,18 @@ class Pool {
   }
 
   void GiveBack(Allocation* allocation) {
-    *allocation = {.address = allocation->address};
+    graph::Storage dying;  // After the lock is released, because that calls the plugin.
     std::scoped_lock lock(mutex_);
+    std::swap(dying, allocation->state);
+    allocation->counted_bytes = 0;
     unused_.push_back(allocation);
+  }
+
+  void ForEach(int device, c10::function_ref<void(graph::Storage&)> visit) {
+    std::scoped_lock lock(mutex_);
+    for (Allocation& allocation : all_) {
+      if (allocation.device == device) visit(allocation.state);
+    }
   }
 
   Allocation* Find(const void* address) {
@@ -82,7 +92,8 @@ c10::DataPtr Allocate(c10::DeviceIndex device, size_t bytes) {
   // The placeholders of a lowering stand for memory that is counted elsewhere.
   int64_t counted = lower::Context::Current() ? 0 : static_cast<int64_t>(bytes);
   static const int64_t capacity = graph::DeviceMemory(device).total;
-  if (counted < 0 || counted > capacity) graph::ThrowOutOfMemory(device, counted);
+  if (counted < 0 || (counted > capacity && !IsPlanning()))
+    graph::ThrowOutOfMemory(device, counted);
   Allocation* allocation = pool().Take();
   allocation->device = device;
   allocation->counted_bytes = counted;
@@ -110,7 +121,8 @@ class Allocator final : public c10::DeviceAllocator {
   // Nothing is cached, but the tape may be holding on to tensors that have been deleted.
   void emptyCache(c10::MempoolId_t /*pool*/) override {
     if (!pjrt::HasClient()) return;
-    for (int device = 0; device < DeviceCount(); ++device) graph::Tape::Lock(device)->Cut();
+    for (int device = 0; device < DeviceCount(); ++device)
+      graph::Tape::Lock(device)->Cut("the cache is emptied");
   }
 
   void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
@@ -133,6 +145,10 @@ class Allocator final : public c10::DeviceAllocator {
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
     RequireDevice(device);
+    if (std::shared_ptr<graph::Planner> planner = PlannerOf(device)) {
+      int64_t total = planner->capacity_bytes();
+      return {std::max<int64_t>(total - StorageBytes(device).current(), 0), total};
+    }
     graph::MemoryInfo info = graph::DeviceMemory(device);
     return {info.free, info.total};
   }
@@ -160,6 +176,10 @@ void ResizeStorage(const c10::Storage& storage, size_t bytes) {
     static_cast<Allocation*>(resized.get_context())->state = std::move(StateOf(storage));
   storage.set_data_ptr_noswap(std::move(resized));
   storage.set_nbytes(bytes);
+}
+
+void ForEachStorage(int device, c10::function_ref<void(graph::Storage&)> visit) {
+  pool().ForEach(device, visit);
 }
 
 graph::Storage& StateOf(const c10::Storage& storage) {

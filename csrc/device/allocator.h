@@ -17,4 +17,7 @@ c10::Storage NewStorage(c10::DeviceIndex device, size_t bytes);
 void ResizeStorage(const c10::Storage& storage, size_t bytes);
 graph::Storage& StateOf(const c10::Storage& storage);
 
+// The device's tape must be locked.
+void ForEachStorage(int device, c10::function_ref<void(graph::Storage&)> visit);
+
 }  // namespace torch_tpu::device

@@ -8,6 +8,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include "device/library.h"
+#include "device/plan.h"
 #include "device/record.h"
 #include "device/tensor.h"
 #include "device/trace.h"
@@ -24,6 +25,8 @@ using graph::Tape;
 // Downloading this much more than a view needs is cheaper than running a program to cut it out.
 constexpr size_t kSpareDownloadBytes = size_t{64} << 10;
 
+constexpr const char* kRead = "a value is read";
+
 c10::Storage HostStorage(size_t bytes) {
   return {c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes), c10::GetCPUAllocator()};
 }
@@ -38,7 +41,7 @@ bool HaveSameBytes(const at::Tensor& a, const at::Tensor& b) {
 void SetData(const at::Tensor& tensor, DataRef data) {
   auto tape = Tape::Lock(tensor.device().index());
   graph::Storage& state = StateOf(tensor);
-  state.birth_epoch = data && data->buffer() ? 0 : tape->epoch();
+  state.birth_epoch = data && data->IsResident() ? 0 : tape->epoch();
   state.data = std::move(data);
 }
 
@@ -46,18 +49,23 @@ void SetData(const at::Tensor& tensor, DataRef data) {
 // device may still be computing it: a transfer that is queued behind that saves a round trip.
 void Observe(const at::Tensor& tensor, c10::function_ref<void(const graph::Data*)> read) {
   TORCH_CHECK(!Trace::Current(), "it reads a value on the host");
+  Span span("tpu::read", [&] {
+    return Note{
+        Spelling({tensor.sizes().vec(), tensor.scalar_type()}),
+        "the host waits for the device here, so read less often, or several values at once"};
+  });
   auto tape = Tape::Lock(tensor.device().index());
-  tape->Cut();
+  tape->Cut(kRead);
   tape->queue().WaitIfLimited();
   std::exception_ptr error;
   try {
     const graph::Data* data = StateOf(tensor).data.get();
-    if (data && data->error) std::rethrow_exception(data->error);
+    if (data) data->RequireIntact();
     read(data);
   } catch (const c10::Error&) {
     error = std::current_exception();
   }
-  tape->Synchronize();
+  tape->Synchronize(kRead);
   if (error) std::rethrow_exception(error);
 }
 
@@ -89,6 +97,18 @@ void CopyToHost(const at::Tensor& self, const at::Tensor& source) {
   if (!is_direct) self.copy_(Download(source));
 }
 
+DataRef UploadArray(int device, const Type& type, const void* host) {
+  if (std::shared_ptr<graph::Planner> planner = PlannerOf(device))
+    return planner->Upload(type, host);
+  try {
+    return graph::Upload(device, type, host);
+  } catch (const c10::OutOfMemoryError&) {
+    // Deleted tensors keep their memory until the ops that read them have run.
+    Tape::Lock(device)->Synchronize("an upload needs memory");
+    return graph::Upload(device, type, host);
+  }
+}
+
 // `self` must fill its storage.
 void Upload(const at::Tensor& self, const at::Tensor& source) {
   at::Tensor host = source;
@@ -102,7 +122,7 @@ void Upload(const at::Tensor& self, const at::Tensor& source) {
     StateOf(self).traced = std::make_unique<hlo::Value>(hlo::Literal(type, bytes));
     return;
   }
-  DataRef data = graph::Upload(self.device().index(), type, host.const_data_ptr());
+  DataRef data = UploadArray(self.device().index(), type, host.const_data_ptr());
   data->untyped = type.dtype == DType::Byte && type.shape.size() == 1;
   SetData(self, std::move(data));
 }
@@ -121,8 +141,13 @@ at::Tensor Fetch(const at::Tensor& source, const at::Tensor& like) {
   if (!FillsStorage(source)) return Fetch(source.clone(), like);
   at::Tensor copy = SameView(source, NewStorage(device, source.nbytes()));
   DataRef moved;
+  std::shared_ptr<graph::Planner> planner = PlannerOf(device);
   Observe(source, [&](const graph::Data* data) {
     if (!data) return;
+    if (planner) {
+      moved = planner->StandInFor(data->type(), {});
+      return;
+    }
     graph::RequireMemory(device, data->buffer_type().bytes());
     moved = c10::make_intrusive<graph::Data>(device, std::make_shared<Type>(data->type()));
     moved->SetPadding(data->padding());
@@ -181,17 +206,23 @@ c10::Scalar Item(const at::Tensor& self) {
 void Retype(const at::Tensor& tensor) {
   DataRef& data = StateOf(tensor).data;
   int64_t bytes = data->type().bytes();
-  if (tensor.scalar_type() == DType::Byte || tensor.scalar_type() == DType::Bool ||
+  if (data->error || tensor.scalar_type() == DType::Byte || tensor.scalar_type() == DType::Bool ||
       bytes % tensor.element_size() != 0 ||
       bytes != static_cast<int64_t>(tensor.storage().nbytes())) {
     return;
   }
-  std::vector<char> host(bytes);
-  data->Download(host.data());
   Type type = FillsStorage(tensor)
                   ? graph::View(GeometryOf(tensor), nullptr).DenseType()
                   : Type{{bytes / tensor.element_size()}, StoredDType(tensor.scalar_type())};
-  data = graph::Upload(data->device(), type, host.data());
+  std::shared_ptr<const graph::StandIn> stand_in = data->stand_in;
+  if (stand_in && !stand_in->value.data) {
+    data = stand_in->planner->StandInFor(type, {});
+    return;
+  }
+  std::vector<char> host(bytes);
+  data->Download(host.data());
+  data = stand_in ? stand_in->planner->Upload(type, host.data())
+                  : graph::Upload(data->device(), type, host.data());
 }
 
 void RegisterCopies() {

@@ -5,6 +5,7 @@
 
 #include <set>
 
+#include "base/activity.h"
 #include "base/metrics.h"
 #include "base/settings.h"
 #include "device/call.h"
@@ -86,6 +87,9 @@ void RunOnCpu(const c10::OperatorHandle& op, Stack& stack, const std::string& re
     TORCH_CHECK_NOT_IMPLEMENTED(!result.alias_info() || result.alias_info()->isWrite(),
                                 schema.name(), " is a view that the tpu device does not support");
   }
+  Span span("tpu::fallback", [&] {
+    return Note{schema.name() + ": " + reason, "use another op or dtype, or write a custom op"};
+  });
   at::AutoDispatchBelowADInplaceOrView below_autograd;
   Stack arguments = torch::jit::pop(stack, schema.arguments().size());
   c10::Device device = DeviceOf(arguments);

@@ -126,12 +126,7 @@ void CheckOverlaps(const Call& call) {
 // Returns null once the call is on the tape, or else the signature that says what is in the way.
 SignatureRef TryAppend(const Call& call, Tensors& fresh) {
   bool is_recording_gradients = c10::GradMode::is_enabled();
-  bool in_backward = CutWhenBackwardEnds(call.device);
-  if (is_recording_gradients && !in_backward) {
-    for (const Call::Operand& operand : call.operands) {
-      if (operand.tensor->requires_grad()) PrepareBackwardOnThisThread();
-    }
-  }
+  bool in_backward = PrepareAutograd(call.device);
   if (call.overload.overlap != Overload::Overlap::kAny) CheckOverlaps(call);
 
   // Another thread may write to an operand during the analysis, so the key is then taken anew.

@@ -40,7 +40,7 @@ void SetDevice(c10::DeviceIndex device) {
 
 bool HasFinished(c10::DeviceIndex device) {
   auto tape = Tape::Lock(device);
-  tape->Cut();
+  tape->Cut("a stream or an event is queried");
   return tape->queue().IsIdle();
 }
 
@@ -75,7 +75,8 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return previous;
   }
   void synchronizeDevice(c10::DeviceIndex device) const override {
-    Tape::Lock(IndexOf({kTpu, device}))->Synchronize();
+    Span span("tpu::synchronize", [] { return Note{"the host waits for the device"}; });
+    Tape::Lock(IndexOf({kTpu, device}))->Synchronize("the device is synchronized");
   }
 
   c10::Stream getStream(c10::Device device) const override {

@@ -1,5 +1,7 @@
 #include "device/signature.h"
 
+#include <ATen/core/Formatting.h>
+
 #include "bucket/motion.h"
 #include "device/tensor.h"
 #include "device/trace.h"
@@ -21,6 +23,30 @@ Hash IdOf(const graph::Kernel& kernel) {
   for (const hlo::Check& check : kernel.checks)
     id.Add(check.low).Add(check.high).Add(check.message);
   return id;
+}
+
+graph::Origin OriginOf(const Call& call, const std::vector<OperandState>& states,
+                       const Signature& signature) {
+  const c10::FunctionSchema& schema = call.overload.schema;
+  bool is_graph = schema.name() == "tpu::function";
+  graph::Origin origin{is_graph ? "compiled graph"
+                                : schema.name().substr(schema.name().find("::") + 2)};
+  for (size_t i = 0; const Call::Operand& operand : call.operands) {
+    // Factories fill a tensor that is new.
+    bool is_new = !states[i++].stored && operand.written;
+    (is_new ? origin.results : origin.inputs)
+        .push_back({operand.tensor->sizes().vec(), operand.tensor->scalar_type()});
+  }
+  for (const Signature::Shape& shape : signature.fresh) {
+    if (shape.dtype != DType::Undefined) origin.results.push_back({shape.sizes, shape.dtype});
+  }
+  for (size_t i = 0; i < call.arguments.size(); ++i) {
+    ForEachLeaf(call.arguments[i], [&](const c10::IValue& leaf) {
+      if (leaf.isScalar() && !IsRunTimeNumber(call.overload, i, leaf))
+        origin.constants.emplace_back(schema.arguments()[i].name(), c10::str(leaf.toScalar()));
+    });
+  }
+  return origin;
 }
 
 // Traces one call on placeholders that stand for its operands, and reads off what it did to them.
@@ -128,6 +154,7 @@ class Analysis {
     }
     kernel.id = IdOf(kernel);
     kernel.op = call_.overload.id;
+    kernel.origin = std::make_shared<graph::Origin>(OriginOf(call_, states_, signature_));
     kernel.body = std::move(definition.body);
     kernel.form = bucket::FormOf(kernel.body);
     signature_.kernel = std::make_shared<graph::Kernel>(std::move(kernel));

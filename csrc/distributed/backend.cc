@@ -199,7 +199,7 @@ class TpuBackend final : public c10d::Backend {
   }
 
   WorkRef barrier(const c10d::BarrierOptions& /*options*/) override {
-    graph::Tape::Lock(device::CurrentDevice())->Synchronize();
+    graph::Tape::Lock(device::CurrentDevice())->Synchronize("a barrier");
     exchange_.hosts().Meet("barrier");
     return Done({});
   }

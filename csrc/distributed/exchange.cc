@@ -4,6 +4,7 @@
 #include <random>
 
 #include "base/settings.h"
+#include "device/plan.h"
 #include "device/record.h"
 #include "pjrt/client.h"
 
@@ -129,10 +130,12 @@ void RequireCounts(Dims& counts, const Tensor& tensor, int64_t ranks) {
 
 Exchange::Exchange(Hosts hosts)
     : hosts_(std::move(hosts)),
-      gloo_(NewGlooTransport(hosts_)),
-      xla_(UsesXla(hosts_) ? NewXlaTransport(hosts_) : nullptr) {}
+      gloo_(hosts_.AreImagined() ? NewEchoTransport(hosts_.size()) : NewGlooTransport(hosts_)),
+      xla_(!hosts_.AreImagined() && UsesXla(hosts_) ? NewXlaTransport(hosts_) : nullptr) {}
 
 Transport& Exchange::TransportFor(const Tensor& tensor) const {
+  TORCH_CHECK(!device::IsPlanning() || hosts_.AreImagined(),
+              "a plan cannot use a real process group. Give it a world_size instead");
   return xla_ && !tensor.is_cpu() ? *xla_ : *gloo_;
 }
 
@@ -199,6 +202,8 @@ void Exchange::AllToAll(const Tensor& out, const Tensor& in, Dims out_counts, Di
 }
 
 int64_t Exchange::AgreeOnCounts(const Dims& out_counts, const Dims& in_counts) const {
+  if (hosts_.AreImagined())
+    return std::max(std::ranges::max(in_counts), std::ranges::max(out_counts));
   hosts_.Meet("all_to_all");
   // Each rank tells each: the rows that it sends there, and the most and fewest that it sends
   // anywhere.

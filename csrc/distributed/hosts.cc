@@ -51,6 +51,7 @@ at::Tensor Swap(const Hosts& hosts, const std::string& call, const at::Tensor& o
 }  // namespace
 
 int64_t Hosts::Meet(const std::string& call, int64_t number) const {
+  if (AreImagined()) return number;
   auto hash = static_cast<int64_t>(Hash::Bucket()(Hash().Add(call)));
   // The greatest complement is that of the least hash. Each round doubles the ranks heard from.
   at::Tensor greatest = at::tensor({number, hash, ~hash});

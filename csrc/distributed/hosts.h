@@ -25,6 +25,8 @@ struct Hosts {
 
   int rank() const { return gloo->getRank(); }
   int size() const { return gloo->getSize(); }
+  // In a plan, only this rank exists, and the others are taken to do just as it does.
+  bool AreImagined() const { return !store; }
 
   c10::intrusive_ptr<c10d::Backend> gloo;
   c10::intrusive_ptr<c10d::Store> store;

@@ -24,6 +24,14 @@ class Transport {
 std::unique_ptr<Transport> NewXlaTransport(Hosts hosts);
 // Copies through the hosts, for a plugin that does not.
 std::unique_ptr<Transport> NewGlooTransport(Hosts hosts);
+// For a plan: answers as if each of the other ranks had the same vector.
+std::unique_ptr<Transport> NewEchoTransport(int ranks);
+
+// The reason for a transport's cuts.
+constexpr const char* kCollective = "a collective runs";
+
+// The vector, or a copy of it, that is all of a storage which holds its dtype.
+at::Tensor Whole(const at::Tensor& vector);
 
 inline Type TypeOf(const at::Tensor& vector) { return {{vector.numel()}, vector.scalar_type()}; }
 

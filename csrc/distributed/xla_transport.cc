@@ -46,25 +46,13 @@ std::string FlatteningOf(const graph::Data& data) {
 DataRef Materialize(const Tensor& vector) {
   auto tape = Tape::Lock(vector.device().index());
   DataRef data = device::StateOf(vector).data;
-  tape->Cut();
-  if (data->error) std::rethrow_exception(data->error);
+  tape->Cut(kCollective);
+  data->RequireIntact();
   if (data->buffer_type() == TypeOf(vector) && !data->padding()) return data;
   std::string text = FlatteningOf(*data);
-  return Launch(tape, *cache::GetOrCompile(text, Hash().Add(text)), data, TypeOf(vector));
-}
-
-// One that is all of a storage, which holds its dtype.
-Tensor Whole(const Tensor& vector) {
-  bool is_whole = [&] {
-    auto tape = Tape::Lock(vector.device().index());
-    const DataRef& data = device::StateOf(vector).data;
-    return device::FillsStorage(vector) && data && data->type().dtype == vector.scalar_type() &&
-           Product(data->type().shape) == vector.numel();
-  }();
-  if (is_whole) return vector;
-  Tensor copy = at::empty_like(vector);
-  device::Record("assign_", {copy, vector});
-  return copy;
+  return Launch(tape,
+                *cache::GetOrCompile(text, Hash().Add(text), {}, {"flattening for a collective"}),
+                data, TypeOf(vector));
 }
 
 class XlaTransport final : public Transport {
@@ -141,7 +129,7 @@ class XlaTransport final : public Transport {
     // Ranks within one process find each other only if they run the very same executable.
     static std::mutex one_at_a_time;
     std::scoped_lock lock(one_at_a_time);
-    return cache::GetOrCompile(text, Hash().Add(text).Add(ids), ids);
+    return cache::GetOrCompile(text, Hash().Add(text).Add(ids), ids, {"a collective"});
   }
 
   Hosts hosts_;

@@ -53,7 +53,8 @@ bool CutPolicy::PinsTooMuch(const Recording& recording) {
   int64_t pinned = 0;
   for (size_t slot = 0; slot < first_reader_.size(); ++slot) {
     const DataRef& data = recording.slots[slot];
-    if (data->buffer() && data.use_count() == 1 && !donated[slot]) pinned += data->type().bytes();
+    if (data->IsResident() && data.use_count() == 1 && !donated[slot])
+      pinned += data->type().bytes();
   }
   return pinned > kPinnedBytes;
 }

@@ -3,9 +3,34 @@
 #include <cstring>
 
 #include "graph/memory.h"
+#include "graph/planner.h"
 #include "pjrt/client.h"
 
 namespace torch_tpu::graph {
+
+namespace {
+
+[[noreturn]] void ThrowLost(const std::exception_ptr& cause) {
+  constexpr const char* kLost = "this tensor has lost its value: ";
+  try {
+    std::rethrow_exception(cause);
+  } catch (const c10::OutOfMemoryError& error) {
+    C10_THROW_ERROR(OutOfMemoryError, kLost + error.msg());
+  } catch (const c10::Error& error) {
+    C10_THROW_ERROR(Error, kLost + error.msg());
+  }
+}
+
+void DownloadBuffer(const pjrt::Buffer& buffer, const Type& type, void* host) {
+  try {
+    buffer.Download(type, host);
+  } catch (const c10::Error&) {
+    if (std::exception_ptr failure = buffer.Failure()) ThrowLost(failure);
+    throw;
+  }
+}
+
+}  // namespace
 
 PaddingRef PaddingOf(const bucket::Layout& layout, DType dtype) {
   if (!bucket::Moves(layout)) return nullptr;
@@ -25,10 +50,20 @@ void Data::DropBuffer() {
   buffer_.reset();
 }
 
+void Data::Lose(std::exception_ptr cause) {
+  DropBuffer();
+  error = std::move(cause);
+}
+
+void Data::RequireIntact() const {
+  if (error) ThrowLost(error);
+}
+
 void Data::Download(void* host) const {
-  if (!padding_) return buffer()->Download(type(), host).Await();
+  if (stand_in) return stand_in->planner->Read(*this, host);
+  if (!padding_) return DownloadBuffer(*buffer(), type(), host);
   std::vector<char> whole(buffer_type().bytes());
-  buffer()->Download(buffer_type(), whole.data()).Await();
+  DownloadBuffer(*buffer(), buffer_type(), whole.data());
   size_t width = c10::elementSize(type().dtype);
   bucket::ForEachRun(padding_->layout, [&](int64_t exact, int64_t padded, int64_t count) {
     std::memcpy(static_cast<char*>(host) + exact * width, &whole[padded * width], count * width);
@@ -62,15 +97,22 @@ DataRef Upload(int device, const Type& type, const void* host, const PaddingRef&
     });
   }
   const pjrt::Client& client = pjrt::client();
-  data->SetBuffer(client.Upload(client.devices().at(device), data->buffer_type(),
-                                padding ? whole.data() : host));
+  try {
+    data->SetBuffer(client.Upload(client.devices().at(device), data->buffer_type(),
+                                  padding ? whole.data() : host));
+  } catch (const c10::OutOfMemoryError& error) {
+    ThrowOutOfMemory(device, data->buffer_type().bytes(), error.msg());
+  }
   return data;
 }
 
 DataRef Numbers::Get(const ElementBytes& bytes, DType dtype) {
   DataRef& data =
       uploaded_[Hash().Add(static_cast<uint64_t>(dtype)).Add({bytes.data(), bytes.size()})];
-  if (!data) data = Upload(device_, {{}, dtype}, bytes.data());
+  if (!data) {
+    data = Upload(device_, {{}, dtype}, bytes.data());
+    data->number = bytes;
+  }
   return data;
 }
 

@@ -26,7 +26,9 @@ using PaddingRef = std::shared_ptr<const Padding>;
 
 PaddingRef PaddingOf(const bucket::Layout& layout, DType dtype);
 
-// An immutable array: waiting on a tape, in a buffer, or lost to an error.
+struct StandIn;
+
+// An immutable array: waiting on a tape, in a buffer, only planned, or lost to an error.
 class Data : public c10::intrusive_ptr_target {
  public:
   Data(int device, TypeRef type) : device_(device), type_(std::move(type)) {}
@@ -39,6 +41,11 @@ class Data : public c10::intrusive_ptr_target {
   const pjrt::Buffer* buffer() const { return buffer_ ? &*buffer_ : nullptr; }
   void SetBuffer(pjrt::Buffer buffer);
   void DropBuffer();
+  // Whether it takes device memory, or would if its plan were run.
+  bool IsResident() const { return buffer_ || stand_in; }
+  void Lose(std::exception_ptr cause);
+  // Throws if it was lost.
+  void RequireIntact() const;
 
   // Only programs and transfers see the padding. It is set before the buffer, and either may be
   // replaced under the tape's lock.
@@ -54,10 +61,14 @@ class Data : public c10::intrusive_ptr_target {
   void SwapContents(Data& other);
 
   std::exception_ptr error;
+  // Within a plan, it has this instead of a buffer.
+  std::shared_ptr<const StandIn> stand_in;
   // Uploaded as plain bytes, as by torch.load, so its real dtype shows only when it is used.
   bool untyped = false;
   // It came from the host, and so no program has to finish before it can be read.
   bool is_upload = false;
+  // Set for a number that many ops share, so that it can be uploaded again.
+  std::optional<ElementBytes> number;
 
   // Its place on the tape, valid while `epoch` is the tape's.
   uint64_t epoch = 0;
@@ -89,6 +100,8 @@ class Numbers {
 struct Storage {
   // Null until the first write.
   DataRef data;
+  // Within a plan: what it held before, and gets back.
+  DataRef unplanned;
   // The tape that first wrote it. Offsets into older storages are run-time values.
   uint64_t birth_epoch = 0;
 

@@ -1,6 +1,7 @@
 #include "graph/executor.h"
 
 #include <algorithm>
+#include <map>
 
 #include "cache/executables.h"
 
@@ -23,32 +24,62 @@ struct Compiled {
 // The run of one recording, whole or in pieces.
 class Executor::Flush {
  public:
-  Flush(Executor& executor, Recording& recording)
+  Flush(Executor& executor, Recording& recording, Progress& progress)
       : executor_(executor),
         recording_(recording),
+        progress_(progress),
         slots_(recording.slots),
         count_(static_cast<int>(recording.nodes.size())) {}
 
   void Run() {
     try {
-      RunWhole();
+      RunRest();
+    } catch (const Interruption&) {
+      throw;
     } catch (...) {
       for (const DataRef& data : slots_) {
-        if (!data->buffer() && !data->error) Lose(*data);
+        if (!data->buffer() && !data->error) data->Lose(std::current_exception());
       }
       throw;
     }
-    if (error_) std::rethrow_exception(error_);
+    if (!error_) return;
+    UndoUpdates();
+    std::rethrow_exception(error_);
   }
 
  private:
+  // A plugin would pass their errors on to all that a program writes.
+  void FindFailedInputs() {
+    if (!executor_.queue_.has_failed()) return;
+    for (const DataRef& data : slots_) {
+      if (!data->buffer()) continue;
+      std::exception_ptr failure = data->buffer()->Failure();
+      if (failure && data->number) {
+        data->SwapContents(*Upload(data->device(), data->type(), data->number->data()));
+      } else if (failure) {
+        data->Lose(failure);
+      }
+    }
+  }
+
+  void RunRest() {
+    FindFailedInputs();
+    FindLastUses();
+    if (progress_.is_padded || progress_.nodes_done > 0) {
+      RunPiece({recording_, progress_.nodes_done, count_});
+    } else {
+      RunWhole();
+    }
+  }
+
   // Tries the cheap ways first: a known program, a known padded one, and known pieces.
   void RunWhole() {
-    FindLastUses();
     Piece exact(recording_, 0, count_);
     if (!Padder::IsNeeded(recording_) && RunPiece(exact, Compiling::kNo)) return;
     std::optional<Hash> buckets = executor_.padder_.Pad(recording_, exact);
     if (buckets) {
+      progress_.is_padded = true;
+      FindFailedInputs();
       FindLastUses();
       if (RunPiece({recording_, 0, count_}, Compiling::kNo)) return;
     }
@@ -82,25 +113,25 @@ class Executor::Flush {
         Launch(piece, compiled);
       } catch (const c10::DistBackendError&) {
         throw;  // The device is stuck, through no fault of this piece.
-      } catch (const c10::Error& error) {
+      } catch (c10::Error& error) {
         Salvage(piece, error);
       }
     }
     for (int slot : piece.inputs) {
       if (last_use_[slot] < piece.end) slots_[slot]->DropBuffer();
     }
+    progress_.nodes_done = piece.end;
     return true;
   }
 
   // Halves a piece that failed, so that only the op at fault and what depends on it are lost.
-  void Salvage(const Piece& piece, const c10::Error& error) {
+  void Salvage(const Piece& piece, c10::Error& error) {
     for (int slot : piece.inputs) {
       Data& input = *slots_[slot];
-      if (input.buffer() && input.buffer()->IsDonated()) Lose(input);
+      if (input.buffer() && input.buffer()->IsDonated()) input.Lose(std::current_exception());
     }
     if (piece.nodes.size() == 1) {
-      for (int slot : piece.results) Lose(*slots_[slot]);
-      if (!error_) error_ = std::current_exception();
+      Blame(piece.nodes[0], error);
       return;
     }
     int middle = std::midpoint(piece.begin, piece.end);
@@ -112,9 +143,38 @@ class Executor::Flush {
     }
   }
 
-  static void Lose(Data& data) {
-    data.DropBuffer();
-    data.error = std::current_exception();
+  void Blame(const Node& node, c10::Error& error) {
+    error.add_context(
+        c10::str("in the op `", node.kernel->origin->op, "`",
+                 node.site ? c10::str(" at ", node.site->file, ":", node.site->line) : ""));
+    if (!error_) {
+      error_ = std::current_exception();
+      can_undo_ = dynamic_cast<c10::OutOfMemoryError*>(&error) != nullptr;
+    }
+    SetErrors(node, std::current_exception());
+  }
+
+  void SetErrors(const Node& node, const std::exception_ptr& error) {
+    for (int i = 0; i < node.result_count(); ++i) {
+      slots_[node.first_result + i]->error = error;
+      int overwrites = node.kernel->results[i].overwrites;
+      if (!can_undo_ || error != error_ || overwrites < 0) continue;
+      int old = recording_.OperandsOf(node)[overwrites];
+      if (auto earlier = old_values_.find(old); earlier != old_values_.end()) old = earlier->second;
+      old_values_[node.first_result + i] = old;
+      last_use_[old] = count_;
+    }
+  }
+
+  // As on CUDA, a tensor stays as it was if memory runs out before its update. A caller that goes
+  // on with a smaller batch still needs its weights and running statistics.
+  void UndoUpdates() {
+    for (auto [slot, old] : old_values_) {
+      bool is_free = slots_[old]->buffer() && slots_[old].use_count() == 1;
+      if (!is_free || slots_[slot].use_count() == 1) continue;
+      slots_[slot]->SwapContents(*slots_[old]);
+      slots_[slot]->error = nullptr;
+    }
   }
 
   // Passes errors on from operands to results, and asks for what is left. Null if nothing is.
@@ -128,13 +188,13 @@ class Executor::Flush {
       for (int slot : recording_.OperandsOf(node)) {
         if (slots_[slot]->error) error = slots_[slot]->error;
       }
+      if (error) SetErrors(node, error);
       demand.checks.push_back(!error && !node.kernel->checks.empty());
       any |= demand.checks.back();
-      for (int slot = node.first_result; slot < node.first_result + node.result_count(); ++slot) {
-        slots_[slot]->error = error;
-        demand.results.push_back(!error && last_use_[slot] >= piece.end);
-        any |= demand.results.back();
-      }
+    }
+    for (int slot : piece.results) {
+      demand.results.push_back(!slots_[slot]->error && last_use_[slot] >= piece.end);
+      any |= demand.results.back();
     }
     return any ? std::optional(std::move(demand)) : std::nullopt;
   }
@@ -163,7 +223,11 @@ class Executor::Flush {
 
   Compiled Compile(const Piece& piece, const Demand& demand) {
     Assembly assembly = Assemble(recording_, piece, demand);
-    auto executable = cache::GetOrCompile(assembly.stablehlo, assembly.program.text_hash);
+    const Hash& text_hash = assembly.program.text_hash;
+    cache::ExecutableRef executable = cache::Find(text_hash);
+    if (!executable)
+      executable = cache::GetOrCompile(assembly.stablehlo, text_hash, {},
+                                       executor_.history_.Add(piece, demand));
     auto program = std::make_shared<const Program>(std::move(assembly.program));
     std::vector<ProgramRef>& programs = executor_.programs_[piece.key];
     if (programs.size() == kProgramsPerPiece) programs.erase(programs.begin());
@@ -208,12 +272,31 @@ class Executor::Flush {
 
   Executor& executor_;
   Recording& recording_;
+  Progress& progress_;
   std::vector<DataRef>& slots_;
   int count_;
   std::vector<int> last_use_;
+  // The first, which is the one that is thrown.
   std::exception_ptr error_;
+  bool can_undo_ = false;
+  // By the slot of an update that did not happen, that of the last value before it.
+  std::map<int, int> old_values_;
 };
 
-void Executor::Run(Recording& recording) { Flush(*this, recording).Run(); }
+void Executor::Run(Recording& recording) { Run(recording, {}); }
+
+void Executor::Resume() {
+  if (auto interrupted = std::exchange(interrupted_, std::nullopt))
+    Run(interrupted->first, interrupted->second);
+}
+
+void Executor::Run(Recording& recording, Progress progress) {
+  try {
+    Flush(*this, recording, progress).Run();
+  } catch (const Interruption&) {
+    interrupted_.emplace(std::move(recording), progress);
+    throw;
+  }
+}
 
 }  // namespace torch_tpu::graph

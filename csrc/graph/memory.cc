@@ -55,13 +55,14 @@ void RequireMemory(int device, int64_t bytes) {
   if (!HasMemory(device, bytes)) ThrowOutOfMemory(device, bytes);
 }
 
-void ThrowOutOfMemory(int device, int64_t bytes) {
+void ThrowOutOfMemory(int device, int64_t bytes, const std::string& plugins_words) {
   using c10::CachingAllocator::format_size;
   MemoryInfo info = DeviceMemory(device);
-  C10_THROW_ERROR(OutOfMemoryError,
-                  c10::str("TPU out of memory. Tried to allocate ", format_size(bytes),
-                           ". tpu:", device, " has ", format_size(info.total), ", of which ",
-                           format_size(info.free), " is free."));
+  C10_THROW_ERROR(
+      OutOfMemoryError,
+      c10::str("TPU out of memory. Tried to allocate ", format_size(bytes), ". tpu:", device,
+               " has ", format_size(info.total), ", of which ", format_size(info.free), " is free.",
+               plugins_words.empty() ? "" : " The plugin says: ", plugins_words));
 }
 
 }  // namespace torch_tpu::graph

@@ -20,6 +20,7 @@ MemoryInfo DeviceMemory(int device);
 bool HasMemory(int device, int64_t bytes);
 void RequireMemory(int device, int64_t bytes);
 
-[[noreturn]] void ThrowOutOfMemory(int device, int64_t bytes);
+[[noreturn]] void ThrowOutOfMemory(int device, int64_t bytes,
+                                   const std::string& plugins_words = "");
 
 }  // namespace torch_tpu::graph

@@ -2,8 +2,10 @@
 
 #include <unordered_map>
 
+#include "graph/fences.h"
 #include "hlo/function.h"
-#include "hlo/linear.h"
+#include "hlo/shape.h"
+#include "hlo/syntax.h"
 
 namespace torch_tpu::graph {
 namespace {
@@ -14,15 +16,19 @@ using hlo::Values;
 // Writes a piece as a main function that calls one function per distinct kernel.
 class Assembler {
  public:
-  Assembler(const Recording& recording, const Piece& piece, const Demand& demand) {
+  Assembler(const Recording& recording, const Piece& piece, const Demand& demand, bool locates)
+      : locates_(locates) {
     program_.provides = demand;
     for (int i = 0; i < std::ssize(piece.inputs); ++i) {
       inputs_.push_back(
           {main_.AddParameter({recording.slots[piece.inputs[i]]->buffer_type(), i}), i});
     }
+    parameters_ = inputs_;
+    std::map<size_t, std::set<int>> fences = FindFences(piece, demand);
     std::span wiring(piece.wiring);
     for (size_t i = 0; i < piece.nodes.size(); ++i) {
       const Node& node = piece.nodes[i];
+      if (fences.contains(i)) Fence(fences[i]);
       Call(node, wiring.first(node.operand_count), demand.checks[i]);
       wiring = wiring.subspan(node.operand_count);
     }
@@ -36,7 +42,7 @@ class Assembler {
       if (!program_.provides.results[i]) continue;
       if (int origin = results_[i].origin; origin >= 0 && !is_donated[origin]) {
         is_donated[origin] = true;
-        main_.Alias(inputs_[origin].value, outputs.size());
+        main_.Alias(parameters_[origin].value, outputs.size());
       }
       program_.outputs.push_back(i);
       outputs.push_back(results_[i].value);
@@ -60,28 +66,38 @@ class Assembler {
     Value value;
     // The input that this is a later state of, or -1.
     int origin = -1;
-    bool recomputed = false;
   };
+
+  Wire& WireOf(int code) { return code < 0 ? inputs_[~code] : results_[code]; }
+
+  void Fence(std::set<int> codes) {
+    // Numbers cost no memory, and are best left where XLA can see them.
+    std::erase_if(codes, [&](int code) { return WireOf(code).value.rank() == 0; });
+    if (codes.empty()) return;
+    Values values;
+    for (int code : codes) values.push_back(WireOf(code).value);
+    values = main_.Emit("stablehlo.optimization_barrier", values, hlo::TypesOf(values));
+    for (size_t i = 0; int code : codes) WireOf(code).value = values[i++];
+  }
 
   void Call(const Node& node, std::span<const int> wiring, bool checks_wanted) {
     const Kernel& kernel = *node.kernel;
-    auto wire = [&](int code) -> const Wire& { return code < 0 ? inputs_[~code] : results_[code]; };
     Values operands;
-    for (int code : wiring) {
-      // XLA would otherwise reuse the forward pass's results, and undo the saving of memory.
-      bool isolate = node.recomputes && !wire(code).recomputed && wire(code).value.rank() > 0;
-      operands.push_back(isolate ? hlo::OptimizationBarrier(wire(code).value) : wire(code).value);
-    }
+    for (int code : wiring) operands.push_back(WireOf(code).value);
     std::vector<Type> types;
     types.reserve(kernel.results.size() + kernel.checks.size());
     for (const Kernel::Result& result : kernel.results) types.push_back(*result.type);
     types.insert(types.end(), kernel.checks.size(), {{2}, DType::Long});
-    Values values = main_.Emit("func.call", operands, types, {"callee = " + Define(kernel)});
+    hlo::Attributes attributes{"callee = " + Define(kernel)};
+    if (locates_ && node.site)
+      attributes.location =
+          hlo::syntax::Location(kernel.origin->op, node.site->file, node.site->line);
+    Values values = main_.Emit("func.call", operands, types, std::move(attributes));
 
     for (int i = 0; i < node.result_count(); ++i) {
       int overwrites = kernel.results[i].overwrites;
-      int origin = overwrites < 0 ? -1 : wire(wiring[overwrites]).origin;
-      results_.push_back({values[i], origin, node.recomputes});
+      int origin = overwrites < 0 ? -1 : WireOf(wiring[overwrites]).origin;
+      results_.push_back({values[i], origin});
     }
     if (checks_wanted) {
       checked_.insert(checked_.end(), values.begin() + node.result_count(), values.end());
@@ -99,8 +115,11 @@ class Assembler {
     return entry->second;
   }
 
+  bool locates_;
   hlo::Function main_;
   Program program_;
+  std::vector<Wire> parameters_;
+  // The same, or what they have become at a fence.
   std::vector<Wire> inputs_;
   std::vector<Wire> results_;
   Values checked_;
@@ -133,7 +152,11 @@ Piece::Piece(const Recording& recording, int begin, int end)
 }
 
 Assembly Assemble(const Recording& recording, const Piece& piece, const Demand& demand) {
-  return Assembler(recording, piece, demand).Finish();
+  Assembly assembly = Assembler(recording, piece, demand, /*locates=*/false).Finish();
+  // The hash stays that of the plain text, so that moving a line compiles nothing.
+  if (std::ranges::any_of(piece.nodes, &Node::site))
+    assembly.stablehlo = Assembler(recording, piece, demand, /*locates=*/true).Finish().stablehlo;
+  return assembly;
 }
 
 }  // namespace torch_tpu::graph

@@ -1,9 +1,13 @@
 #include "graph/queue.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <utility>
 
+#include "base/activity.h"
 #include "base/settings.h"
+#include "graph/busy.h"
 #include "graph/memory.h"
 #include "pjrt/client.h"
 
@@ -12,6 +16,22 @@ namespace {
 
 // Enough to keep the device busy while the host records, and few enough to bound memory.
 constexpr size_t kMaxInFlight = 2;
+
+pjrt::Executable::Launch TimedExecute(int device, const pjrt::Executable& executable,
+                                      const std::vector<PJRT_Buffer*>& arguments,
+                                      const std::vector<int64_t>& kept) {
+  Span span("tpu::launch");
+  std::function<void()> end = BeginExecution(device);
+  auto end_now = c10::make_scope_exit(std::cref(end));
+  pjrt::Executable::Launch launch =
+      executable.Execute(pjrt::client().devices().at(device), arguments, kept);
+  try {
+    launch.done.OnReady(end);
+    end_now.release();
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): only its timing is lost.
+  }
+  return launch;
+}
 
 void Verify(const hlo::Check& check, int64_t least, int64_t greatest) {
   if (least >= check.low && greatest <= check.high) return;
@@ -51,10 +71,10 @@ std::vector<pjrt::Buffer> Queue::Launch(const pjrt::Executable& executable,
     Wait();
     RequireMemory(device_, needed);
   }
-  auto [results, done] = executable.Execute(pjrt::client().devices().at(device_), arguments, kept);
+  auto [results, done] = Execute(executable, arguments, kept, needed);
   BufferBytes(device_).Touch(BufferBytes(device_).current() + needed);
 
-  Execution execution{.checkers = std::move(checkers), .done = std::move(done)};
+  Launched execution{.checkers = std::move(checkers), .done = std::move(done)};
   if (!execution.checkers.empty()) {
     // Asking for them now saves a round trip to the device at the next read.
     Dims& pairs = execution.pairs;
@@ -63,35 +83,53 @@ std::vector<pjrt::Buffer> Queue::Launch(const pjrt::Executable& executable,
     }
     execution.checked = std::move(results.back());
     results.pop_back();
-    execution.done = execution.checked->Download({{std::ssize(pairs)}, DType::Long}, pairs.data());
+    execution.done =
+        execution.checked->StartDownload({{std::ssize(pairs)}, DType::Long}, pairs.data());
   }
   in_flight_.push_back(std::move(execution));
   return std::move(results);
 }
 
+pjrt::Executable::Launch Queue::Execute(const pjrt::Executable& executable,
+                                        const std::vector<PJRT_Buffer*>& arguments,
+                                        const std::vector<int64_t>& kept, int64_t needed_bytes) {
+  try {
+    return TimedExecute(device_, executable, arguments, kept);
+  } catch (const c10::OutOfMemoryError& error) {
+    if (in_flight_.empty()) ThrowOutOfMemory(device_, needed_bytes, error.msg());
+  }
+  // Earlier executions give back their inputs and their scratch memory as they end.
+  Wait();
+  return Execute(executable, arguments, kept, needed_bytes);
+}
+
 void Queue::LimitLatest(std::chrono::milliseconds timeout, std::string message) {
-  in_flight_.back().deadline = std::chrono::steady_clock::now() + timeout;
+  in_flight_.back().deadline = Clock::now() + timeout;
   in_flight_.back().if_late = std::move(message);
 }
 
 void Queue::WaitIfLimited() {
-  if (std::ranges::any_of(in_flight_, [](const Execution& e) { return e.deadline.has_value(); }))
+  if (std::ranges::any_of(in_flight_, [](const Launched& e) { return e.deadline.has_value(); }))
     Wait();
 }
 
 bool Queue::IsIdle() const {
-  return std::ranges::all_of(in_flight_, &pjrt::Event::IsReady, &Execution::done);
+  return std::ranges::all_of(in_flight_, &pjrt::Event::IsReady, &Launched::done);
 }
 
 void Queue::Wait(size_t limit) {
   for (; in_flight_.size() > limit; in_flight_.pop_front()) {
-    const Execution& oldest = in_flight_.front();
+    const Launched& oldest = in_flight_.front();
+    Span span("tpu::wait");
     TORCH_CHECK_WITH(DistBackendError, !oldest.deadline || oldest.done.IsReadyBy(*oldest.deadline),
                      oldest.if_late);
+    bool has_run = false;
     try {
       oldest.done.Await();
+      has_run = true;
       Verify(oldest.checkers, oldest.pairs);
     } catch (const c10::Error&) {
+      has_failed_ |= !has_run;
       if (!pending_error_) pending_error_ = std::current_exception();
     }
   }

@@ -34,19 +34,26 @@ class Queue {
   void Wait(size_t limit = 0);
   // Throws the first error since the last call, if any.
   void RaisePendingError();
+  // Whether an execution has ever failed after its launch, which leaves errors in buffers.
+  bool has_failed() const { return has_failed_; }
 
  private:
-  struct Execution {
+  struct Launched {
     std::vector<KernelRef> checkers;
     pjrt::Event done;
     std::optional<pjrt::Buffer> checked;
     Dims pairs;
-    std::optional<std::chrono::steady_clock::time_point> deadline;
+    std::optional<Clock::time_point> deadline;
     std::string if_late;
   };
 
+  pjrt::Executable::Launch Execute(const pjrt::Executable& executable,
+                                   const std::vector<PJRT_Buffer*>& arguments,
+                                   const std::vector<int64_t>& kept, int64_t needed_bytes);
+
   int device_;
-  std::deque<Execution> in_flight_;
+  bool has_failed_ = false;
+  std::deque<Launched> in_flight_;
   std::exception_ptr pending_error_;
 };
 

@@ -12,6 +12,15 @@
 
 namespace torch_tpu::graph {
 
+// The call that a kernel was made for, as the user sees it. It serves only to explain.
+struct Origin {
+  std::string op;
+  std::vector<Type> inputs;
+  std::vector<Type> results;
+  // The arguments that are part of the program: their names, and their values as text.
+  std::vector<std::pair<std::string, std::string>> constants;
+};
+
 // One op for one combination of shapes, strides and dtypes, lowered to a StableHLO function from
 // whole storages to whole storages.
 struct Kernel {
@@ -30,6 +39,7 @@ struct Kernel {
 
   Hash id;  // Of all the above.
   Hash op;  // Of the op's name alone.
+  std::shared_ptr<const Origin> origin;
 
   // The same function, for padding it. A kernel that is padded already has none.
   hlo::Region body;
@@ -45,6 +55,8 @@ struct Node {
   int first_result;
   // Activation checkpointing is running this op a second time.
   bool recomputes;
+  // Null unless somebody watches.
+  const Site* site;
 
   int result_count() const { return static_cast<int>(kernel->results.size()); }
 };

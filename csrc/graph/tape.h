@@ -7,6 +7,7 @@
 #include "base/lru.h"
 #include "graph/cut_policy.h"
 #include "graph/executor.h"
+#include "graph/planner.h"
 
 namespace torch_tpu::graph {
 
@@ -22,18 +23,23 @@ class Tape {
   // Holds a tape's lock, which also guards the data of every storage on its device.
   class Access {
    public:
-    explicit Access(Tape& tape) : tape_(&tape), lock_(tape.mutex_) {}
+    explicit Access(Tape& tape);
     Tape* operator->() const { return tape_; }
 
    private:
     Tape* tape_;
-    std::unique_lock<std::mutex> lock_;
+    std::unique_lock<std::timed_mutex> lock_;
   };
 
   // Starts the client if need be.
   static Access Lock(int device);
 
-  explicit Tape(int device) : device_(device), executor_(device), numbers_(device) {}
+  // For the end of the process: keeps every thread off the devices for good. Returns false if one
+  // of
+  // them is in use.
+  static bool CloseAll();
+
+  explicit Tape(int device);
 
   // Returns the kernel's results, valid until the next call.
   std::span<const DataRef> Append(const KernelRef& kernel, std::span<const Operand> operands,
@@ -43,24 +49,28 @@ class Tape {
   DataRef Number(const c10::Scalar& number, DType dtype, Overflow overflow);
 
   // Launches what has been recorded, without waiting for it.
-  void Cut();
+  void Cut(const char* reason);
   // Cuts, waits, and raises any error that the device has found.
-  void Synchronize();
+  void Synchronize(const char* reason);
 
   Queue& queue() { return executor_.queue(); }
+  // While there is one, it gets the recordings and nothing runs.
+  std::shared_ptr<Planner>& planner() { return planner_; }
   uint64_t epoch() const { return epoch_; }
   std::thread::id latest_thread() const { return latest_thread_; }
 
  private:
   int AddSlot(DataRef data);
 
-  std::mutex mutex_;
+  std::timed_mutex mutex_;
   int device_;
-  uint64_t epoch_ = 1;
+  // Unique among all tapes.
+  uint64_t epoch_;
   std::thread::id latest_thread_;
   Recording recording_;
   CutPolicy policy_;
   Executor executor_;
+  std::shared_ptr<Planner> planner_;
   Numbers numbers_;
 };
 

@@ -51,7 +51,8 @@ Variant BuildVariant(const Kernel& exact, const bucket::Motion& motion,
                 .checks = exact.checks,
                 .libraries = exact.libraries,
                 .id = Hash().Add(text).Add(exact.checks.size()),
-                .op = exact.op};
+                .op = exact.op,
+                .origin = exact.origin};
   for (size_t i = 0; i < exact.results.size(); ++i) {
     const Type& type = results[i].value.type;
     int overwrites = Overwritten(exact.results[i], results[i], parameters);

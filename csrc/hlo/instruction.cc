@@ -44,6 +44,7 @@ std::string Listing(const Region& region, std::string_view return_op) {
     if (!regions.empty()) text.append(" (").append(Join(regions, Nested)).append(")");
     if (!attributes.text.empty()) text.append(" {").append(attributes.text).append("}");
     text.append(" : ").append(TypeList(operands)).append(" -> ").append(TypeList(results));
+    if (!attributes.location.empty()) text.append(" ").append(attributes.location);
     text += '\n';
   }
   text.append("  \"").append(return_op).append("\"(").append(Join(region.results, Name));

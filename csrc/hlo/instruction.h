@@ -31,6 +31,8 @@ struct Attributes {
   std::string text;
   // What the text was written from, for bucket/ to rebuild the op with other extents.
   std::any details;
+  // What follows the op's types, if its source line is known.
+  std::string location;
 };
 
 // The details of an op that treats every position alike and alone.

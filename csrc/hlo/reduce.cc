@@ -177,7 +177,7 @@ Values If(const Value& condition, const std::function<Values()>& if_true,
 }
 
 Values While(const Values& initial, const std::function<Value(const Values&)>& condition,
-             const RegionBody& body) {
+             const RegionBody& body, Rounds rounds) {
   Function& function = Function::Current();
   std::vector<Type> types = TypesOf(initial);
   Region test = function.BuildRegion(types, [&](const Values& s) { return Values{condition(s)}; });
@@ -186,7 +186,7 @@ Values While(const Values& initial, const std::function<Value(const Values&)>& c
     TORCH_CHECK(TypesOf(next) == types, "a loop changes the types of its state");
     return next;
   });
-  return function.Emit("stablehlo.while", initial, types, {}, {test, step});
+  return function.Emit("stablehlo.while", initial, types, {.details = rounds}, {test, step});
 }
 
 Values For(int64_t count, const Values& initial,
@@ -197,7 +197,8 @@ Values For(int64_t count, const Values& initial,
       [&](const Values& state) { return state.back() < count; },
       [&](const Values& state) {
         return Join(body(state.back(), {state.begin(), state.end() - 1}), {state.back() + 1});
-      });
+      },
+      {count});
   results.pop_back();
   return results;
 }

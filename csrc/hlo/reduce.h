@@ -54,8 +54,13 @@ Values TopK(const Value& x, int64_t k);
 
 Values If(const Value& condition, const std::function<Values()>& if_true,
           const std::function<Values()>& if_false);
+// The details of a loop: how often it is known to go round, at the least. Only estimates use it.
+struct Rounds {
+  int64_t least = 1;
+};
+
 Values While(const Values& initial, const std::function<Value(const Values&)>& condition,
-             const RegionBody& body);
+             const RegionBody& body, Rounds rounds = {});
 // Runs `body` for i = 0 to count - 1, where i is an int32.
 Values For(int64_t count, const Values& initial,
            const std::function<Values(const Value& i, const Values& state)>& body);

@@ -5,6 +5,8 @@
 namespace torch_tpu::hlo::syntax {
 namespace {
 
+constexpr std::string_view kHexDigits = "0123456789ABCDEF";
+
 const char* ElementName(DType dtype) {
   switch (dtype) {
       // clang-format off
@@ -39,9 +41,8 @@ std::string Numbers(const Dims& numbers) {
 }
 
 std::string Hex(std::string_view bytes) {
-  constexpr std::string_view kDigits = "0123456789ABCDEF";
   std::string text = "\"0x";
-  for (unsigned char byte : bytes) text += {kDigits[byte >> 4], kDigits[byte & 15]};
+  for (unsigned char byte : bytes) text += {kHexDigits[byte >> 4], kHexDigits[byte & 15]};
   return text + '"';
 }
 
@@ -88,10 +89,18 @@ std::string Boolean(bool value) { return value ? "true" : "false"; }
 std::string String(std::string_view text) {
   std::string quoted = "\"";
   for (char c : text) {
+    if (static_cast<unsigned char>(c) < ' ') {
+      quoted += {'\\', kHexDigits[c >> 4], kHexDigits[c & 15]};
+      continue;
+    }
     if (c == '"' || c == '\\') quoted += '\\';
     quoted += c;
   }
   return quoted + '"';
+}
+
+std::string Location(std::string_view op, std::string_view file, int line) {
+  return c10::str("loc(", String(op), "(", String(file), ":", line, ":0))");
 }
 
 std::string List(const Dims& numbers) { return "[" + Numbers(numbers) + "]"; }

@@ -19,6 +19,7 @@ std::string Literal(const Type& type, std::string_view bytes);
 std::string Integer(int64_t number);
 std::string Boolean(bool value);
 std::string String(std::string_view text);
+std::string Location(std::string_view op, std::string_view file, int line);
 // "[1, 2]", as inside the attributes that StableHLO defines itself.
 std::string List(const Dims& numbers);
 std::string Array(const Dims& numbers);

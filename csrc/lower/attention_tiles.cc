@@ -73,11 +73,20 @@ class Tiling {
           next.insert(next.begin(),
                       {Select(ends_row, row + kSide, row), Select(ends_row, 0, column + kSide)});
           return next;
-        });
+        },
+        {VisitedCount()});
     return {last.begin() + 2, last.end()};
   }
 
  private:
+  int64_t VisitedCount() const {
+    int64_t count = 0;
+    int64_t columns = TileCount(padded_.key.size(2));
+    for (int64_t row = 0; row < TileCount(padded_.query.size(2)); ++row)
+      count += masking_.is_causal ? std::min(row + 1, columns) : columns;
+    return count;
+  }
+
   Tile TileAt(const Value& row, const Value& column) const {
     Place queries{row}, keys{column}, scores{row, column};
     Attention part{queries.Of(padded_.query), keys.Of(padded_.key), keys.Of(padded_.value),

@@ -69,6 +69,10 @@ Value Resample(const Value& self, const Dims& outputs, const Plan& plan) {
   Value x = Widen(self);
   int64_t first = x.rank() - std::ssize(outputs);
   for (int64_t i = std::ssize(outputs) - 1; i >= 0; --i) {
+    // The taps are a table on the host, which takes far more memory than a row of the result.
+    constexpr int64_t kLongestSide = 1 << 24;
+    TORCH_CHECK(std::max(x.size(first + i), outputs[i]) <= kLongestSide, "a side is longer than ",
+                kLongestSide);
     x = Apply(x, first + i, plan(i, x.size(first + i), outputs[i]));
   }
   return Convert(x, self.dtype());

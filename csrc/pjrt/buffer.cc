@@ -2,36 +2,35 @@
 
 #include <algorithm>
 #include <chrono>
-#include <thread>
 
+#include "base/activity.h"
 #include "base/metrics.h"
 
 namespace torch_tpu::pjrt {
 
-bool Event::IsReady() const {
-  return PJRT_CALL(event_.plugin(), Event_IsReady, .event = event_.get()).is_ready;
-}
-
-void Event::Await() const {
-  // Falling asleep and waking take longer than a small program or transfer does.
-  constexpr std::chrono::microseconds kPolling(50);
-  auto deadline = std::chrono::steady_clock::now() + kPolling;
-  while (!IsReady() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
-  PJRT_CALL(event_.plugin(), Event_Await, .event = event_.get());
-}
-
-bool Event::IsReadyBy(std::chrono::steady_clock::time_point deadline) const {
-  auto start = std::chrono::steady_clock::now();
-  for (auto now = start; !IsReady(); now = std::chrono::steady_clock::now()) {
-    if (now > deadline) return false;
-    // PJRT has no wait with a timeout. This oversleeps by a few percent at most.
-    std::this_thread::sleep_for(
-        std::min<std::chrono::nanoseconds>((now - start) / 32, std::chrono::milliseconds(10)));
+void Buffer::Download(const Type& type, void* host) const {
+  Span span("tpu::download");
+  // A transfer cannot be called off, so Ctrl-C must not end the wait for one into `host`.
+  constexpr int64_t kMostStagedBytes = int64_t{64} << 10;
+  if (type.bytes() > kMostStagedBytes) {
+    Ready().Await();
+    return StartDownload(type, host).AwaitToTheEnd();
   }
-  return true;
+  // To PJRT, a null destination asks for the size.
+  if (type.bytes() == 0) return Ready().Await();
+  // Queueing a small one behind its program saves a round trip to the device.
+  auto staged = std::make_shared<std::vector<char>>(type.bytes());
+  Event done = StartDownload(type, staged->data());
+  try {
+    done.Await();
+  } catch (const Interruption&) {
+    done.OnReady([staged] {});
+    throw;
+  }
+  std::ranges::copy(*staged, static_cast<char*>(host));
 }
 
-Event Buffer::Download(const Type& type, void* host) const {
+Event Buffer::StartDownload(const Type& type, void* host) const {
   // Without a layout a TPU would hand over its own, which is often not row-major.
   Dims minor_to_major = Range(0, std::ssize(type.shape));
   std::ranges::reverse(minor_to_major);
@@ -52,6 +51,21 @@ Buffer Buffer::CopyTo(PJRT_Device* device) const {
   const Plugin& plugin = buffer_.plugin();
   auto copy = PJRT_CALL(plugin, Buffer_CopyToDevice, .buffer = get(), .dst_device = device);
   return {plugin, copy.dst_buffer};
+}
+
+std::exception_ptr Buffer::Failure() const {
+  Event ready = Ready();
+  if (!ready.IsReady()) return nullptr;
+  try {
+    ready.AwaitToTheEnd();
+  } catch (const c10::Error&) {
+    return std::current_exception();
+  }
+  return nullptr;
+}
+
+Event Buffer::Ready() const {
+  return {buffer_.plugin(), PJRT_CALL(buffer_.plugin(), Buffer_ReadyEvent, .buffer = get()).event};
 }
 
 bool Buffer::IsDonated() const {

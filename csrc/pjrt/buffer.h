@@ -1,41 +1,31 @@
 #pragma once
 
-#include <chrono>
-
 #include "base/type.h"
-#include "pjrt/plugin.h"
+#include "pjrt/event.h"
 
 namespace torch_tpu::pjrt {
-
-// The completion of asynchronous work.
-class Event {
- public:
-  Event(Plugin plugin, PJRT_Event* event) : event_(plugin, event) {}
-
-  bool IsReady() const;
-  // Throws if the work failed.
-  void Await() const;
-  // Returns whether the work has ended, in success or failure, by then.
-  bool IsReadyBy(std::chrono::steady_clock::time_point deadline) const;
-
- private:
-  Owned<PJRT_Event> event_;
-};
 
 // An array in a device's memory.
 class Buffer {
  public:
   Buffer(Plugin plugin, PJRT_Buffer* buffer) : buffer_(plugin, buffer) {}
 
-  // Copies the array to `host` in row-major order, once it is ready.
-  [[nodiscard]] Event Download(const Type& type, void* host) const;
+  // Waits for the array, and copies it to `host` in row-major order.
+  void Download(const Type& type, void* host) const;
+  // `host` has to stay until the event is ready.
+  [[nodiscard]] Event StartDownload(const Type& type, void* host) const;
   Buffer CopyTo(PJRT_Device* device) const;
+
   // Whether an execution has consumed it.
   bool IsDonated() const;
+  // The error of the work that was to fill it, if that is known to have failed.
+  std::exception_ptr Failure() const;
 
   PJRT_Buffer* get() const { return buffer_.get(); }
 
  private:
+  Event Ready() const;
+
   Owned<PJRT_Buffer> buffer_;
 };
 

@@ -1,8 +1,11 @@
 #include "pjrt/client.h"
 
 #include <atomic>
+#include <csignal>
 #include <cstdlib>
+#include <map>
 
+#include "base/activity.h"
 #include "base/metrics.h"
 #include "base/settings.h"
 #include "pjrt/options.h"
@@ -39,6 +42,22 @@ PJRT_Buffer_Type ElementType(DType dtype) {
       TORCH_CHECK_TYPE(false, "the tpu device does not support the dtype ", dtype);
   }
 }
+
+// libtpu takes over these as it starts. A job needs them to save its state when it is preempted.
+class KeptSignals {
+ public:
+  KeptSignals() {
+    for (auto& [number, action] : actions_) sigaction(number, nullptr, &action);
+  }
+  KeptSignals(const KeptSignals&) = delete;
+  KeptSignals& operator=(const KeptSignals&) = delete;
+  ~KeptSignals() {
+    for (const auto& [number, action] : actions_) sigaction(number, &action, nullptr);
+  }
+
+ private:
+  std::map<int, struct sigaction> actions_ = {{SIGINT, {}}, {SIGTERM, {}}};
+};
 
 PJRT_DeviceDescription* Describe(const Plugin& plugin, PJRT_Device* device) {
   return PJRT_CALL(plugin, Device_GetDescription, .device = device).device_description;
@@ -80,7 +99,7 @@ void Client::Start(const std::vector<PJRT_NamedValue>& options) {
 
 Executable Client::Compile(const std::string& stablehlo, const Dims& device_ids) const {
   PJRT_Program program = AsProgram(stablehlo);
-  std::string options = CompileOptions(platform_, device_ids);
+  std::string options = CompileOptions(platform_, stablehlo, device_ids);
   auto compiled =
       PJRT_CALL(plugin_, Client_Compile, .client = client_.get(), .program = &program,
                 .compile_options = options.data(), .compile_options_size = options.size());
@@ -95,6 +114,7 @@ Executable Client::Deserialize(const std::string& bytes) const {
 }
 
 Buffer Client::Upload(PJRT_Device* device, const Type& type, const void* host) const {
+  Span span("tpu::upload");
   auto upload = PJRT_CALL(
       plugin_, Client_BufferFromHostBuffer, .client = client_.get(), .data = host,
       .type = ElementType(type.dtype), .dims = type.shape.data(), .num_dims = type.shape.size(),
@@ -120,8 +140,8 @@ std::optional<MemoryStats> Client::Memory(PJRT_Device* device) const {
     auto stats = PJRT_CALL(plugin_, Device_MemoryStats, .device = device);
     if (!stats.bytes_limit_is_set) return std::nullopt;
     return MemoryStats{.in_use = stats.bytes_in_use, .limit = stats.bytes_limit};
-  } catch (const c10::NotImplementedError&) {
-    return std::nullopt;
+  } catch (const c10::Error&) {
+    return std::nullopt;  // They are only for diagnosis, and optional.
   }
 }
 
@@ -137,6 +157,7 @@ const Client& client() {
   // Never destroyed: tensors outlive static destructors.
   static const Client& instance = []() -> const Client& {
     setenv("TF_CPP_MIN_LOG_LEVEL", "3", /*replace=*/0);
+    KeptSignals kept;
     auto* created = new Client(settings(), BeforeStart() ? BeforeStart()() : nullptr);
     WatchForForks();
     started = true;

@@ -12,7 +12,8 @@ Executable::Executable(Plugin plugin, PJRT_LoadedExecutable* loaded) : loaded_(p
     temporary_bytes_ =
         PJRT_CALL(plugin, Executable_GetCompiledMemoryStats, .executable = unloaded.get())
             .temp_size_in_bytes;
-  } catch (const c10::NotImplementedError&) {
+  } catch (const c10::Error&) {
+    // Some plugins lack the call, and others have no answer for a deserialized program.
     temporary_bytes_ = 0;
   }
 }
@@ -43,9 +44,9 @@ Executable::Launch Executable::Execute(PJRT_Device* device,
 std::string Executable::Serialize() const {
   Owned<PJRT_Executable> unloaded = Unloaded();
   auto serialized = PJRT_CALL(loaded_.plugin(), Executable_Serialize, .executable = unloaded.get());
-  std::string bytes(serialized.serialized_bytes, serialized.serialized_bytes_size);
-  serialized.serialized_executable_deleter(serialized.serialized_executable);
-  return bytes;
+  std::unique_ptr<PJRT_SerializedExecutable, void (*)(PJRT_SerializedExecutable*)> owner(
+      serialized.serialized_executable, serialized.serialized_executable_deleter);
+  return {serialized.serialized_bytes, serialized.serialized_bytes_size};
 }
 
 Owned<PJRT_Executable> Executable::Unloaded() const {

@@ -21,8 +21,8 @@ std::string BytesField(uint64_t field, const std::string& bytes) {
 }
 
 // Field numbers in xla/pjrt/proto/compile_options.proto.
-constexpr int kBuildOptions = 3, kPortable = 4, kOverrides = 7;
-constexpr int kReplicas = 4, kPartitions = 5, kAssignment = 9;
+constexpr int kTupled = 2, kBuildOptions = 3, kPortable = 4, kOverrides = 7;
+constexpr int kReplicas = 4, kPartitions = 5, kAssignment = 9, kOptimizationLevel = 24;
 constexpr int kReplicaCount = 1, kPartitionCount = 2, kPartition = 3, kDeviceIds = 1;
 constexpr int kKey = 1, kValue = 2;
 constexpr int kBoolValue = 2;
@@ -35,19 +35,30 @@ std::string Override(const std::string& flag, bool value) {
 std::string Placement(const Dims& device_ids) {
   std::string counts =
       NumberField(kReplicas, std::max<size_t>(device_ids.size(), 1)) + NumberField(kPartitions, 1);
-  if (device_ids.empty()) return BytesField(kBuildOptions, counts) + NumberField(kPortable, 1);
+  if (device_ids.empty()) return counts;
   std::string packed;
   for (int64_t id : device_ids) packed += Varint(id);
   std::string assignment = NumberField(kReplicaCount, device_ids.size()) +
                            NumberField(kPartitionCount, 1) +
                            BytesField(kPartition, BytesField(kDeviceIds, packed));
-  return BytesField(kBuildOptions, counts + BytesField(kAssignment, assignment));
+  return counts + BytesField(kAssignment, assignment);
+}
+
+// Our programs declare all their arguments on their first line.
+int64_t ArgumentCount(std::string_view stablehlo) {
+  return std::ranges::count(stablehlo.substr(0, stablehlo.find('\n')), '%');
 }
 
 }  // namespace
 
-std::string CompileOptions(std::string_view platform, const Dims& device_ids) {
-  std::string options = Placement(device_ids);
+std::string CompileOptions(std::string_view platform, std::string_view stablehlo,
+                           const Dims& device_ids, int optimization_level) {
+  std::string build = Placement(device_ids);
+  if (optimization_level > 0) build += NumberField(kOptimizationLevel, optimization_level);
+  std::string options = BytesField(kBuildOptions, build);
+  if (device_ids.empty()) options += NumberField(kPortable, 1);
+  // A TPU has little room for a program's list of arguments. This is the bound that JAX keeps to.
+  if (platform == "tpu" && ArgumentCount(stablehlo) > 2000) options += NumberField(kTupled, 1);
   // Otherwise fused bf16 ops skip their rounding, and results depend on where programs are cut.
   options += Override("xla_allow_excess_precision", false);
   if (platform == "cpu") {
@@ -57,6 +68,13 @@ std::string CompileOptions(std::string_view platform, const Dims& device_ids) {
     options += Override("xla_cpu_use_xnnpack", false);
   }
   return options;
+}
+
+std::string ProfileOptions() {
+  // Field numbers in tsl/profiler/protobuf/profiler_options.proto.
+  constexpr int kHostLevel = 2, kDeviceLevel = 3, kVersion = 5, kIncludesPrograms = 7;
+  return NumberField(kHostLevel, 2) + NumberField(kDeviceLevel, 1) + NumberField(kVersion, 1) +
+         NumberField(kIncludesPrograms, 1);
 }
 
 PJRT_Program AsProgram(const std::string& stablehlo) {

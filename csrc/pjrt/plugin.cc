@@ -47,15 +47,20 @@ void Plugin::Throw(PJRT_Error* error, const char* name) const {
   PJRT_Error_Message_Args text{.struct_size = PJRT_Error_Message_Args_STRUCT_SIZE, .error = error};
   api_->PJRT_Error_Message(&text);
   std::string message = c10::str(name, ": ", std::string(text.message, text.message_size));
-  PJRT_Error_Code code = PJRT_CALL(*this, Error_GetCode, .error = error).code;
-  PJRT_Error_Destroy_Args destroy{.struct_size = PJRT_Error_Destroy_Args_STRUCT_SIZE,
-                                  .error = error};
-  api_->PJRT_Error_Destroy(&destroy);
+  PJRT_Error_GetCode_Args kind{.struct_size = PJRT_Error_GetCode_Args_STRUCT_SIZE, .error = error};
+  Discard(api_->PJRT_Error_GetCode(&kind));
+  Discard(error);
+  PJRT_Error_Code code = kind.code;
 
   TORCH_CHECK_WITH(OutOfMemoryError, code != PJRT_Error_Code_RESOURCE_EXHAUSTED,
                    "TPU out of memory. ", message);
   TORCH_CHECK_NOT_IMPLEMENTED(code != PJRT_Error_Code_UNIMPLEMENTED, message);
   TORCH_CHECK(false, message);
+}
+
+void Plugin::Discard(PJRT_Error* error) const {
+  PJRT_Error_Destroy_Args args{.struct_size = PJRT_Error_Destroy_Args_STRUCT_SIZE, .error = error};
+  if (error) api_->PJRT_Error_Destroy(&args);
 }
 
 void WatchForForks() {

@@ -21,6 +21,7 @@ class Plugin {
     return args;
   }
 
+  void Discard(PJRT_Error* error) const;
   const PJRT_Api* api() const { return api_; }
 
  private:

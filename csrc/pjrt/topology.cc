@@ -14,7 +14,8 @@ std::map<std::string, double> CostsOf(const Owned<PJRT_Executable>& executable) 
   std::map<std::string, double> costs = {{"argument bytes", memory.argument_size_in_bytes},
                                          {"output bytes", memory.output_size_in_bytes},
                                          {"aliased bytes", memory.alias_size_in_bytes},
-                                         {"temporary bytes", memory.temp_size_in_bytes}};
+                                         {"temporary bytes", memory.temp_size_in_bytes},
+                                         {"code bytes", memory.generated_code_size_in_bytes}};
   auto analysis = PJRT_CALL(plugin, Executable_GetCostAnalysis, .executable = executable.get());
   for (const PJRT_NamedValue& cost : std::span(analysis.properties, analysis.num_properties)) {
     if (cost.type == PJRT_NamedValue_kFloat) costs[{cost.name, cost.name_size}] = cost.float_value;
@@ -24,18 +25,34 @@ std::map<std::string, double> CostsOf(const Owned<PJRT_Executable>& executable) 
 
 }  // namespace
 
-std::map<std::string, double> CompileForTopology(const std::string& plugin_path,
-                                                 const std::string& topology,
-                                                 const std::string& stablehlo,
-                                                 const Dims& device_ids) {
-  Plugin plugin(plugin_path);
-  auto created = PJRT_CALL(plugin, TopologyDescription_Create, .topology_name = topology.data(),
-                           .topology_name_size = topology.size());
-  Owned<PJRT_TopologyDescription> chips(plugin, created.topology);
+Topology::Topology(const std::string& plugin_path, const std::string& name)
+    : description_(Plugin(plugin_path), nullptr) {
+  auto created = PJRT_CALL(description_.plugin(), TopologyDescription_Create,
+                           .topology_name = name.data(), .topology_name_size = name.size());
+  description_.reset(created.topology);
+}
+
+int64_t Topology::MemoryBytes() const {
+  const Plugin& plugin = description_.plugin();
+  auto devices =
+      PJRT_CALL(plugin, TopologyDescription_GetDeviceDescriptions, .topology = description_.get());
+  auto found = PJRT_CALL(plugin, DeviceDescription_Attributes,
+                         .device_description = devices.descriptions[0]);
+  for (const PJRT_NamedValue& value : std::span(found.attributes, found.num_attributes)) {
+    if (std::string_view(value.name, value.name_size) == "device_memory_bytes_limit")
+      return value.int64_value;
+  }
+  TORCH_CHECK(false, "the plugin does not tell the size of a device's memory");
+}
+
+std::map<std::string, double> Topology::Compile(const std::string& stablehlo,
+                                                const Dims& device_ids,
+                                                int optimization_level) const {
+  const Plugin& plugin = description_.plugin();
   PJRT_Program program = AsProgram(stablehlo);
-  std::string options = CompileOptions("tpu", device_ids);
+  std::string options = CompileOptions("tpu", stablehlo, device_ids, optimization_level);
   auto compiled =
-      PJRT_CALL(plugin, Compile, .topology = chips.get(), .program = &program,
+      PJRT_CALL(plugin, Compile, .topology = description_.get(), .program = &program,
                 .compile_options = options.data(), .compile_options_size = options.size());
   return CostsOf({plugin, compiled.executable});
 }

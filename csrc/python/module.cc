@@ -12,6 +12,8 @@
 #include "device/fallback.h"
 #include "device/generator.h"
 #include "device/overload.h"
+#include "device/plan.h"
+#include "device/profiler.h"
 #include "device/record.h"
 #include "device/runtime.h"
 #include "device/tensor.h"
@@ -21,8 +23,9 @@
 #include "distributed/launch.h"
 #include "graph/tape.h"
 #include "pjrt/client.h"
-#include "pjrt/topology.h"
 #include "python/callback.h"
+#include "python/interpreter.h"
+#include "python/tools.h"
 
 namespace torch_tpu::python {
 namespace {
@@ -41,6 +44,7 @@ void Register(std::string cpu_plugin, std::string libtpu, int tpu_devices, std::
   device::RegisterTransformerOps();
   device::RegisterFallback();
   device::RegisterAutocast();
+  device::RegisterProfiler();
 }
 
 py::dict ReadMetrics() {
@@ -56,6 +60,7 @@ py::dict ReadMetrics() {
 
 std::string DeviceName(c10::DeviceIndex index) {
   device::RequireDevice(index);
+  if (auto planner = device::PlannerOf(index)) return "TPU " + planner->chip() + " (planned)";
   const pjrt::Client& client = pjrt::client();
   if (client.platform() == "cpu") return "XLA CPU plugin (not a TPU)";
   return client.Kind(client.devices()[index]);
@@ -68,17 +73,19 @@ void OnEveryTape(const Action& action) {
 }
 
 void CutAll() {
-  OnEveryTape([](const graph::Tape::Access& tape) { tape->Cut(); });
+  OnEveryTape([](const graph::Tape::Access& tape) { tape->Cut("a setting changes"); });
 }
 
 // Other threads' devices are in the middle of steps of their own.
-void CutOwn() {
-  OnEveryTape([](const graph::Tape::Access& tape) {
-    if (tape->latest_thread() == std::this_thread::get_id()) tape->Cut();
+void CutOwn(const std::string& reason) {
+  OnEveryTape([&](const graph::Tape::Access& tape) {
+    if (tape->latest_thread() == std::this_thread::get_id()) tape->Cut(reason.c_str());
   });
 }
 
-void WaitForLaunchedWork() {
+// Other ranks may be counting on what has been launched.
+void Finish() {
+  PrepareExit();
   OnEveryTape([](const graph::Tape::Access& tape) { tape->queue().Wait(); });
 }
 
@@ -127,7 +134,8 @@ void CallStablehlo(const TensorList& operands, const TensorList& results, const 
 // Compiling the user's own text gives errors with the user's own line numbers.
 void Validate(const std::string& stablehlo) {
   const lower::Context* context = lower::Context::Current();
-  if (!context || !context->is_exporting) cache::GetOrCompile(stablehlo, Hash().Add(stablehlo));
+  bool runs_here = !(context && context->is_exporting) && !device::IsPlanning();
+  if (runs_here) cache::GetOrCompile(stablehlo, Hash().Add(stablehlo), {}, {"a custom op"});
 }
 
 TensorList Branch(const at::Tensor& condition, py::function if_true, py::function if_false) {
@@ -153,6 +161,7 @@ void Define(py::module_& module) {
   // Whatever can wait for a tape lets go of the GIL, and raises PyTorch's own exception types.
   auto waiting = [](auto* function) { return torch::wrap_pybind_function_no_gil(*function); };
 
+  module.def("lend_interpreter", LendInterpreter);
   module.def("register_device", Register);
   module.def("register_decomposition", [](const std::string& name, py::function function) {
     device::RegisterDecomposition(name, AsDecomposition(std::move(function)));
@@ -168,7 +177,7 @@ void Define(py::module_& module) {
   module.def("default_generator", device::DefaultGenerator);
   module.def("seed_all_devices", device::SeedAllDevices);
   module.def("cut", waiting(CutOwn));
-  module.def("wait_for_launched_work", waiting(WaitForLaunchedWork));
+  module.def("finish", waiting(Finish));
 
   module.def("metrics", ReadMetrics);
   module.def("reset_metrics", [] { metrics().Reset(); });
@@ -184,13 +193,16 @@ void Define(py::module_& module) {
   module.def("validate", waiting(Validate));
 
   module.def("new_backend", waiting(NewBackend));
+  module.def("new_imagined_backend", [](c10::intrusive_ptr<c10d::Backend> ranks) {
+    return distributed::NewBackend({std::move(ranks)});
+  });
 
   module.def("set_mode", waiting(SetMode));
   module.def("set_fallback", waiting(SetFallback));
   module.def("set_buckets", waiting(SetBuckets));
   module.def("forget_executables", waiting(cache::ForgetExecutables));
   module.def("save_programs_in", SaveProgramsIn);
-  module.def("compile_for_topology", waiting(pjrt::CompileForTopology));
+  DefineTools(module);
 }
 
 }  // namespace

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._distributed_c10d import FakeProcessGroup, PrefixStore, Store
 
 from torch_tpu import _C
 
@@ -32,10 +32,13 @@ def _unused_part(store: Store, rank: int, size: int, timeout: timedelta) -> Stor
     return part
 
 
-def _new_group(store: Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
-    store = _unused_part(store, rank, size, timeout)
-    gloo = dist.ProcessGroupGloo(PrefixStore("gloo", store), rank, size, timeout)
-    backend = _C.new_backend(gloo, store, timeout)
+def new_group(store: Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
+    if _C.is_planning():
+        backend = _C.new_imagined_backend(FakeProcessGroup._create_internal(rank, size))
+    else:
+        store = _unused_part(store, rank, size, timeout)
+        gloo = dist.ProcessGroupGloo(PrefixStore("gloo", store), rank, size, timeout)
+        backend = _C.new_backend(gloo, store, timeout)
     # Given only a backend, PyTorch would take Gloo for the default of a group that names none.
     group = dist.ProcessGroup(store, rank, size)
     group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
@@ -45,4 +48,4 @@ def _new_group(store: Store, rank: int, size: int, timeout: timedelta) -> dist.P
 
 
 def register() -> None:
-    dist.Backend.register_backend("tpu_dist", _new_group, devices=["tpu"])
+    dist.Backend.register_backend("tpu_dist", new_group, devices=["tpu"])

@@ -1,8 +1,11 @@
 """Plugs the device into PyTorch."""
 
 import atexit
-import importlib.util
+import contextlib
+import os
+import site
 import sys
+import sysconfig
 import threading
 from pathlib import Path
 from typing import Any
@@ -12,24 +15,22 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import backend_registration
 
 import _torch_tpu_probe
-from torch_tpu import _C, _decompositions, _distributed, _integrations, _tpu
+from torch_tpu import _C, _decompositions, _distributed, _integrations, _libraries, _tpu
 
 
-def _find_library(package: str, file_name: str) -> str:
-    """Returns "" if the package is missing. It is not imported: that could start it."""
-    try:
-        spec = importlib.util.find_spec(package)
-    except ModuleNotFoundError:
-        return ""
-    folders = (spec.submodule_search_locations or []) if spec else []
-    paths = (Path(folder, file_name) for folder in folders)
-    return next((str(path) for path in paths if path.is_file()), "")
+def _lend_interpreter() -> None:
+    ours = [f"{Path(file).parent}/" for file in (torch.__file__, __file__)]
+    hidden = [*ours, contextlib.__file__, "<frozen", "<eval_with_key>"]
+    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    libraries = [f"{folder}/" for folder in installed]
+    thread = threading.main_thread().ident or 0
+    _C.lend_interpreter(thread, [*map(os.fsencode, hidden)], [*map(os.fsencode, libraries)])
 
 
 def _end_step(*_: object) -> None:
     # A compiled step is a program of its own already.
     if not torch.compiler.is_compiling():
-        _C.cut()
+        _C.cut("an optimizer steps")
 
 
 def _redirect_inductor() -> None:
@@ -65,9 +66,10 @@ def register() -> None:
             f"torch_tpu needs PyTorch's one slot for an external device, but {backend!r} has it"
         )
     backend_registration.rename_privateuse1_backend("tpu")
+    _lend_interpreter()
     _C.register_device(
-        _find_library("xla_plugins.xla_cpu_pjrt", "xla_cpu_pjrt.so"),
-        _find_library("libtpu", "libtpu.so"),
+        _libraries.cpu_plugin(),
+        _libraries.libtpu(),
         _torch_tpu_probe.count_tpu_devices(),
         _torch_tpu_probe.tpu_kind(),
     )
@@ -82,4 +84,4 @@ def register() -> None:
     # A step ends here, so every step is the same program whatever the loop does next.
     register_optimizer_step_post_hook(_end_step)
     # The plugin's threads must not be running programs while the process is torn down.
-    atexit.register(_C.wait_for_launched_work)
+    atexit.register(_C.finish)

@@ -77,3 +77,12 @@ def test_function_transforms():
         return per_sample, slope, func.hessian(loss)(weight, batch[0])
 
     assert_matches_cpu(transformed, torch.randn(3, 2), torch.randn(4, 3))
+
+
+def test_an_odd_name_stays_text():
+    model = torch.nn.Sequential()
+    model.add_module('a "b"\\\nд', torch.nn.Linear(2, 2, bias=False))
+    text, x = torch.tpu.export_stablehlo(model, [torch.ones(1, 2)]), torch.ones(1, 2)
+    assert r'"a \"b\"\\\0Aд.weight"' in text
+    result = torch.tpu.stablehlo_op(text)(model[0].weight.detach().tpu(), x.tpu())
+    torch.testing.assert_close(result.cpu(), model(x))

@@ -123,6 +123,7 @@ def test_a_second_process_compiles_nothing(tmp_path):
     assert runs[0][0] == runs[1][0] and int(runs[0][1]) > 0 and int(runs[1][1]) == 0
 
 
+@pytest.mark.measures_memory
 def test_memory_stays_flat_over_ops_that_nobody_reads():
     run_python("""
         import pathlib, torch, torch_tpu

@@ -106,7 +106,7 @@ def run(seed, device):
 
         event = rng.random()
         if event < 0.1:
-            _C.cut()
+            _C.cut("a test")
         elif event < 0.15:
             seen.append(rng.choice(pool).tolist())
         elif event < 0.3 and len(pool) > 3:

@@ -134,3 +134,24 @@ def test_the_mode_variable(mode, executions):
         print(torch.tpu.metrics()["executions"])
     """
     assert int(run_python(code, TORCH_TPU_MODE=mode).stdout) == executions
+
+
+def test_variables_take_the_usual_spellings_and_a_wrong_one_gets_the_list():
+    run_python("""
+        import os, pytest, torch, torch_tpu
+        from torch_tpu import _C
+        os.environ.update(TORCH_TPU_MODE=" Blocking\\t", TORCH_TPU_PLUGIN="CPU ")
+        os.environ.update(TORCH_TPU_CPU_DEVICES=" 3 ", TORCH_TPU_CACHE_DIR="OFF")
+        for name in ("TORCH_TPU_BUCKETS", "TORCH_TPU_TRUST_CACHE"):
+            os.environ[name] = "maybe"
+            with pytest.raises(ValueError, match=f"{name} must be one of on, off, 1, 0, true"):
+                torch.tpu.init()
+            for spelling in ("1", "true", "ON", " Yes ", "0", "False", "no", "off\\n"):
+                os.environ[name] = spelling
+                assert torch.tpu.device_count() == 3
+        os.environ["TORCH_TPU_DUMP"] = "/dev/null/programs"
+        with pytest.raises(ValueError, match="TORCH_TPU_DUMP must be a folder"):
+            torch.tpu.init()
+        del os.environ["TORCH_TPU_DUMP"]
+        assert (_C.set_mode(0), _C.set_buckets(0), _C.paths()["cache"]) == (2, 1, b"")
+    """)

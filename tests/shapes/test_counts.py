@@ -9,6 +9,8 @@ from workloads import CONFIGS
 
 from support import QUICK_COMPILES, run_python
 
+MODELS = [name if name == "llama" else pytest.param(name, marks=pytest.mark.slow) for name in CONFIGS]
+
 
 def in_new_process(call, **variables):
     code = f"""
@@ -22,7 +24,7 @@ def in_new_process(call, **variables):
 
 
 @pytest.mark.parametrize("style", ["greedy", "sampling", "left-padded"])
-@pytest.mark.parametrize("model", CONFIGS)
+@pytest.mark.parametrize("model", MODELS)
 def test_generation(model, style):
     short, long, more = counts = in_new_process(f"count_generation({model!r}, {style!r})")
     print(counts)
@@ -30,7 +32,7 @@ def test_generation(model, style):
     assert short <= 25 * allowance and long <= 45 * allowance and more - long <= 25 * allowance
 
 
-@pytest.mark.parametrize("model", CONFIGS)
+@pytest.mark.parametrize("model", MODELS)
 def test_training_with_a_new_length_at_every_step(model):
     count = in_new_process(f"count_training({model!r})")
     print(count)

@@ -38,9 +38,9 @@ Value ForEachTile(int64_t rows, const Value& ends, const Value& initial,
     Value row = start + Iota({height, 1}, 0);
     return {i + 1, update({group, start, (row >= first) & (row < own(ends))}, state[1])};
   };
-  return While(
-      {ZeroOf(ends), initial}, [&](const Values& state) { return state[0] < Max(totals, {0}); },
-      step)[1];
+  return While({ZeroOf(ends), initial},
+               [&](const Values& state) { return state[0] < Max(totals, {0}); }, step,
+               {rows / height})[1];
 }
 
 // [rows, k] by [group, k, n]

@@ -69,11 +69,11 @@ class _Compiler:
 
         def run(*arguments: Any) -> Any:
             if cuts_before():
-                _C.cut()
+                _C.cut("a compiled graph runs")
             results = record(*arguments)
             _Compiler.uncut = None if cuts_after else self
             if cuts_after:
-                _C.cut()
+                _C.cut("a compiled graph runs")
             return results
 
         return make_boxed_func(run)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from torch_tpu import _C
+from torch_tpu._plan import plan
 from torch_tpu._tpu._devices import (
     current_device,
     device,
@@ -18,6 +19,7 @@ from torch_tpu._tpu._devices import (
     set_device,
     synchronize,
 )
+from torch_tpu._tpu._explain import explain
 from torch_tpu._tpu._export import export_stablehlo
 from torch_tpu._tpu._memory import (
     empty_cache,
@@ -27,8 +29,10 @@ from torch_tpu._tpu._memory import (
     memory_allocated,
     memory_reserved,
     memory_stats,
+    memory_summary,
     reset_peak_memory_stats,
 )
+from torch_tpu._tpu._profile import trace, utilization
 from torch_tpu._tpu._random import (
     get_rng_state,
     get_rng_state_all,
@@ -60,6 +64,7 @@ __all__ = [
     "device_count",
     "device_of",
     "empty_cache",
+    "explain",
     "export_stablehlo",
     "get_amp_supported_dtype",
     "get_device_name",
@@ -79,7 +84,9 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "memory_summary",
     "metrics",
+    "plan",
     "reset_metrics",
     "reset_peak_memory_stats",
     "seed",
@@ -91,6 +98,8 @@ __all__ = [
     "stablehlo_op",
     "stream",
     "synchronize",
+    "trace",
+    "utilization",
 ]
 
 

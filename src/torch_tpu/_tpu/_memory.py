@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.types import Device
 
-from torch_tpu._tpu._devices import index_of
+from torch_tpu._text import columns, size
+from torch_tpu._tpu._devices import get_device_name, index_of
 
 
 def memory_allocated(device: Device = None) -> int:
@@ -35,6 +36,18 @@ def max_memory_reserved(device: Device = None) -> int:
 def memory_stats(device: Device = None) -> dict[str, Any]:
     """Returns the same figures under the keys of `torch.cuda.memory_stats`."""
     return torch.accelerator.memory_stats(index_of(device))
+
+
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    """Returns the same figures as a table, which is short whether `abbreviated` or not."""
+    free, total = mem_get_info(device)
+    title = f"tpu:{index_of(device)}, {get_device_name(device)}: {size(free)} of {size(total)} free"
+    rows = [
+        ["", "Current", "Peak"],
+        ["Allocated", size(memory_allocated(device)), size(max_memory_allocated(device))],
+        ["Reserved", size(memory_reserved(device)), size(max_memory_reserved(device))],
+    ]
+    return "\n".join([title, *columns(rows)])
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <algorithm>
+#include <chrono>
+#include <future>
+#include <string>
+
+namespace torch_tpu {
+
+// A line of the user's code. Sites are never freed, so equal ones have one address.
+struct Site {
+  std::string file;
+  int line = 0;
+  // "file:line" of the library that the line has called into, if any.
+  std::string inside;
+
+  auto operator<=>(const Site&) const = default;
+};
+
+// A base of what Ctrl-C throws. It is no c10::Error, because nothing has failed.
+struct Interruption {};
+
+// What the layers that know no Python need of it. The bindings fill it in.
+struct Interpreter {
+  // Throws an Interruption if the user has pressed Ctrl-C, and this is the main thread.
+  void (*check_interrupt)();
+  void (*without_gil)(c10::function_ref<void()>);
+  // Null on a thread that runs no code of the user's.
+  const Site* (*find_site)();
+};
+
+inline Interpreter& interpreter() {
+  static Interpreter instance;
+  return instance;
+}
+
+using Clock = std::chrono::steady_clock;
+constexpr std::chrono::milliseconds kBetweenInterruptChecks(50);
+
+// Returns whether the future is ready by then. Ctrl-C ends the wait.
+template <typename Future>
+bool WaitUntil(const Future& future, Clock::time_point deadline = Clock::time_point::max()) {
+  while (future.wait_until(std::min(deadline, Clock::now() + kBetweenInterruptChecks)) !=
+         std::future_status::ready) {
+    if (Clock::now() >= deadline) return false;
+    interpreter().check_interrupt();
+  }
+  return true;
+}
+
+inline double Seconds(Clock::duration duration) {
+  return std::chrono::duration<double>(duration).count();
+}
+
+}  // namespace torch_tpu

@@ -1,0 +1,113 @@
+"""The commands that run a user's script."""
+
+import json
+import runpy
+import sys
+from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
+from collections import Counter
+from contextlib import nullcontext, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from torch_tpu import _plan, _tpu
+from torch_tpu._plan._chips import CHIPS
+
+
+class _Enough(BaseException):
+    """Not an Exception, which the script might catch."""
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"must be a positive integer, but is {text!r}")
+    return int(text)
+
+
+def _existing(text: str) -> str:
+    if not Path(text).exists():
+        raise ArgumentTypeError(f"{text!r} does not exist")
+    return text
+
+
+def _add_script(parser: ArgumentParser) -> None:
+    parser.add_argument("script", type=_existing, help="a Python file")
+    parser.add_argument("arguments", nargs=REMAINDER, help="the script's own")
+
+
+def _add_report_options(parser: ArgumentParser, steps: int | None) -> None:
+    parser.add_argument(
+        "--steps",
+        type=_positive,
+        default=steps,
+        metavar="N",
+        help=f"stop after N optimizer steps (default: {steps or 'never'})",
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print JSON, and the script's output to stderr"
+    )
+
+
+def _run_script(options: Namespace) -> None:
+    """As `python script.py` would."""
+    sys.argv = [options.script, *options.arguments]
+    sys.path[0] = str(Path(options.script).resolve().parent)
+    try:
+        runpy.run_path(options.script, run_name="__main__")
+    except SystemExit as exit:
+        if exit.code:
+            raise
+
+
+def _run_for_report(options: Namespace) -> None:
+    steps: Counter[int] = Counter()
+
+    def count(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        steps[id(optimizer)] += 1
+        if steps[id(optimizer)] == options.steps:
+            raise _Enough
+
+    output = redirect_stdout(sys.stderr) if options.json else nullcontext()
+    with output, register_optimizer_step_post_hook(count), suppress(_Enough):
+        _run_script(options)
+
+
+def _show(report: Any, options: Namespace) -> None:
+    print(json.dumps(report.to_dict(), indent=2) if options.json else report)
+
+
+def add_plan_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--chip", required=True, choices=CHIPS)
+    parser.add_argument(
+        "--world-size", type=_positive, default=1, metavar="N", help="plan the first of N ranks"
+    )
+    _add_report_options(parser, steps=1)
+    _add_script(parser)
+
+
+def plan(options: Namespace) -> int:
+    """Tells whether a script fits on a TPU, without one."""
+    with _plan.plan(options.chip, world_size=options.world_size) as report:
+        _run_for_report(options)
+    _show(report, options)
+    return 0
+
+
+def add_explain_arguments(parser: ArgumentParser) -> None:
+    _add_report_options(parser, steps=None)
+    _add_script(parser)
+
+
+def explain(options: Namespace) -> int:
+    """Runs a script, and lists its compilations, cuts, host reads and fallbacks."""
+    try:
+        with _tpu.explain() as report:
+            _run_for_report(options)
+    finally:
+        # Also after Ctrl-C, which is how a slow job tends to end.
+        _show(report, options)
+    return 0

@@ -1,0 +1,111 @@
+"""Just enough of MLIR's syntax to read a module's signature, and to splice it into a program."""
+
+import re
+from itertools import pairwise
+from typing import NamedTuple
+
+STRING = r'"(?:\\.|[^"\\\n])*"'
+TOKEN = re.compile(rf"//[^\n\r]*|@?{STRING}|[@#!%^][\w.$-]+|[\w.$]+|->|\S")
+VISIBILITIES = ("public", "private", "nested")
+
+
+class Item(NamedTuple):
+    """A token, or brackets with all that is in them."""
+
+    text: str
+    start: int
+    end: int
+
+
+def _items(text: str) -> list[Item]:
+    items, start, depth = [], 0, 0
+    for token in TOKEN.finditer(text):
+        if depth == 0:
+            start = token.start()
+        depth += (token[0] in ("(", "[", "{")) - (token[0] in (")", "]", "}"))
+        if depth == 0 and not token[0].startswith("//"):
+            items.append(Item(text[start : token.end()], start, token.end()))
+    if depth != 0:
+        raise ValueError("the brackets of the StableHLO module do not match")
+    return items
+
+
+def _words(text: str) -> list[str]:
+    return [item.text for item in _items(text)]
+
+
+def _unquoted(symbol: str) -> str:
+    return "@" + symbol[2:-1] if symbol.startswith('@"') else symbol
+
+
+def unwrapped(text: str) -> str:
+    """The text without the `module { }` around its functions, if it has one."""
+    items = _items(text)
+    words = [item.text for item in items]
+    first = next((i for i, word in enumerate(words) if word in ("module", "builtin.module")), None)
+    if first is None:
+        return text
+    for i in range(first + 1, len(items)):
+        if words[i].startswith("{") and words[i - 1] != "attributes":
+            last = items[min(i + 2, len(items) - 1) if words[i + 1 : i + 2] == ["loc"] else i]
+            return "\n".join([text[: items[first].start], words[i][1:-1], text[last.end :]])
+    raise ValueError("the StableHLO module has no body")
+
+
+def _first_type(words: list[str]) -> list[str]:
+    depth = 0
+    for count, (word, following) in enumerate(pairwise([*words, ""]), start=1):
+        depth += (word == "<") - (word == ">")
+        if depth == 0 and following != "<":
+            return words[:count]
+    return words
+
+
+def _types_in(words: list[str], aliases: dict[str, str]) -> list[str]:
+    """Of a list such as `%x: tensor<f32> {a.b}, %y: !alias`, with or without the names."""
+    types = []
+    while words:
+        words = words[2:] if words[0].startswith("%") else words
+        spelling = _first_type(words)
+        types.append(aliases.get("".join(spelling), "".join(spelling)))
+        rest = words[len(spelling) :]
+        words = rest[rest.index(",") + 1 :] if "," in rest else []
+    return types
+
+
+def signature(text: str) -> tuple[list[str], list[str]]:
+    """The types of the arguments and results of `main`, in an unwrapped module."""
+    words, aliases = _words(text), dict[str, str]()
+    for i, (name, following) in enumerate(pairwise(words)):
+        if name.startswith("!") and following == "=":
+            aliases[name] = "".join(_types_in(_first_type(words[i + 2 :]), aliases))
+    for i, (name, arguments) in enumerate(pairwise(words)):
+        if _unquoted(name) == "@main" and arguments.startswith("("):
+            results = _first_type(words[i + 3 :]) if words[i + 2 : i + 3] == ["->"] else []
+            if results and results[0].startswith("("):
+                results = _words(results[0][1:-1])
+            return _types_in(_words(arguments[1:-1]), aliases), _types_in(results, aliases)
+    raise ValueError("the StableHLO module has no `func.func @main`")
+
+
+def as_library(text: str, prefix: str) -> str:
+    """An unwrapped module's functions, made private, with all its names made its own."""
+    items = _items(text)
+    names = {_unquoted(item.text) for item in items if item.text.startswith("@")}
+    names |= {a.text for a, b in pairwise(items) if a.text[0] in "#!" and b.text == "="}
+    for keyword, following in reversed(list(pairwise(items))):
+        if keyword.text == "func.func":
+            rest = following.end if following.text in VISIBILITIES else following.start
+            text = f"{text[: keyword.end]} private {text[rest:]}"
+    previous = ""
+
+    def rename(token: re.Match[str]) -> str:
+        nonlocal previous
+        word = token[0]
+        # The target of a custom call is the plugin's, even if a function has its name.
+        is_own = _unquoted(word) in names and not previous.endswith("custom_call")
+        previous = word
+        sigil = 2 if word.startswith('@"') else 1
+        return word[:sigil] + prefix + word[sigil:] if is_own else word
+
+    return TOKEN.sub(rename, text) + "\n"

@@ -1,0 +1,104 @@
+"""Tells whether a job fits on a TPU, and how fast it could be, without running it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from torch_tpu import _C
+from torch_tpu._journal import Entry, entries_of
+from torch_tpu._plan._chips import CHIPS
+from torch_tpu._plan._compiler import Compiler
+from torch_tpu._plan._costs import Costs, exact_bytes
+from torch_tpu._plan._ranks import imagine_ranks
+from torch_tpu._plan._recorder import Census, Launch, Recorder
+from torch_tpu._plan._report import MadeUpRead, Plan, Tensors
+
+LISTED = 5
+
+
+@contextmanager
+def plan(chip: str, *, world_size: int = 1) -> Iterator[Plan]:
+    """Has the TPU compiler estimate the block's work on "tpu", instead of running it.
+
+    With a `world_size`, the block is the first of that many ranks. The plan gets its figures when
+    the block ends.
+    """
+    if chip not in CHIPS:
+        raise ValueError(f"the chip must be one of {', '.join(CHIPS)}, but is {chip!r}")
+    if not isinstance(world_size, int) or world_size < 1:
+        raise ValueError(f"world_size must be a positive integer, but is {world_size!r}")
+    result, recorder = Plan.__new__(Plan), Recorder()
+    with closing(Compiler(CHIPS[chip].topology)) as compiler:
+        journal = _C.Journal()
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(recorder.recording(chip, compiler.memory_bytes))
+                if world_size > 1:
+                    stack.enter_context(imagine_ranks(world_size))
+                yield result
+            entries = entries_of(journal)
+        finally:
+            del journal
+        vars(result).update(vars(_estimate(chip, world_size, recorder, entries, compiler)))
+
+
+def _estimate(
+    chip: str, world_size: int, recorder: Recorder, entries: list[Entry], compiler: Compiler
+) -> Plan:
+    launches = [(launch, i) for i, device in enumerate(recorder.launches) for launch in device]
+    if not any(launch.arrays for launch, _ in launches):
+        raise RuntimeError('there is nothing to plan: no tensor was put on the "tpu" device')
+    costs = Costs(compiler)
+
+    def bytes_during(launch: Launch) -> int:
+        return costs.of_census(launch.arrays) + costs.of_launch(launch).scratch_bytes
+
+    peak, device = max(launches, key=lambda item: bytes_during(item[0]))
+    tensor_bytes = costs.of_census(peak.arrays)
+    weight_bytes = min(costs.of_census(recorder.weights[device]), tensor_bytes)
+    kinds = _kinds_in(peak.arrays, costs)
+
+    programs = [costs.of_launch(launch) for launch, _ in launches]
+    computing = [program.flops / CHIPS[chip].flops_per_second for program in programs]
+    moving = [program.bytes_accessed / CHIPS[chip].bytes_per_second for program in programs]
+    # A program cannot be quicker than the slower of its two kinds of work.
+    seconds = {"compute": 0.0, "memory": 0.0}
+    for compute, memory in zip(computing, moving, strict=True):
+        seconds["compute" if compute > memory else "memory"] += max(compute, memory)
+    steps = max(recorder.steps, 1)
+
+    fallbacks: Counter[str] = Counter()
+    for entry in (entry for entry in entries if entry.kind == "fallback"):
+        fallbacks[entry.detail.partition(": ")[0]] += entry.count
+    return Plan(
+        chip=chip,
+        world_size=world_size,
+        steps=recorder.steps,
+        hbm_bytes=compiler.memory_bytes,
+        weight_bytes=weight_bytes,
+        other_tensor_bytes=tensor_bytes - weight_bytes,
+        temporary_bytes=costs.of_launch(peak).scratch_bytes,
+        flops=sum(program.flops for program in programs) / steps,
+        min_seconds=sum(seconds.values()) / steps,
+        bound=max(seconds, key=seconds.__getitem__),
+        largest=sorted(kinds, key=lambda kind: -kind.bytes)[:LISTED],
+        most_padded=sorted((k for k in kinds if k.padding_bytes), key=lambda k: -k.padding_bytes)[
+            :LISTED
+        ],
+        fallbacks=dict(fallbacks),
+        made_up_reads=[
+            MadeUpRead(entry.place, entry.detail, entry.count)
+            for entry in entries
+            if entry.kind == "made-up read"
+        ],
+    )
+
+
+def _kinds_in(arrays: Census, costs: Costs) -> list[Tensors]:
+    kinds = []
+    for (shape, dtype), count in arrays.items():
+        stored = costs.of_array((shape, dtype))
+        padding = stored - exact_bytes((shape, dtype))
+        name = str(dtype).removeprefix("torch.")
+        kinds.append(Tensors(shape, name, count, count * stored, count * padding))
+    return kinds

@@ -1,0 +1,18 @@
+"""The chips that a plan can be made for."""
+
+from typing import NamedTuple
+
+
+class Chip(NamedTuple):
+    topology: str
+    # Of one device, as libtpu's cost model has them. FLOPs are those of bfloat16.
+    flops_per_second: float
+    bytes_per_second: float
+
+
+CHIPS = {
+    "v5e": Chip("v5e:1x1", 197e12, 738e9),
+    "v5p": Chip("v5p:1x1x1", 394e12, 2350e9),
+    "v6e": Chip("v6e:1x1", 918e12, 1638e9),
+    "tpu7x": Chip("tpu7x:1x1x1", 996e12, 3686e9),
+}

@@ -1,0 +1,115 @@
+"""libtpu's compiler, for chips that this machine need not have.
+
+It can abort on a program, and unless told otherwise it calls a cloud metadata server. So it runs
+in a child process that has no network.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch_tpu import _C, _libraries
+
+NO_NETWORK = ["unshare", "--net"] + ["--map-root-user"] * (os.geteuid() != 0)
+OFFLINE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v6e-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "LIBTPU_INIT_ARGS": "--enable_runtime_uptime_telemetry=false --tpu_hbm_report_enable=false "
+    "--xla_tpu_enable_diagnostic_coordinator=false --remote_coredump_enabled=false",
+    "XLA_FLAGS": "",
+}
+
+
+class CompilerDied(RuntimeError):
+    pass
+
+
+def can_isolate() -> bool:
+    if not shutil.which(NO_NETWORK[0]):
+        return False
+    return subprocess.run([*NO_NETWORK, "true"], capture_output=True).returncode == 0
+
+
+class Compiler:
+    """Close it to end its process. `timeout` is in seconds for each program, and 0 is none."""
+
+    def __init__(self, topology: str, library: str = "", timeout: int = 0) -> None:
+        library = library or _libraries.libtpu()
+        if not library:
+            raise ImportError("planning needs libtpu: pip install 'torch-tpu-pjrt[tpu]'")
+        if not can_isolate():
+            raise RuntimeError(
+                "planning keeps libtpu off the network with `unshare --net`, which is not allowed "
+                "here. Enable user namespaces, or give the container --cap-add SYS_ADMIN"
+            )
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "stderr")
+        search_path = os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)
+        variables = OFFLINE | {"TPU_LOG_DIR": self._folder.name, "PYTHONPATH": search_path}
+        code = f"import {__name__} as compiler; compiler.serve()"
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [*NO_NETWORK, sys.executable, "-c", code, library, topology, str(timeout)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=self._folder.name,
+                env=os.environ | variables,
+                text=True,
+            )
+        try:
+            self.memory_bytes: int = self._answer()
+        except BaseException:
+            self.close()
+            raise
+
+    def compile(
+        self, stablehlo: str, device_ids: Sequence[int] = (), optimization_level: int = 0
+    ) -> dict[str, float]:
+        """Returns the compiler's estimates by its own names, and the sizes of the memory."""
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            request = json.dumps([stablehlo, list(device_ids), optimization_level])
+            print(request, file=self._process.stdin, flush=True)
+        answer: dict[str, float] | str = self._answer()
+        if isinstance(answer, str):
+            raise RuntimeError(answer)
+        return answer
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+        self._folder.cleanup()
+
+    def _answer(self) -> Any:
+        assert self._process.stdout
+        if line := self._process.stdout.readline():
+            return json.loads(line)
+        status, log = self._process.wait(), self._log.read_text(errors="replace")
+        raise CompilerDied(f"the TPU compiler died with status {status}: {log[-2000:]}")
+
+
+def serve() -> None:
+    """The child's side: answers each line of JSON with another."""
+    library, name, timeout = sys.argv[1:]
+    topology = _C.Topology(library, name)
+    print(topology.memory_bytes(), flush=True)
+    for request in sys.stdin:
+        signal.alarm(int(timeout))
+        try:
+            print(json.dumps(topology.compile(*json.loads(request))), flush=True)
+        except RuntimeError as error:
+            print(json.dumps(str(error)), flush=True)
+        signal.alarm(0)

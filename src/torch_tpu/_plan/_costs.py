@@ -1,0 +1,68 @@
+"""What the TPU compiler says that arrays and programs cost."""
+
+import functools
+import math
+import re
+from typing import NamedTuple
+
+from torch_tpu import _C
+from torch_tpu._plan._compiler import Compiler, CompilerDied
+from torch_tpu._plan._recorder import Census, Launch, Type
+
+# XLA's lowest effort. It is several times as quick, and has given the same memory and FLOPs.
+QUICK = 9
+# How libtpu refuses a program. The size is that of its arguments and results too.
+TOO_LARGE = re.compile(r"\(([\d.]+)([KMGT])\) exceeds available HBM")
+
+
+class Cost(NamedTuple):
+    scratch_bytes: int = 0
+    flops: float = 0
+    bytes_accessed: float = 0
+
+
+def exact_bytes(kind: Type) -> int:
+    shape, dtype = kind
+    return math.prod(shape) * dtype.itemsize
+
+
+class Costs:
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiler = compiler
+        self._compile = functools.cache(self._compile_anew)
+
+    def of_array(self, kind: Type) -> int:
+        """Its bytes in HBM, where it is stored in whole tiles."""
+        found = self._compile(f"func.func @main(%array: {_C.type_name(*kind)}) {{ return }}")
+        if isinstance(found, int):
+            return max(found, exact_bytes(kind))
+        return int(found["argument bytes"])
+
+    def of_census(self, census: Census) -> int:
+        return sum(count * self.of_array(kind) for kind, count in census.items())
+
+    def of_launch(self, launch: Launch) -> Cost:
+        if launch.stablehlo is None:
+            return Cost()
+        found = self._compile(launch.stablehlo)
+        if isinstance(found, int):
+            own_bytes = self.of_census(launch.own_arrays)
+            flops = launch.product_flops + launch.repeated_flops
+            return Cost(max(found - own_bytes, 0), flops, own_bytes)
+        # The compiler gives a negative figure for what it cannot estimate.
+        return Cost(
+            int(found["temporary bytes"] + found["code bytes"]),
+            max(found.get("flops", 0), 0) + launch.repeated_flops,
+            max(found.get("bytes accessed", 0), 0),
+        )
+
+    def _compile_anew(self, stablehlo: str) -> dict[str, float] | int:
+        """Returns the compiler's estimates, or else the bytes of a program that is too large."""
+        try:
+            return self._compiler.compile(stablehlo, optimization_level=QUICK)
+        except CompilerDied:
+            raise
+        except RuntimeError as error:
+            if not (size := TOO_LARGE.search(str(error))):
+                raise RuntimeError(f"a program does not compile for this chip: {error}") from None
+            return math.ceil(float(size[1]) * (1 << 10 * "_KMGT".index(size[2])))

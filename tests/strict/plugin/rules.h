@@ -1,0 +1,120 @@
+#pragma once
+
+#include <pjrt_c_api.h>
+
+#include <atomic>
+#include <cstdio>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+
+// Failures, both deserved and injected, and what tests can see and set.
+namespace strict {
+
+// XLA's CPU plugin, which does the work.
+inline const PJRT_Api* cpu = nullptr;
+
+struct Failure {
+  PJRT_Error_Code code;
+  std::string message;
+};
+
+// What tests reach through `strict_numbers`. tests/strict_plugin.py repeats the fields.
+struct Numbers {
+  std::atomic<int64_t> violations = 0;
+  std::atomic<int64_t> live_errors = 0;
+  std::atomic<int64_t> live_events = 0;
+  std::atomic<int64_t> live_buffers = 0;
+  std::atomic<int64_t> live_executables = 0;
+  std::atomic<int64_t> bytes_in_use = 0;
+  std::atomic<int64_t> bytes_limit = int64_t{8} << 30;
+  // How late each piece of a device's work starts, and how long a compilation takes at least.
+  std::atomic<int64_t> delay_microseconds = 100;
+  std::atomic<int64_t> compile_microseconds = 0;
+  // The call of the chosen kind that fails is the one that takes this to zero.
+  std::atomic<int64_t> calls_until_fault = 0;
+};
+inline Numbers numbers;
+
+// A caller might hide the error, so it is counted too.
+inline void Require(bool condition, const std::string& rule) {
+  if (condition) return;
+  ++numbers.violations;
+  std::fprintf(stderr, "strict plugin: %s\n", rule.c_str());
+  throw Failure{PJRT_Error_Code_INVALID_ARGUMENT, rule};
+}
+
+template <std::atomic<int64_t> Numbers::* kCount>
+struct Counted {
+  Counted() { ++(numbers.*kCount); }
+  Counted(const Counted&) = delete;
+  Counted& operator=(const Counted&) = delete;
+  ~Counted() { --(numbers.*kCount); }
+};
+
+struct Error {
+  Failure failure;
+  Counted<&Numbers::live_errors> counted;
+};
+
+inline PJRT_Error* NewError(const Failure& failure) {
+  return reinterpret_cast<PJRT_Error*>(new Error{failure});
+}
+
+// Throws an error of the CPU plugin's as a Failure.
+inline void Check(PJRT_Error* error) {
+  if (!error) return;
+  PJRT_Error_Message_Args text{.struct_size = PJRT_Error_Message_Args_STRUCT_SIZE, .error = error};
+  PJRT_Error_GetCode_Args kind{.struct_size = PJRT_Error_GetCode_Args_STRUCT_SIZE, .error = error};
+  PJRT_Error_Destroy_Args end{.struct_size = PJRT_Error_Destroy_Args_STRUCT_SIZE, .error = error};
+  cpu->PJRT_Error_Message(&text);
+  cpu->PJRT_Error_GetCode(&kind);
+  std::string message(text.message, text.message_size);
+  cpu->PJRT_Error_Destroy(&end);
+  throw Failure{kind.code, message};
+}
+
+template <typename Args>
+Args Call(PJRT_Error* (*entry)(Args*), Args args) {
+  Check(entry(&args));
+  return args;
+}
+
+#define CPU_CALL(name, ...) \
+  Call(cpu->PJRT_##name,    \
+       PJRT_##name##_Args{.struct_size = PJRT_##name##_Args_STRUCT_SIZE, __VA_ARGS__})
+
+struct Faults {
+  std::mutex mutex;
+  std::string chosen;
+  // Every kind that has been called, each followed by a space.
+  std::string seen = " ";
+};
+inline Faults& faults = *new Faults;
+
+inline void MaybeFail(const std::string& kind) {
+  std::scoped_lock lock(faults.mutex);
+  if (faults.seen.find(" " + kind + " ") == std::string::npos) faults.seen += kind + " ";
+  if (kind == faults.chosen && --numbers.calls_until_fault == 0)
+    throw Failure{PJRT_Error_Code_INTERNAL, "an injected failure of " + kind};
+}
+
+// A share of the memory that all devices have together.
+class Memory {
+ public:
+  explicit Memory(int64_t bytes) : bytes_(bytes) {
+    if ((numbers.bytes_in_use += bytes) <= numbers.bytes_limit) return;
+    numbers.bytes_in_use -= bytes;
+    throw Failure{PJRT_Error_Code_RESOURCE_EXHAUSTED,
+                  "no room for " + std::to_string(bytes) + " bytes"};
+  }
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+  ~Memory() { numbers.bytes_in_use -= bytes_; }
+
+ private:
+  int64_t bytes_;
+};
+
+}  // namespace strict

@@ -14,6 +14,7 @@ from torch_tpu import _C
 MODES = ("fused", "per_op", "blocking")
 FALLBACKS = ("warn", "error", "allow")
 BUCKETS = ("on", "off", "poisoned")
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 # For tests of many small programs, in which the generated code is not what is tested.
 QUICK_COMPILES = (
     "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
@@ -112,3 +113,11 @@ def run_command(command, **variables):
     process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert process.returncode == 0, process.stderr
     return process
+
+
+def run_ranks(count, *arguments, **variables):
+    """Under torchrun, with the suite's cache and no fallback."""
+    usual = {name: os.environ[name] for name in ("TORCH_TPU_CACHE_DIR", "TORCH_TPU_FALLBACK")}
+    usual |= {"OMP_NUM_THREADS": 1, "XLA_FLAGS": QUICK_COMPILES}
+    launcher = [*TORCHRUN, "--standalone", f"--nproc-per-node={count}"]
+    return run_command([*launcher, *map(str, arguments)], **usual | variables)

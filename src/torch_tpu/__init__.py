@@ -8,9 +8,11 @@ from torch_tpu._build import TORCH_VERSION as _BUILT_FOR
 if torch.__version__.partition("+")[0] != _BUILT_FOR:
     raise ImportError(
         f"torch_tpu was built for torch {_BUILT_FOR} but torch {torch.__version__} is installed, "
-        f"so run: pip install torch=={_BUILT_FOR}"
+        f"so run: pip install torch=={_BUILT_FOR}, or build it again as docs/install.md says"
     )
 
-from torch_tpu import _register
+from torch_tpu import _register, xla_compat
 
 _register.register()
+
+__all__ = ["xla_compat"]

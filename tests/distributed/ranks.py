@@ -15,9 +15,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from support import QUICK_COMPILES, run_command
+from support import QUICK_COMPILES, run_command, run_ranks
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 TIMEOUT = timedelta(minutes=3)
 VARIABLES = {
     "OMP_NUM_THREADS": 1,
@@ -30,8 +29,7 @@ VARIABLES = {
 
 def on_processes(count, *checks, options=(), **variables):
     """Ranks in processes of their own exchange through Gloo."""
-    launcher = [*TORCHRUN, "--standalone", f"--nproc-per-node={count}", *options]
-    return run_command([*launcher, __file__, *checks], **VARIABLES | variables)
+    return run_ranks(count, *options, __file__, *checks, **VARIABLES | variables)
 
 
 def on_threads(count, *checks, **variables):

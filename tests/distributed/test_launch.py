@@ -12,7 +12,7 @@ import ranks
 import torch.distributed as dist
 from xla_plugins import xla_cpu_pjrt
 
-from support import run_command
+from support import TORCHRUN, run_command
 
 HERE = Path(__file__).parent
 PLUGIN = Path(xla_cpu_pjrt.__file__).with_name("xla_cpu_pjrt.so")
@@ -98,7 +98,7 @@ def test_two_hosts_train_together(mock):
     if trial.returncode != 0:
         pytest.skip(f"cannot make network namespaces: {trial.stderr}")
 
-    launcher = [*ranks.TORCHRUN, "--nnodes=2", "--nproc-per-node=2", "--master-addr=10.0.0.10"]
+    launcher = [*TORCHRUN, "--nnodes=2", "--nproc-per-node=2", "--master-addr=10.0.0.10"]
     script = [str(HERE / "mock_host.py"), "v6e", "2", "strategies:ddp"]
     first, second = (
         shlex.join(

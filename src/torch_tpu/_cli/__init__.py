@@ -17,6 +17,7 @@ def main() -> int:
 
     _scripts.add_plan_arguments(add(_scripts.plan))
     _scripts.add_explain_arguments(add(_scripts.explain))
+    _scripts.add_run_arguments(add(_scripts.run))
     add(_doctor.doctor)
     add(_cache.cache).add_argument("--clear", action="store_true", help="delete its entries")
     options = parser.parse_args()

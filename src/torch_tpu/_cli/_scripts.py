@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torch_tpu import _plan, _tpu
+from torch_tpu import _plan, _tpu, xla_compat
 from torch_tpu._plan._chips import CHIPS
 
 
@@ -53,7 +53,7 @@ def _add_report_options(parser: ArgumentParser, steps: int | None) -> None:
 def _run_script(options: Namespace) -> None:
     """As `python script.py` would."""
     sys.argv = [options.script, *options.arguments]
-    sys.path[0] = str(Path(options.script).resolve().parent)
+    sys.path.insert(0, str(Path(options.script).resolve().parent))
     try:
         runpy.run_path(options.script, run_name="__main__")
     except SystemExit as exit:
@@ -110,4 +110,17 @@ def explain(options: Namespace) -> int:
     finally:
         # Also after Ctrl-C, which is how a slow job tends to end.
         _show(report, options)
+    return 0
+
+
+def add_run_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--xla-compat", action="store_true", help="it was written for PyTorch/XLA")
+    _add_script(parser)
+
+
+def run(options: Namespace) -> int:
+    """Runs a script with the tpu device loaded."""
+    if options.xla_compat:
+        xla_compat.install()
+    _run_script(options)
     return 0

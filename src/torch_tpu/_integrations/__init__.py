@@ -8,8 +8,17 @@ import warnings
 from types import ModuleType
 from typing import Any
 
+LIGHTNING = "trainer.connectors.accelerator_connector"
 # From a library's module to ours, whose `adapt` is called with it.
-ADAPTERS = {"triton.runtime.jit": "_triton"}
+ADAPTERS = {
+    "accelerate.state": "_accelerate",
+    f"lightning.pytorch.{LIGHTNING}": "_lightning",
+    f"pytorch_lightning.{LIGHTNING}": "_lightning",
+    "safetensors.torch": "_safetensors",
+    "transformers.pipelines.base": "_pipeline",
+    "transformers.trainer": "_trainer",
+    "triton.runtime.jit": "_triton",
+}
 
 
 def _adapt(module: ModuleType) -> None:

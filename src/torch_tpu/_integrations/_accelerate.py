@@ -1,0 +1,29 @@
+"""Accelerate has no distributed type for "tpu", so under torchrun each rank would train alone."""
+
+import functools
+import os
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from torch_tpu import _tpu
+
+
+def adapt(state: ModuleType) -> None:
+    choose = state.PartialState._prepare_backend
+    alone, data_parallel = state.DistributedType.NO, state.DistributedType.MULTI_GPU
+
+    @functools.wraps(choose)
+    def prepare_backend(self: Any, *arguments: Any, **options: Any) -> Any:
+        backend, kind = choose(self, *arguments, **options)
+        local_rank = int(os.environ.get("LOCAL_RANK", -1))
+        if kind != alone or local_rank < 0:
+            return backend, kind
+        # With the device chosen, all that MULTI_GPU means is torch.distributed and DDP.
+        if self.device is None:
+            self.device = torch.device("tpu", local_rank % _tpu.device_count())
+            _tpu.set_device(self.device)
+        return backend or "tpu_dist", data_parallel
+
+    state.PartialState._prepare_backend = prepare_backend

@@ -1,0 +1,86 @@
+"""To Lightning "tpu" means PyTorch/XLA, and any other accelerator gets the CPU's strategy."""
+
+import os
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from torch_tpu import _tpu
+
+
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+class _Accelerator:
+    """With Lightning's base class, which its two packages each have, this is an accelerator."""
+
+    def setup_device(self, device: torch.device) -> None:
+        _tpu.set_device(device)
+
+    def teardown(self) -> None:
+        _tpu.empty_cache()
+
+    def get_device_stats(self, device: torch.device) -> dict[str, Any]:
+        return _tpu.memory_stats(device)
+
+    @staticmethod
+    def parse_devices(devices: int | str | list[int]) -> list[int]:
+        if not isinstance(devices, list):
+            devices = list(range(_local_ranks() if int(devices) < 0 else int(devices)))
+        if len(devices) != _local_ranks():
+            raise ValueError(
+                f"{len(devices)} tpu devices take as many processes, but there are "
+                f"{_local_ranks()}. Start them with torchrun --nproc-per-node {len(devices)}"
+            )
+        return devices
+
+    @staticmethod
+    def get_parallel_devices(devices: list[int]) -> list[torch.device]:
+        return [torch.device("tpu", index) for index in devices]
+
+    auto_device_count = staticmethod(_local_ranks)
+    is_available = staticmethod(_tpu.is_available)
+
+    @staticmethod
+    def name() -> str:
+        return "tpu"
+
+
+def adapt(module: ModuleType) -> None:
+    connector, ddp = module._AcceleratorConnector, module.DDPStrategy
+    # All are looked up before any is replaced, so that another version is left whole.
+    choose_strategy, choose_precision = (
+        connector._choose_strategy,
+        connector._check_and_init_precision,
+    )
+    single, mixed, ddp_device_ids = (
+        module.SingleDeviceStrategy,
+        module.MixedPrecision,
+        ddp.determine_ddp_device_ids,
+    )
+    accelerator = type(
+        "TPUAccelerator", (_Accelerator, module.Accelerator), {"__module__": __name__}
+    )
+
+    def strategy(self: Any) -> Any:
+        if not isinstance(self.accelerator, _Accelerator):
+            return choose_strategy(self)
+        is_alone = len(self._parallel_devices) == self._num_nodes_flag == 1
+        return single(device=self._parallel_devices[0]) if is_alone else "ddp"
+
+    def precision(self: Any) -> Any:
+        is_mixed = self._precision_flag.endswith("-mixed") and not self._precision_plugin_flag
+        if is_mixed and isinstance(self.accelerator, _Accelerator):
+            return mixed(self._precision_flag, "tpu")
+        return choose_precision(self)
+
+    def device_ids(self: Any) -> Any:
+        # With ids, Lightning would make a CUDA stream.
+        return None if self.root_device.type == "tpu" else ddp_device_ids(self)
+
+    module.AcceleratorRegistry.register("tpu", accelerator, override=True)
+    connector._choose_auto_accelerator = staticmethod(lambda: "tpu")
+    connector._choose_strategy, connector._check_and_init_precision = strategy, precision
+    ddp.determine_ddp_device_ids = device_ids

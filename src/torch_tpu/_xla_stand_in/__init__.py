@@ -1,0 +1,1 @@
+"""The folder that `xla_compat.install` puts on the search path."""

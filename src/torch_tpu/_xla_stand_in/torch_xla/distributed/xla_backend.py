@@ -1,0 +1,22 @@
+"""Importing it allows `dist.init_process_group("xla", init_method="xla://")`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
+from torch.distributed.rendezvous import register_rendezvous_handler, rendezvous
+
+from torch_tpu import _distributed
+
+from .. import runtime
+
+
+def _meet(url: str, **options: Any) -> Iterator[Any]:
+    if runtime.world_size() == 1:
+        return iter([(HashStore(), 0, 1)])
+    return rendezvous("env://", **options)  # type: ignore[no-any-return]
+
+
+dist.Backend.register_backend("xla", _distributed.new_group, devices=["tpu"])
+register_rendezvous_handler("xla", _meet)

@@ -1,0 +1,77 @@
+"""Loading, saving and running models through the libraries that people use."""
+
+import copy
+
+import pytest
+import torch
+from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, LlamaConfig, pipeline
+
+IDS = torch.arange(12).view(2, 6)
+
+
+def small_llama():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=20, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def assert_same_logits(model, expected):
+    logits = model(IDS.to(model.device)).logits
+    torch.testing.assert_close(logits.cpu(), expected(IDS.to(expected.device)).logits.cpu())
+
+
+def test_a_pipeline_picks_the_device_by_itself():
+    name, text = "sentence-transformers/all-MiniLM-L6-v2", "Chips that multiply matrices"
+    extract = pipeline("feature-extraction", name)
+    assert extract.device.type == "tpu"
+    expected = pipeline("feature-extraction", name, device="cpu")(text, return_tensors=True)
+    torch.testing.assert_close(extract(text, return_tensors=True), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("device_map", ["tpu", "auto"])
+def test_device_map_and_save_pretrained(tmp_path, device_map):
+    (original := small_llama()).save_pretrained(tmp_path / "cpu")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "cpu", device_map=device_map)
+    assert all(weight.is_tpu for weight in model.parameters())
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_same_logits(model, original)
+    model.save_pretrained(tmp_path / "tpu")
+    saved, expected = (load_file(tmp_path / side / "model.safetensors") for side in ("tpu", "cpu"))
+    torch.testing.assert_close(saved, expected, rtol=0, atol=0)
+
+
+def test_safetensors_saves_from_the_device_and_loads_to_it(tmp_path):
+    save_file({"x": torch.arange(3, device="tpu")}, tmp_path / "file")
+    loaded = load_file(tmp_path / "file", device="tpu:1")["x"]
+    assert loaded.device == torch.device("tpu:1") and loaded.tolist() == [0, 1, 2]
+
+
+def test_peft_trains_saves_and_merges_a_lora(tmp_path):
+    base = small_llama()
+    start = get_peft_model(copy.deepcopy(base), LoraConfig(r=2, target_modules="all-linear"))
+    models = [copy.deepcopy(start).to(device) for device in ("tpu", "cpu")]
+    for model in models:
+        optimizer, ids = torch.optim.SGD(model.parameters(), 1.0), IDS.to(model.device)
+        for _ in range(2):
+            model(ids, labels=ids).loss.backward()
+            optimizer.step()
+    models[0].save_pretrained(tmp_path)
+    merged = PeftModel.from_pretrained(base.to("tpu"), tmp_path).merge_and_unload()
+    assert_same_logits(merged, models[1])
+    assert not models[1](IDS).logits.allclose(start(IDS).logits)
+
+
+def test_a_diffusers_pipeline():
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    model = UNet2DModel(8, block_out_channels=[8], norm_num_groups=2, layers_per_block=1, **blocks)
+    draw = DDIMPipeline(model, DDIMScheduler())
+
+    def images(device, generator):
+        generator = torch.Generator(generator).manual_seed(0)
+        return draw.to(device)(generator=generator, num_inference_steps=3, output_type="np").images
+
+    torch.testing.assert_close(images("tpu", "cpu"), images("cpu", "cpu"), rtol=0, atol=1e-4)
+    assert (images("tpu", "tpu") == images("tpu", "tpu")).all()

@@ -1,6 +1,7 @@
 #include "device/overload.h"
 
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
+#include <torch/headeronly/version.h>
 
 #include <map>
 #include <sstream>
@@ -123,8 +124,15 @@ void AddAtenOp(const std::string& name, const lower::Op* op, Decomposition decom
   size_t dot = name.find('.');
   std::string base = "aten::" + name.substr(0, dot);
   std::string overload_name = dot == std::string::npos ? "" : name.substr(dot + 1);
-  auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(base.c_str(), overload_name.c_str());
-  TORCH_CHECK(!IsComposite(handle), name, " is made of other ops, and needs no implementation");
+  auto found = c10::Dispatcher::singleton().findSchema({base, overload_name});
+  // The tables are written for one release. In others, an op may be gone or be made of other ops.
+  constexpr bool kIsUsualRelease = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 13;
+  if (!found || IsComposite(*found)) {
+    TORCH_CHECK(!kIsUsualRelease, name,
+                found ? " is made of other ops, and needs no implementation" : " is no op");
+    return;
+  }
+  const c10::OperatorHandle& handle = *found;
   const FunctionSchema& schema = handle.schema();
   auto implementation = std::make_shared<const Implementation>(
       schema, handle, op, std::move(decomposition), FindMeta(handle.operator_name()));

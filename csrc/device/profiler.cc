@@ -1,5 +1,7 @@
 #include "device/profiler.h"
 
+#if __has_include(<torch/csrc/profiler/standalone/privateuse1_profiler.h>)
+
 // PyTorch hides its registry without the first. The second keeps us from linking to its fmt.
 #define USE_KINETO
 #define FMT_HEADER_ONLY
@@ -107,3 +109,10 @@ void RegisterProfiler() {
 }
 
 }  // namespace torch_tpu::device
+
+#else
+
+// This release of PyTorch takes no events from a device. Those of the host still show.
+void torch_tpu::device::RegisterProfiler() {}
+
+#endif

@@ -70,7 +70,8 @@ def test_exhausted_memory():
 
 
 def test_tensors_that_fit_only_one_at_a_time():
-    size = torch.tpu.mem_get_info()[1] - (1 << 20)
+    other = torch.ones(2 << 20, dtype=torch.uint8).to("tpu")
+    size = torch.tpu.mem_get_info()[1] - other.nbytes // 2
     huge = torch.ones(size, dtype=torch.uint8, device="tpu")
     with pytest.raises(torch.OutOfMemoryError):
         torch.tpu.synchronize()

@@ -1,10 +1,11 @@
 """Streams and events. A device has one queue, so streams are labels and cost nothing."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch.types import Device
+from typing_extensions import Self
 
 from torch_tpu._tpu._devices import index_of
 

@@ -25,7 +25,7 @@ SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_ma
     LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
 
 .PHONY: build demo test test-all test-strict test-ops test-padding test-tpu-compile test-sanitize \
-        fuzz soak lint format clean bench bench-tpu-costs bench-distributed bench-plans bench-tools
+        fuzz soak docs lint format clean bench bench-tpu-costs bench-distributed bench-plans bench-tools
 
 build: .venv/ready
 	$(PIP) --no-build-isolation --no-deps --config-settings build-dir=build --editable .
@@ -84,6 +84,10 @@ format: .venv/ready
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
+
+docs: build build/libtpu
+	$(PIP) --requirement docs/requirements.txt
+	JAX_PLATFORMS=cpu PYTHONPATH=build/libtpu $(BIN)/python docs/build_site.py
 
 bench: build bench-tools
 	$(BIN)/python benchmarks/run.py $(ARGS)

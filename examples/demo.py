@@ -1,7 +1,6 @@
 """Fine-tunes a pretrained language model and generates from it, on "tpu" and on the CPU."""
 
 import argparse
-import codecs
 import copy
 import math
 import sys
@@ -15,6 +14,8 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import torch_tpu  # noqa: F401
+from common.job import at_least
+from common.text import read_text
 
 DEVICES = ("tpu", "cpu")
 PROMPT_TOKENS = 8
@@ -28,19 +29,6 @@ class Run:
     step_seconds: list[float] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     generation_seconds: list[float] = field(default_factory=list)
-
-
-def read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        sys.exit(f"cannot read --text {path}: {error.strerror}")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        sys.exit(f"--text {path} is not UTF-8 or UTF-16 text (see byte {error.start})")
-    return " ".join(text.split())
 
 
 def fine_tune(model: PreTrainedModel, batches: torch.Tensor, run: Run) -> None:
@@ -93,12 +81,6 @@ def print_table(runs: list[Run], tokens_per_step: int, new_tokens: int) -> None:
         row(label, [f"{new_tokens / run.generation_seconds[index]:.1f}" for run in runs])
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
@@ -106,16 +88,16 @@ def parse_arguments() -> argparse.Namespace:
     license_file = Path(__file__).parents[1] / "LICENSE"
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--text", type=Path, default=license_file, help="a file to learn from")
-    parser.add_argument("--steps", type=positive, default=8, help="of fine-tuning")
-    parser.add_argument("--batch-size", type=positive, default=2, help="passages per step")
-    parser.add_argument("--length", type=positive, default=64, help="tokens per passage")
-    parser.add_argument("--new-tokens", type=positive, default=20, help="to generate")
+    parser.add_argument("--steps", type=at_least(1), default=8, help="of fine-tuning")
+    parser.add_argument("--batch-size", type=at_least(1), default=2, help="passages per step")
+    parser.add_argument("--length", type=at_least(1), default=64, help="tokens per passage")
+    parser.add_argument("--new-tokens", type=at_least(1), default=20, help="to generate")
     return parser.parse_args()
 
 
 def main() -> None:
     arguments = parse_arguments()
-    text = read_text(arguments.text)
+    text = " ".join(read_text(arguments.text).split())
     transformers.logging.set_verbosity_error()
     try:
         tokenizer = AutoTokenizer.from_pretrained(arguments.model)

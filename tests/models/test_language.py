@@ -57,12 +57,6 @@ def test_a_static_cache_compiles_by_itself():
     assert counters["aot_autograd"]["ok"] == 1 and result.tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_the_demo_reads_text_as_editors_save_it(tmp_path, encoding):
-    (tmp_path / "text").write_bytes("café\r\nau lait\r\n".encode(encoding))
-    assert demo.read_text(tmp_path / "text") == "café au lait"
-
-
 def test_the_demo_runs_on_a_model_in_a_folder(tmp_path, monkeypatch, capsys):
     tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
     model = small_llama()

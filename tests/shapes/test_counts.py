@@ -9,7 +9,9 @@ from workloads import CONFIGS
 
 from support import QUICK_COMPILES, run_python
 
-MODELS = [name if name == "llama" else pytest.param(name, marks=pytest.mark.slow) for name in CONFIGS]
+MODELS = [
+    name if name == "llama" else pytest.param(name, marks=pytest.mark.slow) for name in CONFIGS
+]
 
 
 def in_new_process(call, **variables):

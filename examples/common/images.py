@@ -1,0 +1,87 @@
+"""Image files and folders, as people keep them."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from sklearn.datasets import load_digits
+from torch import Tensor
+
+SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+}
+
+
+def find_images(path: Path) -> list[Path]:
+    """A file, or all those below a folder. Hidden files and other kinds are passed over."""
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        sys.exit(f"{path} does not exist")
+
+    def is_image(file: Path) -> bool:
+        is_hidden = any(part.startswith((".", "__MACOSX")) for part in file.relative_to(path).parts)
+        return file.suffix.lower() in SUFFIXES and file.is_file() and not is_hidden
+
+    files = sorted(filter(is_image, path.rglob("*")))
+    if not files:
+        sys.exit(f"{path} holds no image that ends in {', '.join(sorted(SUFFIXES))}")
+    return files
+
+
+def find_classes(folder: Path) -> tuple[list[Path], list[int], list[str]]:
+    """The images in the subfolders, the class of each, and the classes' names."""
+    files = [file for file in find_images(folder) if file != folder and file.parent != folder]
+    owners = [file.relative_to(folder).parts[0] for file in files]
+    names = sorted(set(owners))
+    if len(names) < 2:
+        sys.exit(f"{folder} needs a subfolder of images for each class, but has {len(names)}")
+    numbers = {name: number for number, name in enumerate(names)}
+    return files, [numbers[owner] for owner in owners], names
+
+
+def read_image(path: Path, side: int) -> Tensor:
+    """The middle square, upright, as RGB from 0 to 1."""
+    try:
+        with Image.open(path) as opened:
+            image = ImageOps.exif_transpose(opened)
+            if image.mode.startswith("I;16"):
+                # Pillow would clip these at 255.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            # What is transparent shows as white, as in a viewer.
+            image = Image.alpha_composite(
+                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
+            )
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        sys.exit(f"cannot read the image {path}: {error}")
+    square = ImageOps.fit(image.convert("RGB"), (side, side), Image.Resampling.BICUBIC)
+    return torch.tensor(np.asarray(square)).permute(2, 0, 1) / 255
+
+
+def write_digits(folder: Path) -> Path:
+    """scikit-learn's 1,797 handwritten digits (E. Alpaydin and C. Kaynak), a subfolder for each."""
+    digits = load_digits()
+    for number, (pixels, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
+        (folder / str(digit)).mkdir(exist_ok=True)
+        image = Image.fromarray((pixels * 255 / 16).astype(np.uint8))
+        image.save(folder / str(digit) / f"{number}.png")
+    return folder
+
+
+def write_grid(images: Tensor, path: Path, columns: int) -> None:
+    """`images` are RGB from 0 to 1."""
+    rows = [torch.cat(row.unbind(), dim=2) for row in images.cpu().split(columns)]
+    pixels = (torch.cat(rows, dim=1).clamp(0, 1) * 255).round().byte()
+    Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(path)

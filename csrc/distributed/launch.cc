@@ -14,11 +14,10 @@
 
 #include "base/settings.h"
 #include "base/type.h"
+#include "distributed/store.h"
 
 namespace torch_tpu::distributed {
 namespace {
-
-using StoreRef = c10::intrusive_ptr<c10d::Store>;
 
 // As long as PyTorch waits for a process group.
 constexpr std::chrono::minutes kPatience(30);
@@ -42,10 +41,8 @@ StoreRef ConnectToStore(int rank) {
       .waitWorkers = false,
       .timeout = kPatience,
       .multiTenant = true};
-  // torchrun's store outlives a restart.
   return c10::make_intrusive<c10d::PrefixStore>(
-      "torch_tpu/" + Variable("TORCHELASTIC_RESTART_COUNT"),
-      c10::make_intrusive<c10d::TCPStore>(Variable("MASTER_ADDR"), options));
+      "torch_tpu", c10::make_intrusive<c10d::TCPStore>(Variable("MASTER_ADDR"), options));
 }
 
 // That of the interface which leads to the master. Connecting a datagram socket sends nothing.
@@ -153,7 +150,7 @@ std::unique_ptr<pjrt::KeyValueStore> PrepareLibtpu() {
     SetDefault(name, chip.empty() ? std::to_string(local_rank) : chip);
   }
   SetDefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1");
-  StoreRef store = ConnectToStore(rank);
+  StoreRef store = UnusedPart(ConnectToStore(rank), rank, ranks, kPatience);
   ExchangeAddresses(*store, rank, ranks, local_rank);
   return ForPlugin(store);
 }

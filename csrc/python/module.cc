@@ -21,6 +21,7 @@
 #include "device/transformer.h"
 #include "distributed/backend.h"
 #include "distributed/launch.h"
+#include "distributed/store.h"
 #include "graph/tape.h"
 #include "pjrt/client.h"
 #include "python/callback.h"
@@ -192,6 +193,7 @@ void Define(py::module_& module) {
   module.def("call_stablehlo", waiting(CallStablehlo));
   module.def("validate", waiting(Validate));
 
+  module.def("unused_part", waiting(distributed::UnusedPart));
   module.def("new_backend", waiting(NewBackend));
   module.def("new_imagined_backend", [](c10::intrusive_ptr<c10d::Backend> ranks) {
     return distributed::NewBackend({std::move(ranks)});

@@ -5,6 +5,8 @@ import shlex
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from xla_plugins import xla_cpu_pjrt
 
 from support import TORCHRUN, run_command
+from torch_tpu import _C
 
 HERE = Path(__file__).parent
 PLUGIN = Path(xla_cpu_pjrt.__file__).with_name("xla_cpu_pjrt.so")
@@ -47,13 +50,19 @@ def assert_started_with(mock, rank, **expected):
     assert {name: variables.get(name) for name in expected} == expected
 
 
-def start_rank_five(mock, kind, world, chips=4, **variables):
-    """This test is torchrun's agent, and all the other ranks."""
+def start_rank_five(mock, kind, world, **variables):
+    """This test is torchrun's agent and all the other ranks. Returns the address of rank 5."""
     agent = dist.TCPStore("127.0.0.1", 0, is_master=True)
-    store = dist.PrefixStore("torch_tpu/1", agent)
-    for other in {*range(world)} - {5}:
-        store.set(f"address/{other}", f"host{other // 4}:{8476 + other % 4}")
-    store.set("plugin/6", "6")
+    # Left by a rank that has died.
+    agent.set("torch_tpu/token/5", "stale")
+
+    def be_rank(rank):
+        store = dist.PrefixStore("torch_tpu", dist.TCPStore("127.0.0.1", agent.port))
+        part = _C.unused_part(store, rank, world, timedelta(minutes=2))
+        part.set(f"address/{rank}", f"host{rank // 4}:{8476 + rank % 4}")
+        part.set(f"plugin/{rank}", str(rank))
+        return part
+
     torchrun = {
         "RANK": 5,
         "WORLD_SIZE": world,
@@ -62,11 +71,13 @@ def start_rank_five(mock, kind, world, chips=4, **variables):
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": agent.port,
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        "TORCHELASTIC_RESTART_COUNT": 1,
     }
-    command = [sys.executable, HERE / "mock_host.py", kind, str(chips)]
-    run_command(command, **mock | torchrun | variables)
-    return store
+    with ThreadPoolExecutor(world) as threads:
+        parts = threads.map(be_rank, {*range(world)} - {5})
+        run_command(
+            [sys.executable, HERE / "mock_host.py", kind, "4"], **mock | torchrun | variables
+        )
+    return next(parts).get("address/5").decode()
 
 
 @pytest.mark.parametrize(
@@ -74,21 +85,20 @@ def start_rank_five(mock, kind, world, chips=4, **variables):
     [("v6e", 32, "4,8,1"), ("v5p", 32, "2,4,4"), ("tpu7x", 8, "2,2,1,2")],
 )
 def test_a_slice_gets_its_usual_shape(mock, kind, world, bounds):
-    store = start_rank_five(mock, kind, world)
+    assert start_rank_five(mock, kind, world) == "127.0.0.1:8477"
     assert_started_with(mock, 5, TPU_PROCESS_BOUNDS=bounds, TPU_HOST_BOUNDS=bounds, MOCK_HEARD="6")
-    assert store.get("address/5") == b"127.0.0.1:8477"
 
 
 def test_what_the_user_has_set_stays(mock):
     chosen = {"TPU_VISIBLE_CHIPS": "3", "TPU_PROCESS_PORT": "9000", "CLOUD_TPU_TASK_ID": "5"}
-    store = start_rank_five(mock, "v5p", 12, TPU_TOPOLOGY="2x2x3", **chosen)
+    assert start_rank_five(mock, "v5p", 12, TPU_TOPOLOGY="2x2x3", **chosen) == "127.0.0.1:9000"
     assert_started_with(mock, 5, TPU_PROCESS_BOUNDS="2,2,3", TPU_VISIBLE_DEVICES="3", **chosen)
-    assert store.get("address/5") == b"127.0.0.1:9000"
 
 
 def test_too_few_processes_for_the_chips_are_refused(mock):
+    torchrun = {"RANK": 5, "WORLD_SIZE": 8, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 4}
     with pytest.raises(AssertionError, match="--nproc-per-node 8"):
-        start_rank_five(mock, "v6e", 8, chips=8)
+        run_command([sys.executable, HERE / "mock_host.py", "v6e", "8"], **mock | torchrun)
 
 
 def test_two_hosts_train_together(mock):

@@ -31,6 +31,13 @@ inline DType IndexDType(int64_t count) {
   return count <= std::numeric_limits<int32_t>::max() ? DType::Int : DType::Long;
 }
 
+// The unsigned integer that is as wide as `dtype`, which must not be complex128.
+inline DType BitsOf(DType dtype) {
+  size_t width = c10::elementSize(dtype);
+  if (width <= 2) return width == 1 ? DType::Byte : DType::UInt16;
+  return width == 4 ? DType::UInt32 : DType::UInt64;
+}
+
 // The type of a dense, row-major array.
 struct Type {
   Dims shape;

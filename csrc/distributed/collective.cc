@@ -14,12 +14,6 @@ hlo::Combine CombineOf(Collective::Reduction reduction) {
   return reduction == Collective::kMin ? hlo::Minimum : hlo::Maximum;
 }
 
-DType BitsOf(DType dtype) {
-  size_t width = c10::elementSize(dtype);
-  if (width <= 2) return width == 1 ? DType::Byte : DType::UInt16;
-  return width == 4 ? DType::UInt32 : DType::UInt64;
-}
-
 // No plugin has XLA's own broadcast. Summing the bits with zeros keeps every float as it is.
 Value Broadcast(const Value& x, int root, int64_t ranks) {
   Value bits =

@@ -24,12 +24,6 @@ Dims StridesOf(const Dims& shape) {
   return strides;
 }
 
-DType UnsignedOfWidth(int64_t width) {
-  if (width == 1) return DType::Byte;
-  if (width == 2) return DType::UInt16;
-  return width == 4 ? DType::UInt32 : DType::UInt64;
-}
-
 // Crops or pads to `count` elements.
 Value Resize(const Value& x, int64_t count) {
   if (x.numel() == count) return x;
@@ -200,7 +194,7 @@ Value View::Write(const Value& stored, const Value& value, const Value& run_time
 
   // The rest of the storage holds another dtype, whose bits only integers are sure to preserve.
   bool is_foreign = c10::toRealValueType(stored.dtype()) != c10::toRealValueType(dtype);
-  DType carrier = is_foreign && !c10::isComplexType(dtype) ? UnsignedOfWidth(Width(dtype)) : dtype;
+  DType carrier = is_foreign && !c10::isComplexType(dtype) ? BitsOf(dtype) : dtype;
   return WritePart(Reinterpret(stored, carrier, capacity_),
                    Reinterpret(part, carrier, part.numel()), run_time_offset);
 }

@@ -53,6 +53,7 @@ def add_lora(model: Decoder, device: torch.device) -> None:
 
 
 def write_random_model(folder: str, has_experts: bool) -> str:
+    torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(SMALL_TOKENIZER)
     kind, sizes = ("qwen3_moe", SMALL | SMALL_EXPERTS) if has_experts else ("qwen3", SMALL)
     config = AutoConfig.for_model(kind, vocab_size=len(tokenizer), initializer_range=0.1, **sizes)
@@ -95,14 +96,16 @@ def main(arguments: Sequence[str] | None = None) -> tuple[Job, list[str]]:
     parser.add_argument(
         "--interactive", action="store_true", help="read questions from standard input"
     )
-    job = Job(parser, arguments)
-    options = job.options
+    options = parser.parse_args(arguments)
 
     with tempfile.TemporaryDirectory() as scratch:
         name = options.model or MODELS[options.experts]
         if not options.model and options.size == "small":
-            job.print("This model's weights are random.")
+            # Once the ranks have met, transformers would write only on the first.
             name = write_random_model(scratch, options.experts)
+        job = Job(parser, arguments)
+        if name == scratch:
+            job.print("This model's weights are random.")
         model, tokenizer, folder = open_model(name)
         load_weights(model.to(job.dtype), folder, job.device)
 

@@ -65,9 +65,8 @@ class ResNet(nn.Sequential):
 
 
 def batch_of(job: Job, files: Sequence[Path], side: int) -> Tensor:
-    return ((torch.stack([read_image(file, side) for file in files]) - MEAN) / DEVIATION).to(
-        job.device
-    )
+    images = torch.stack([read_image(file, side) for file in files])
+    return ((images - MEAN) / DEVIATION).to(job.device)
 
 
 @torch.no_grad()
@@ -85,9 +84,8 @@ def predict(job: Job, model: ResNet, files: list[Path], side: int) -> Tensor:
 
 
 def classify(job: Job, model: ResNet) -> list[str]:
-    names = json.loads(Path(hf_hub_download("microsoft/resnet-50", "config.json")).read_text())[
-        "id2label"
-    ]
+    config = Path(hf_hub_download("microsoft/resnet-50", "config.json"))
+    names = json.loads(config.read_text())["id2label"]
     # scikit-learn's two photographs are by danielbuechele and vultilion, CC BY 2.0.
     paths = job.options.images or [Path(str(files_of("sklearn.datasets") / "images"))]
     files = [file for path in paths for file in find_images(path)]
@@ -111,7 +109,7 @@ def train(job: Job, model: ResNet, folder: Path, side: int) -> float:
         images = batch_of(job, [files[i] for i in chosen], side)
         return F.cross_entropy(forward(images), labels[chosen].to(job.device))
 
-    optimizer = torch.optim.AdamW(model.parameters(), 5e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
     job.train(model, optimizer, compute_loss, (job.ranks * job.options.batch_size, "images"))
     guesses = predict(job, model, [files[i] for i in held_out], side).argmax(-1)
     accuracy = (guesses == labels[held_out]).float().mean().item()
@@ -145,12 +143,8 @@ def main(arguments: Sequence[str] | None = None) -> tuple[Job, list[str], float 
     labels, accuracy = classify(job, model.to(job.device).eval()), None
     if job.options.steps > 0:
         with tempfile.TemporaryDirectory() as scratch:
-            accuracy = train(
-                job,
-                model,
-                job.options.data or write_digits(Path(scratch)),
-                job.options.side or side,
-            )
+            folder = job.options.data or write_digits(Path(scratch))
+            accuracy = train(job, model, folder, job.options.side or side)
     job.finish()
     return job, labels, accuracy
 

@@ -20,7 +20,10 @@ LINES_TO_SNIFF = 20
 
 
 def _label_in(cell: str) -> float | None:
-    return {"0": 0.0, "1": 1.0, "0.0": 0.0, "1.0": 1.0}.get(cell)
+    try:
+        return float(cell) if float(cell) in (0, 1) else None
+    except ValueError:
+        return None
 
 
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:

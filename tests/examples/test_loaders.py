@@ -49,6 +49,9 @@ TABLES = {
     "whole numbers as floats": table(
         [[f"{c}.0" if c and i < 14 else c for i, c in enumerate(row)] for row in ROWS]
     ).encode(),
+    "exponents": table(
+        [[f"{int(c):E}" if c and i < 14 else c for i, c in enumerate(row)] for row in ROWS]
+    ).encode(),
     "a delimiter at the end": table(end="\t\n").encode(),
 }
 

@@ -253,7 +253,8 @@ Tensor Exchange::Reduce(Collective collective, Tensor vector, DType dtype, const
   if (op.op_ == Op::MAX || (is_linear && dtype == DType::Bool))
     collective.reduction = Collective::kMax;
   if (op.op_ == Op::PREMUL_SUM) {
-    const auto& factor = static_cast<const c10d::PreMulSumSupplement&>(*op.supplement_);
+    // By its older name, which every supported release has.
+    const auto& factor = static_cast<const c10d::NCCLPreMulSumSupplement&>(*op.supplement_);
     Tensor scaled = factor.tensor_factor.defined() ? vector * factor.tensor_factor.reshape({})
                                                    : vector * factor.double_factor;
     vector = scaled.to(vector.scalar_type());

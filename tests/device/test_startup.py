@@ -90,8 +90,8 @@ def test_chips_are_counted_by_their_pci_ids(tmp_path, monkeypatch):
 def test_another_torch_gets_one_sentence():
     run_python("""
         import pytest, torch
-        torch.__version__ = "2.99.0"
-        with pytest.raises(ImportError, match="built for torch 2.13.0 but torch 2.99.0 is"):
+        built_for, torch.__version__ = torch.__version__.partition("+")[0], "2.99.0"
+        with pytest.raises(ImportError, match=f"built for torch {built_for} but torch 2.99.0 is"):
             import torch_tpu
     """)
 

@@ -148,7 +148,7 @@ def check(sweep, op, name, function, samples, dtype=torch.float32, **facts):
         # Each sample is six factorizations. Several in float64 take the TPU compiler 15 GB.
         is_heavy = op.name.endswith("_lowrank") and dtype == torch.float64
         per_program = 1 if is_heavy else SAMPLES_PER_PROGRAM
-        values = not op.has_nondeterministic_output
+        values = not getattr(op, "has_nondeterministic_output", False)
         return compare_all(function, samples, tolerance, values, per_program)
 
     sweep.run(name_of(op), name, attempt, **facts)

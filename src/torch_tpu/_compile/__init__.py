@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._decomp import meta_table
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
 from torch._functorch._aot_autograd.utils import make_boxed_func
@@ -22,6 +23,15 @@ from torch.utils.checkpoint import CheckpointPolicy
 from torch_tpu import _C
 from torch_tpu._compile._fuse import fuse
 from torch_tpu._compile._nodes import is_on_device
+
+_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_fused_attention_overrideable_backward
+
+# torch 2.11 cannot trace this op by itself.
+if _ATTENTION_BACKWARD.default not in meta_table:
+
+    @torch.library.register_fake(_ATTENTION_BACKWARD.default)
+    def _like_its_inputs(grad: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        return tuple(None if x is None else torch.empty_like(x) for x in arguments[:4])
 
 
 def uses_device(module: GraphModule) -> bool:

@@ -147,9 +147,7 @@ def fuse(module: GraphModule) -> GraphModule:
     if not any(map(is_opaque, graph.nodes)):
         return _fuse_whole(module)
     numbers = _number_stretches(graph)
-    parts = split_module(
-        module, module, numbers.__getitem__, keep_original_order=True, tuple_return=True
-    )
+    parts = split_module(module, module, numbers.__getitem__, keep_original_order=True)
     for node in (node for node in parts.graph.nodes if node.op == "call_module"):
         setattr(parts, node.target, _fuse_whole(getattr(parts, node.target)))
     return parts

@@ -58,6 +58,7 @@ def test_a_graph_is_one_execution_and_runs_no_python_per_op(options):
     torch.testing.assert_close(result.cpu(), torch.ones(3))
 
 
+@pytest.mark.slow
 def test_graphs_on_the_cpu_still_go_to_inductor():
     counters.clear()
     assert torch.compile(lambda x: x * 2 + 1)(torch.ones(2)).tolist() == [3, 3]

@@ -102,6 +102,7 @@ def test_a_writer_that_is_killed_leaves_no_entry(tmp_path):
     assert compiled_and_loaded(TORCH_TPU_CACHE_DIR=tmp_path) == (4, 0)
 
 
+@pytest.mark.slow
 def test_eight_processes_share_a_new_folder(tmp_path):
     folder = tmp_path / "new"
     with ThreadPoolExecutor(8) as pool:

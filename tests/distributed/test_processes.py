@@ -28,6 +28,7 @@ def test_collectives():
     on_processes(3, "collectives")
 
 
+@pytest.mark.slow
 def test_four_ranks_save_a_checkpoint_that_two_or_the_cpu_resume(tmp_path):
     on_processes(4, "strategies:fsdp_[sw]*", "strategies:saving*", CHECKPOINT=tmp_path)
     on_processes(
@@ -50,6 +51,7 @@ def test_eager_strategies():
     on_processes(2, *(f"strategies:{name}" for name in names))
 
 
+@pytest.mark.slow
 def test_compiled_strategies():
     on_processes(2, "strategies:compiled*")
 
@@ -59,6 +61,7 @@ def test_faults():
     on_processes(2, *(f"faults:{name}" for name in names), TORCH_DISTRIBUTED_DEBUG="DETAIL")
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_result(tmp_path):
     on_processes(2, "faults:a_restart", options=["--max-restarts=1"], CHECKPOINT=tmp_path)
     assert (tmp_path / "resumed").exists()

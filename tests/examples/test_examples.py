@@ -113,6 +113,7 @@ def test_resnet_classifies_as_the_cpu_does_and_learns():
     assert labels == run(resnet, "--steps 0 --device cpu")[1] and accuracy > 0.7
 
 
+@slow
 def test_unet_learns_and_draws(tmp_path):
     job, _ = run(unet, f"--steps 80 --batch-size 8 --output {tmp_path}/samples.png")
     assert sum(job.losses[-10:]) / 10 < job.losses[0] / 2
@@ -141,14 +142,15 @@ def test_compiled_in_bfloat16(name, tmp_path, text):
     assert fast.losses[0] == pytest.approx(plain.losses[0], rel=0.05)
 
 
+@slow
 @pytest.mark.parametrize(
     ("name", "more"),
     [
         ("dlrm", ""),
-        pytest.param("llama", "--parallel fsdp", marks=slow),
-        pytest.param("llama", "--parallel tensor", marks=slow),
-        pytest.param("qwen", "", marks=slow),
-        pytest.param("mingpt", "", marks=slow),
+        ("llama", "--parallel fsdp"),
+        ("llama", "--parallel tensor"),
+        ("qwen", ""),
+        ("mingpt", ""),
     ],
 )
 def test_two_ranks_resume_to_the_result_of_one(name, more, tmp_path, text):

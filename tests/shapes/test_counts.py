@@ -9,9 +9,9 @@ from workloads import CONFIGS
 
 from support import QUICK_COMPILES, run_python
 
-MODELS = [
-    name if name == "llama" else pytest.param(name, marks=pytest.mark.slow) for name in CONFIGS
-]
+
+def slow_but_for(quick, names):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name != quick)) for name in names]
 
 
 def in_new_process(call, **variables):
@@ -25,8 +25,8 @@ def in_new_process(call, **variables):
     return json.loads(run_python(code, **variables).stdout)
 
 
-@pytest.mark.parametrize("style", ["greedy", "sampling", "left-padded"])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("style", slow_but_for("greedy", ["greedy", "sampling", "left-padded"]))
+@pytest.mark.parametrize("model", slow_but_for("llama", CONFIGS))
 def test_generation(model, style):
     short, long, more = counts = in_new_process(f"count_generation({model!r}, {style!r})")
     print(counts)
@@ -34,14 +34,15 @@ def test_generation(model, style):
     assert short <= 25 * allowance and long <= 45 * allowance and more - long <= 25 * allowance
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.slow
+@pytest.mark.parametrize("model", CONFIGS)
 def test_training_with_a_new_length_at_every_step(model):
     count = in_new_process(f"count_training({model!r})")
     print(count)
     assert count <= 40
 
 
-@pytest.mark.parametrize("how", ["dynamic", "marked", "automatic"])
+@pytest.mark.parametrize("how", slow_but_for("automatic", ["dynamic", "marked", "automatic"]))
 def test_fifty_lengths_through_torch_compile(how):
     count = in_new_process(f"count_compiled({how!r})")
     print(count)

@@ -45,7 +45,7 @@ def write_notebook(source: Path) -> None:
     )
     blocks = []
     for number, cell in enumerate(json.loads(executed.read_text())["cells"]):
-        text = "".join(cell["source"])
+        text = "".join(cell["source"]).replace("  # noqa: F401", "")
         if cell["cell_type"] == "markdown":
             blocks.append(text)
         elif text != "import marimo as mo":
@@ -73,7 +73,7 @@ def api_reference() -> Iterator[str]:
 
 def main() -> None:
     shutil.rmtree(PAGES, ignore_errors=True)
-    for pattern in ("*.md", "docs/*.md", "docs/*.png"):
+    for pattern in ("*.md", "docs/*.md", "docs/*.png", "docs/*.css", "examples/*.py"):
         for path in ROOT.glob(pattern):
             (copy := PAGES / path.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, copy)

@@ -8,6 +8,7 @@ theme:
   name: material
   font: false
   features: [navigation.sections, content.code.copy]
+extra_css: [docs/site.css]
 markdown_extensions: [pymdownx.superfences, pymdownx.highlight]
 nav:
   - README.md

@@ -88,7 +88,7 @@ def chat(job: Job, model: Decoder, tokenizer: Any) -> list[str]:
 
 
 def main(arguments: Sequence[str] | None = None) -> tuple[Job, list[str]]:
-    parser = new_parser(__doc__, steps=100, batch_size=2)
+    parser = new_parser(__doc__, steps=20, batch_size=2)
     language.add_arguments(parser)
     parser.add_argument(
         "--experts", action="store_true", help="the variant whose ranks divide its experts"

@@ -84,7 +84,7 @@ def sample(job: Job, model: UNet, side: int) -> Tensor:
 
 
 def main(arguments: Sequence[str] | None = None) -> tuple[Job, Path]:
-    parser = new_parser(__doc__, steps=700, batch_size=16)
+    parser = new_parser(__doc__, steps=2000, batch_size=16)
     parser.add_argument(
         "--data", type=Path, help="a folder of images, instead of handwritten digits"
     )

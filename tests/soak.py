@@ -29,7 +29,8 @@ def usage():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     return {
-        "host MiB": round(kilobytes("VmRSS") / 1024, 1),
+        # Without the pages of files, which the system takes back and which could hide a leak.
+        "host MiB": round(kilobytes("RssAnon") / 1024, 1),
         "device bytes": torch.tpu.memory_reserved(),
         "memory maps": Path("/proc/self/maps").read_text().count("\n"),
         "programs": new_programs(),

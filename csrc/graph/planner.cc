@@ -148,7 +148,8 @@ Planner::Census Planner::Count() const {
 
 void Planner::Adjust(const Type& type, int64_t change) {
   std::scoped_lock lock(census_mutex_);
-  if ((census_[type] += change) == 0) census_.erase(type);
+  census_[type] += change;
+  if (census_[type] == 0) census_.erase(type);
 }
 
 }  // namespace torch_tpu::graph

@@ -26,12 +26,14 @@ from torch_tpu._compile._nodes import is_on_device
 
 _ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_fused_attention_overrideable_backward
 
+
+def _like_its_inputs(grad: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+    return tuple(None if x is None else torch.empty_like(x) for x in arguments[:4])
+
+
 # torch 2.11 cannot trace this op by itself.
 if _ATTENTION_BACKWARD.default not in meta_table:
-
-    @torch.library.register_fake(_ATTENTION_BACKWARD.default)
-    def _like_its_inputs(grad: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-        return tuple(None if x is None else torch.empty_like(x) for x in arguments[:4])
+    torch.library.register_fake(_ATTENTION_BACKWARD.default, _like_its_inputs)
 
 
 def uses_device(module: GraphModule) -> bool:

@@ -81,7 +81,8 @@ def write_digits(folder: Path) -> Path:
 
 
 def write_grid(images: Tensor, path: Path, columns: int) -> None:
-    """`images` are RGB from 0 to 1."""
-    rows = [torch.cat(row.unbind(), dim=2) for row in images.cpu().split(columns)]
+    """`images` are RGB from 0 to 1. Each gets a grey frame, or neighbours would run together."""
+    framed = torch.nn.functional.pad(images.cpu(), (1, 1, 1, 1), value=0.5)
+    rows = [torch.cat(row.unbind(), dim=2) for row in framed.split(columns)]
     pixels = (torch.cat(rows, dim=1).clamp(0, 1) * 255).round().byte()
     Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(path)

@@ -118,7 +118,7 @@ def test_unet_learns_and_draws(tmp_path):
     job, _ = run(unet, f"--steps 80 --batch-size 8 --output {tmp_path}/samples.png")
     assert sum(job.losses[-10:]) / 10 < job.losses[0] / 2
     with Image.open(tmp_path / "samples.png") as picture:
-        assert picture.size == (96, 96) and len(picture.getcolors(96 * 96)) > 100
+        assert picture.size == (108, 108) and len(picture.getcolors(108 * 108)) > 100
 
 
 SHORT_RUNS = {

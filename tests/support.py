@@ -20,6 +20,8 @@ QUICK_COMPILES = (
     "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
     "--xla_cpu_parallel_codegen_split_count=1"
 )
+# For `filterwarnings`. Whether a process keeps compiling depends on the tests that it ran before.
+OUR_WARNINGS_FAIL = "error:torch_tpu(?!.*keeps compiling)"
 
 
 def to(device, tree):

@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from support import (
+    OUR_WARNINGS_FAIL,
     counted,
     fallback,
     new_programs,
@@ -19,7 +20,7 @@ from support import (
     with_gradients,
 )
 
-pytestmark = pytest.mark.filterwarnings("error:torch_tpu")
+pytestmark = pytest.mark.filterwarnings(OUR_WARNINGS_FAIL)
 
 
 def assert_compiled_matches_cpu(function, *calls, wrap=lambda f: f, **options):

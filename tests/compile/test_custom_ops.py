@@ -10,10 +10,18 @@ import torch.nn.functional as F
 import tpu_compiler
 from flash_attention import flash_attention
 
-from support import counted, fallback, ops_called_from_python, run_python, to, with_gradients
+from support import (
+    OUR_WARNINGS_FAIL,
+    counted,
+    fallback,
+    ops_called_from_python,
+    run_python,
+    to,
+    with_gradients,
+)
 from torch_tpu.pallas import jax_op
 
-pytestmark = pytest.mark.filterwarnings("error:torch_tpu")
+pytestmark = pytest.mark.filterwarnings(OUR_WARNINGS_FAIL)
 both_ways = pytest.mark.parametrize(
     "prepare", [lambda f: f, torch.compile(fullgraph=True)], ids=["eager", "compiled"]
 )

@@ -9,6 +9,8 @@ import torch
 from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+from support import OUR_WARNINGS_FAIL
+
 TEXT = "It is a truth universally acknowledged, that a single man in possession of a good fortune"
 
 
@@ -45,7 +47,7 @@ def test_llama_with_grouped_heads():
     assert_learns_and_generates_as_on_the_cpu(small_llama(), torch.randint(3, 512, (24,)))
 
 
-@pytest.mark.filterwarnings("error:torch_tpu")
+@pytest.mark.filterwarnings(OUR_WARNINGS_FAIL)
 def test_a_static_cache_compiles_by_itself():
     name = "openai-community/gpt2"
     inputs = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt")

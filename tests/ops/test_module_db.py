@@ -9,8 +9,10 @@ from compare import compare_all, compiled_for_device, own_tolerance, weights_for
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves
 
+from support import OUR_WARNINGS_FAIL
+
 # A compiled graph warns if it cannot run as one program.
-pytestmark = pytest.mark.filterwarnings("ignore", "error:torch_tpu")
+pytestmark = pytest.mark.filterwarnings("ignore", OUR_WARNINGS_FAIL)
 
 
 def run(module, device, dtype, args, kwargs, compile=False):

@@ -19,11 +19,11 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from support import buckets
+from support import OUR_WARNINGS_FAIL, buckets
 from torch_tpu import _C
 
 # A compiled graph warns if it cannot run as one program.
-pytestmark = pytest.mark.filterwarnings("ignore", "error:torch_tpu")
+pytestmark = pytest.mark.filterwarnings("ignore", OUR_WARNINGS_FAIL)
 
 OTHER_DTYPES = ["bfloat16", "float16", "float64", "int64", "int32", "uint8", "bool", "complex64"]
 # Only float32 runs all of an entry's samples, of which there can be thousands.

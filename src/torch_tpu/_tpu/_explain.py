@@ -58,7 +58,8 @@ def _rows(entries: list[Entry], advised: set[str]) -> Iterator[str]:
         for entry in alike[:ROWS_PER_KIND]:
             yield f"    {_tally(kind, [entry])}: {_text.printable(entry.detail)}"
         if others := alike[ROWS_PER_KIND:]:
-            yield f"    {_tally(kind, others)}: {len(others)} other causes"
+            causes = "1 other cause" if len(others) == 1 else f"{len(others)} other causes"
+            yield f"    {_tally(kind, others)}: {causes}"
         for advice, _ in Counter(entry.advice for entry in alike).most_common():
             if advice and advice not in advised:
                 advised.add(advice)

@@ -14,6 +14,14 @@ def test_lu_of_several_panels(shape):
     assert_matches_cpu(linalg.lu_factor, torch.randn(shape, dtype=torch.float64))
 
 
+def test_complex_transposed_convolution_is_about_as_exact_as_the_cpus():
+    """PyTorch makes it of three real ones, whose results cancel and so magnify their rounding."""
+    x, weight = (torch.randn(s, dtype=torch.complex64) for s in [(32, 2, 5, 5), (2, 4, 3, 3)])
+    exact = F.conv_transpose2d(x.cdouble(), weight.cdouble())
+    ours, cpus = (F.conv_transpose2d(x.to(d), weight.to(d)).cpu() for d in ("tpu", "cpu"))
+    assert (ours - exact).norm() < 1.5 * (cpus - exact).norm()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)
 def test_svd_of_a_large_matrix_of_low_rank(dtype):
     a = torch.randn(150, 20, dtype=dtype) @ torch.randn(20, 65, dtype=dtype)

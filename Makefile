@@ -25,7 +25,8 @@ SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_ma
     LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
 
 .PHONY: build demo test test-all test-strict test-ops test-padding test-tpu-compile test-sanitize \
-        fuzz soak docs lint format clean bench bench-tpu-costs bench-distributed bench-plans bench-tools
+        fuzz soak docs lint format clean bench bench-tpu-costs bench-distributed bench-plans bench-tools \
+        try-libtpu
 
 build: .venv/ready
 	$(PIP) --no-build-isolation --no-deps --config-settings build-dir=build --editable .
@@ -33,13 +34,13 @@ build: .venv/ready
 demo: build
 	$(BIN)/python examples/demo.py $(ARGS)
 
-test: build build/libtpu $(STRICT)
+test: build try-libtpu $(STRICT)
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-all: build build/libtpu $(STRICT)
+test-all: build try-libtpu $(STRICT)
 	$(PYTEST) $(ARGS)
 
-test-strict: build build/libtpu $(STRICT)
+test-strict: build try-libtpu $(STRICT)
 	$(PYTEST) --strict-plugin tests/device tests/compile tests/models $(ARGS)
 
 test-ops: build
@@ -119,6 +120,10 @@ clean:
 # Outside the environment, where JAX would find it and start it.
 build/libtpu: | .venv/ready
 	$(PIP) --no-deps --target $@ libtpu==0.0.55
+
+# Some package indexes withhold it. The tests then skip what needs it, and say so.
+try-libtpu: | .venv/ready
+	-$(MAKE) build/libtpu
 
 $(STRICT): $(wildcard tests/strict/plugin/*) | .venv/ready
 	mkdir -p build

@@ -13,6 +13,7 @@ os.environ.setdefault("TORCH_TPU_CPU_DEVICES", "2")
 os.environ.setdefault("TORCH_TPU_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "cache"))
 
 import torch
+import tpu_compiler
 
 from support import BUCKETS, buckets
 
@@ -27,6 +28,17 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--strict-plugin"):
         os.environ.update(strict_plugin.VARIABLES)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("needs_libtpu") and (obstacle := tpu_compiler.obstacle()):
+        pytest.skip(obstacle)
+
+
+def pytest_terminal_summary(terminalreporter):
+    # Without this, a pass would seem to say that the programs compile for a TPU.
+    if obstacle := tpu_compiler.obstacle():
+        terminalreporter.write_line(f"NOTHING WAS COMPILED FOR A TPU. {obstacle}", yellow=True)
 
 
 @pytest.fixture(autouse=True)

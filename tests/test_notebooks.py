@@ -20,7 +20,10 @@ NOTEBOOKS = {
     "08_planning_and_profiling": "Does not fit on one v5e",
     "09_custom_kernels": "tensor([ 1,  3,  8, 32]",
 }
-SLOW = ("06_llm_inference", "08_planning_and_profiling")
+MARKS = {
+    "06_llm_inference": [pytest.mark.slow],
+    "08_planning_and_profiling": [pytest.mark.slow, pytest.mark.needs_libtpu],
+}
 FOLDER = Path(__file__).parents[1] / "notebooks"
 
 
@@ -29,7 +32,7 @@ def test_none_is_left_out():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in NOTEBOOKS]
+    "name", [pytest.param(name, marks=MARKS.get(name, ())) for name in NOTEBOOKS]
 )
 def test_a_notebook(name):
     variables = {

@@ -8,7 +8,7 @@ from torch import nn
 
 from torch_tpu import _C
 
-pytestmark = pytest.mark.skipif(not tpu_compiler.can_isolate(), reason="needs `unshare --net`")
+pytestmark = pytest.mark.needs_libtpu
 
 
 @pytest.fixture(scope="module")

@@ -21,6 +21,15 @@ SAMPLE_SIZE = 100
 PROGRAMS_PER_CHILD = 100
 
 
+def obstacle():
+    """Returns why libtpu cannot be started here, or None if it can."""
+    if not LIBTPU.exists():
+        return "libtpu is not installed: see what `make build/libtpu` says"
+    if not can_isolate():
+        return "libtpu must run without a network, but `unshare --net` is not allowed here"
+    return None
+
+
 def analyze_for(chip, paths, device_ids=()):
     """Returns the compiler's estimates for each program, or else its error as a string."""
     outcomes = []
@@ -65,8 +74,8 @@ def main():
     parser.add_argument("sweep", type=Path, help="the folder that pytest's --record wrote")
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
-    if not can_isolate():
-        sys.exit("libtpu must run without a network, but `unshare --net` is not allowed here")
+    if reason := obstacle():
+        sys.exit(reason)
 
     # A program's file is named by the hash of its text.
     distinct = {path.name: path for path in sorted(arguments.sweep.glob("programs/*/*.mlir"))}

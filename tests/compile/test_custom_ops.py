@@ -190,7 +190,7 @@ def test_flash_attention_in_the_interpreter(prepare):
     torch.testing.assert_close(to("cpu", actual), expected(*inputs))
 
 
-@pytest.mark.skipif(not tpu_compiler.can_isolate(), reason="needs `unshare --net`")
+@pytest.mark.needs_libtpu
 def test_flash_attention_compiles_for_a_tpu(tmp_path):
     text = torch.tpu.export_stablehlo(flash_attention("tpu"), [torch.empty(4, 512, 128)] * 3)
     (tmp_path / "attention.mlir").write_text(text)

@@ -19,8 +19,8 @@ def programs_among(replicas, folder):
 
 
 def assert_compile(topology, programs, device_ids):
-    if not tpu_compiler.can_isolate():
-        pytest.skip("needs `unshare --net`")
+    if obstacle := tpu_compiler.obstacle():
+        pytest.skip(obstacle)
     errors = tpu_compiler.compile_for(topology, programs, device_ids)
     assert {path: error for path, error in zip(programs, errors, strict=True) if error} == {}
 

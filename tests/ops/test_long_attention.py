@@ -91,7 +91,7 @@ def peak_bytes(length, folder):
     return torch.tpu.max_memory_reserved() - before
 
 
-@pytest.mark.skipif(not tpu_compiler.can_isolate(), reason="needs `unshare --net`")
+@pytest.mark.needs_libtpu
 def test_memory_grows_linearly_with_the_length(tmp_path):
     lengths = 4096, 8192
     here = [peak_bytes(length, tmp_path / str(length)) for length in lengths]

@@ -59,7 +59,7 @@ def test_fixed_shapes_get_the_programs_that_they_would_without_buckets(tmp_path)
     assert 0 < len(last_batch) <= len(full_batches) and not later_epochs
 
 
-@pytest.mark.skipif(not tpu_compiler.can_isolate(), reason="needs `unshare --net`")
+@pytest.mark.needs_libtpu
 def test_padded_generation_and_training_compile_for_a_tpu(tmp_path):
     programs = in_new_process(f"save_padded_programs({str(tmp_path)!r})")
     assert len(programs) >= 3

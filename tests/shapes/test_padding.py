@@ -72,7 +72,7 @@ def test_poison_in_the_padding_reaches_no_result(name):
         assert_matches_cpu(with_gradients(FUNCTIONS[name]), torch.randn(3, 7, 6))
 
 
-@pytest.mark.skipif(not tpu_compiler.can_isolate(), reason="needs `unshare --net`")
+@pytest.mark.needs_libtpu
 def test_every_rule_compiles_for_a_tpu(tmp_path):
     _C.save_programs_in(str(tmp_path))
     with buckets("poisoned"):

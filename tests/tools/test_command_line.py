@@ -43,7 +43,7 @@ def tool(*arguments, status=0, **variables):
     return process.stdout
 
 
-@pytest.mark.skipif(not tpu_compiler.can_isolate(), reason="needs `unshare --net`")
+@pytest.mark.needs_libtpu
 def test_plan_stops_an_endless_script(script):
     options = ["--chip", "v5e", "--steps", 2, "--world-size", 4, "--json"]
     printed = tool("plan", *options, script, "--ddp", PYTHONPATH=tpu_compiler.LIBTPU.parents[1])

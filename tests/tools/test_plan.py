@@ -24,7 +24,7 @@ from support import counted, fallback
 from torch_tpu import _libraries
 from torch_tpu._plan._compiler import Compiler
 
-pytestmark = pytest.mark.skipif(not tpu_compiler.can_isolate(), reason="needs `unshare --net`")
+pytestmark = pytest.mark.needs_libtpu
 WIDTH, DEPTH = 4096, 4
 WEIGHTS = DEPTH * WIDTH**2
 

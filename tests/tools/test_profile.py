@@ -73,7 +73,7 @@ def test_a_trace_lies_where_xprof_looks(tmp_path):
     assert trace.read_bytes() == b"\x22\x06strict"
 
 
-@pytest.mark.skipif(not tpu_compiler.can_isolate(), reason="needs `unshare --net`")
+@pytest.mark.needs_libtpu
 def test_libtpus_own_profiler_writes_a_trace_that_xla_can_read(tmp_path):
     code = f"""
 import pathlib

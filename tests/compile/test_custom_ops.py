@@ -131,12 +131,13 @@ def test_a_cuda_kernel_points_to_the_docs(prepare):
 def test_a_triton_kernel_points_to_the_docs(tmp_path, imports):
     """Triton is too large to install for this, so a module of the same shape stands in for it."""
     (tmp_path / "triton" / "runtime").mkdir(parents=True)
+    (tmp_path / "triton" / "__init__.py").touch()
     (tmp_path / "triton" / "runtime" / "jit.py").write_text(
         "class JITFunction:\n    fn = abs\n    def run(self, *args, grid): return 'launched'"
     )
     code = f"""
         import sys, pytest, torch
-        sys.path.append({str(tmp_path)!r})
+        sys.path.insert(0, {str(tmp_path)!r})
         import {imports}
         kernel = triton.runtime.jit.JITFunction()
         assert kernel.run(torch.ones(1), grid=1) == "launched"

@@ -37,7 +37,8 @@ def test_each_kind_is_listed_under_its_line_and_the_slowest_line_comes_first():
     found = {(entry.kind, entry.line, entry.detail): entry.count for entry in report.entries}
     assert found["cut", line_of("backward"), "a backward pass ends"] == 2
     assert found["read", line_of("item"), "float32[]"] == 2
-    assert any(key[:2] == ("fallback", line_of("eig")) and "linalg_eig" in key[2] for key in found)
+    cause = "aten::linalg_eig: the tpu device has no lowering for it"
+    assert found["fallback", line_of("eig"), cause] == 1
     assert programs(report) and {entry.file for entry in report.entries} == {__file__}
 
     def seconds_at(line):

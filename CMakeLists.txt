@@ -15,7 +15,7 @@ include(cmake/StructuredOps.cmake)
 
 function(ask_python variable code)
   execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c "import importlib.metadata, importlib.util; print(${code})"
+    COMMAND "${Python_EXECUTABLE}" -c "import importlib.metadata, importlib.util, sys; print(${code})"
     OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   set(${variable} "${answer}" PARENT_SCOPE)
 endfunction()
@@ -29,12 +29,17 @@ find_python_package(TORCH_DIR torch)
 find_python_package(PLUGIN_DIR xla_plugins.xla_cpu_pjrt)
 ask_python(TORCH_VERSION "importlib.metadata.version('torch').partition('+')[0]")
 
+# A wheel of torch holds its headers. conda puts them with the environment's others.
+ask_python(ENVIRONMENT_DIR "sys.prefix")
+find_path(TORCH_HEADERS ATen/ATen.h PATHS "${TORCH_DIR}/include" "${ENVIRONMENT_DIR}/include"
+          NO_DEFAULT_PATH NO_CACHE REQUIRED)
+
 set(GENERATED "${CMAKE_BINARY_DIR}/generated")
-write_structured_ops("${TORCH_DIR}/include" "${GENERATED}/structured_ops.h")
+write_structured_ops("${TORCH_HEADERS}" "${GENERATED}/structured_ops.h")
 file(CONFIGURE OUTPUT "${GENERATED}/_build.py" CONTENT "TORCH_VERSION = \"${TORCH_VERSION}\"\n")
 
 include_directories(csrc)
-include_directories(SYSTEM "${GENERATED}" "${TORCH_DIR}/include" "${TORCH_DIR}/include/kineto"
+include_directories(SYSTEM "${GENERATED}" "${TORCH_HEADERS}" "${TORCH_DIR}/include/kineto"
                     "${PLUGIN_DIR}/include")
 add_compile_options(-Wall -Wno-missing-field-initializers "-fmacro-prefix-map=${CMAKE_SOURCE_DIR}/=")
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import strict_plugin
+import torch
 import tpu_compiler
 
 from support import environment_with, run_python
@@ -59,7 +60,7 @@ def test_explain(script):
 
 def test_the_doctor_passes_a_sound_installation():
     printed = tool("doctor")
-    assert "2.13.0" in printed and "xla_cpu_pjrt.so" in printed and "not a TPU" in printed
+    assert torch.__version__ in printed and "xla_cpu_pjrt.so" in printed and "not a TPU" in printed
     assert printed.count(" ok in ") == 8
 
 

@@ -86,7 +86,7 @@ format: .venv/ready
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-docs: build build/libtpu
+docs: build try-libtpu
 	$(PIP) --requirement docs/requirements.txt
 	JAX_PLATFORMS=cpu PYTHONPATH=build/libtpu $(BIN)/python docs/build_site.py
 
@@ -121,7 +121,7 @@ clean:
 build/libtpu: | .venv/ready
 	$(PIP) --no-deps --target $@ libtpu==0.0.55
 
-# Some package indexes withhold it. The tests then skip what needs it, and say so.
+# Some package indexes withhold it. The tests and the notebooks then skip what needs it, and say so.
 try-libtpu: | .venv/ready
 	-$(MAKE) build/libtpu
 

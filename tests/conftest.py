@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would the processes that test it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("--strict-plugin"):
         os.environ.update(strict_plugin.VARIABLES)
 

@@ -77,9 +77,9 @@ lint: build
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	find csrc -name '*.cc' | xargs -P $(JOBS) -n 4 $(BIN)/clang-tidy -p build --quiet
-	$(BIN)/clang-tidy --quiet $(shell find tests benchmarks -name '*.cc') -- -std=c++20 \
-	    -isystem $(PJRT_HEADERS) -I csrc
+	find csrc -name '*.cc' | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p build --quiet
+	find tests benchmarks -name '*.cc' | xargs -P $(JOBS) -I FILE $(BIN)/clang-tidy --quiet FILE -- \
+	    -std=c++20 -isystem $(PJRT_HEADERS) -I csrc
 
 format: .venv/ready
 	$(BIN)/ruff check --fix-only

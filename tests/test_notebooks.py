@@ -21,7 +21,11 @@ NOTEBOOKS = {
     "09_custom_kernels": "tensor([ 1,  3,  8, 32]",
 }
 MARKS = {
+    "01_first_steps": [pytest.mark.slow],
+    "04_changing_shapes": [pytest.mark.slow],
+    "05_mixed_precision": [pytest.mark.slow],
     "06_llm_inference": [pytest.mark.slow],
+    "07_distributed": [pytest.mark.slow],
     "08_planning_and_profiling": [pytest.mark.slow, pytest.mark.needs_libtpu],
 }
 FOLDER = Path(__file__).parents[1] / "notebooks"

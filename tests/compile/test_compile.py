@@ -238,6 +238,7 @@ def test_flex_attention_names_the_device():
         flex_attention(x, x, x)
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing(tmp_path):
     code = """
         import torch, torch_tpu

@@ -114,14 +114,20 @@ def run(seed, device):
     return seen, [(t.tolist(), t.dtype) for t in pool]
 
 
+def seeds(start, stop):
+    """All but the first eight are slow."""
+    slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(start + 8, stop)]
+    return [*range(start, start + 8), *slow]
+
+
 @pytest.mark.parametrize("name", MODES)
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", seeds(0, 25))
 def test_a_random_program_matches_the_cpu(seed, name):
     with mode(name):
         assert run(seed, "tpu") == run(seed, "cpu")
 
 
-@pytest.mark.parametrize("seed", range(25, 50))
+@pytest.mark.parametrize("seed", seeds(25, 50))
 def test_padding_never_shows_in_a_random_program(seed):
     with buckets("poisoned"):
         assert run(seed, "tpu") == run(seed, "cpu")

@@ -101,6 +101,7 @@ def test_too_few_processes_for_the_chips_are_refused(mock):
         run_command([sys.executable, HERE / "mock_host.py", "v6e", "8"], **mock | torchrun)
 
 
+@pytest.mark.slow
 def test_two_hosts_train_together(mock):
     if not shutil.which("ip"):
         pytest.skip("needs iproute2")

@@ -46,6 +46,7 @@ def test_four_ranks_save_a_checkpoint_that_two_or_the_cpu_resume(tmp_path):
     strategies.assert_has_final_weights(model)
 
 
+@pytest.mark.slow
 def test_eager_strategies():
     names = ["ddp*", "tensor_parallel*", "pipelines", "expert*"]
     on_processes(2, *(f"strategies:{name}" for name in names))

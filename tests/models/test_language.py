@@ -37,6 +37,7 @@ def assert_learns_and_generates_as_on_the_cpu(model, ids):
     assert tpu.tokens == cpu.tokens
 
 
+@pytest.mark.slow
 def test_pretrained_gpt2():
     name = "openai-community/gpt2"
     ids = torch.tensor(AutoTokenizer.from_pretrained(name)(TEXT).input_ids)

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import ResNetForImageClassification
 
 
+@pytest.mark.slow
 def test_pretrained_resnet50_classifies_a_photograph_and_fine_tunes(photograph):
     def run(model):
         pixels = photograph.to(model.device)

@@ -159,10 +159,14 @@ def pick(sweep, op, samples, limit=None):
 
 
 def pytest_generate_tests(metafunc):
-    """A slice runs every entry in float32, and in one of the other checks."""
+    """A slice runs every entry in float32, and in one of the other checks.
+
+    For three entries in four, all but float32 is marked slow.
+    """
     name = metafunc.function.__name__
     cases = []
-    for op in op_db:
+    for index, op in enumerate(op_db):
+        marks = [pytest.mark.slow] if index % 4 and name != "test_float32" else []
         checks = [("test_dtype", d) for d in OTHER_DTYPES if supports(op, getattr(torch, d))]
         if supports(op, torch.float32) and "sparse" not in op.name:
             checks += [("test_variant", v) for v, (_, applies) in VARIANTS.items() if applies(op)]
@@ -175,7 +179,9 @@ def pytest_generate_tests(metafunc):
         checks += [("test_float32", "float32")] * supports(op, torch.float32)
         checks += [("test_errors", "errors")] * (op.error_inputs_func is not None)
         cases += [
-            pytest.param(op, c, id=f"{name_of(op)}-{c}") for test, c in checks if test == name
+            pytest.param(op, c, id=f"{name_of(op)}-{c}", marks=marks)
+            for test, c in checks
+            if test == name
         ]
     metafunc.parametrize(("op", "name"), cases)
 

@@ -49,6 +49,7 @@ def test_fifty_lengths_through_torch_compile(how):
     assert count <= 12
 
 
+@pytest.mark.slow
 def test_fixed_shapes_get_the_programs_that_they_would_without_buckets(tmp_path):
     runs = [
         in_new_process(f"programs_of_epochs({str(tmp_path / word)!r})", TORCH_TPU_BUCKETS=word)

@@ -24,7 +24,7 @@ SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanit
 SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
     LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
 
-.PHONY: build demo test test-all test-strict test-ops test-padding test-tpu-compile test-sanitize \
+.PHONY: build demo test test-all test-strict test-mixed test-ops test-padding test-tpu-compile test-sanitize \
         fuzz soak docs lint format clean bench bench-tpu-costs bench-distributed bench-plans bench-tools \
         try-libtpu
 
@@ -42,6 +42,10 @@ test-all: build try-libtpu $(STRICT)
 
 test-strict: build try-libtpu $(STRICT)
 	$(PYTEST) --strict-plugin tests/device tests/compile tests/models $(ARGS)
+
+test-mixed: build $(STRICT)
+	seq 0 50 950 | OMP_NUM_THREADS=1 XLA_FLAGS="$(QUICK_COMPILES)" TORCH_TPU_CACHE_DIR=off \
+	    xargs -P $(JOBS) -I SEED $(BIN)/python tests/mixed_programs.py SEED 50 --strict-plugin
 
 test-ops: build
 	rm -rf $(SWEEP)/programs $(SWEEP)/outcomes.jsonl

@@ -55,5 +55,7 @@ def fresh_device(request):
         yield
     # An error that the device has yet to report belongs to this test, not to the next.
     torch.tpu.synchronize()
+    # Running the exact program instead keeps a user's job alive, but must not hide a broken rule.
+    assert torch.tpu.metrics()["padding_failures"] == 0
     if request.config.getoption("--strict-plugin"):
         assert strict_plugin.numbers().violations == 0

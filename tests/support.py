@@ -29,6 +29,11 @@ def to(device, tree):
     return tree_map_only(torch.Tensor, lambda t: t.detach().to(device, copy=True), tree)
 
 
+def hidden(indices, device="tpu"):
+    """Indices that come out of floats on the device, so that the host cannot know them."""
+    return torch.tensor(indices, dtype=torch.float32).to(device).long()
+
+
 def assert_matches_cpu(function, *arguments, **tolerances):
     expected = function(*to("cpu", arguments))
     actual = function(*to("tpu", arguments))

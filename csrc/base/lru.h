@@ -31,6 +31,14 @@ class Lru {
 
   size_t size() const { return entries_.size(); }
 
+  // Returns how many entries there were for which `condition(key, value)` held.
+  template <typename Condition>
+  size_t EraseIf(const Condition& condition) {
+    return entries_.remove_if([&](const auto& entry) {
+      return condition(entry.first, entry.second) && index_.erase(entry.first) > 0;
+    });
+  }
+
   // Keeps at most `count` entries.
   void Trim(size_t count) {
     for (; entries_.size() > count; entries_.pop_back()) index_.erase(entries_.back().first);

@@ -17,13 +17,14 @@ struct Metrics {
   std::atomic<int64_t> executions = 0;
   std::atomic<int64_t> bytes_to_device = 0;
   std::atomic<int64_t> bytes_to_host = 0;
+  std::atomic<int64_t> padding_failures = 0;
 
   std::mutex fallbacks_mutex;
   std::map<std::string, int64_t> cpu_fallbacks;
 
   void Reset() {
     compilations = cache_hits = disk_cache_hits = executions = 0;
-    bytes_to_device = bytes_to_host = 0;
+    bytes_to_device = bytes_to_host = padding_failures = 0;
     compile_seconds = 0;
     std::scoped_lock lock(fallbacks_mutex);
     cpu_fallbacks.clear();

@@ -32,6 +32,8 @@ struct Settings {
   int cpu_devices = 1;
   // How many processes torchrun has started on this host, or 1.
   int local_ranks = 1;
+  // Whether all of `device_count` are names for one chip.
+  bool names_one_chip = false;
   Mode mode = Mode::kFused;
   Fallback fallback = Fallback::kWarn;
   Buckets buckets = Buckets::kOn;

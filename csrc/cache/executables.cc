@@ -24,9 +24,19 @@ constexpr size_t kExecutablesInMemory = 1024;
 constexpr size_t kExecutablesToKeep = 8;
 constexpr int64_t kBytesOnDisk = int64_t{2} << 30;
 
+// An executable is in steady use if it was among this many latest lookups.
+constexpr int64_t kRecentLookups = 4096;
+
+struct Loaded {
+  ExecutableRef executable;
+  int64_t last_lookup = 0;
+};
+
 struct Memory {
   std::mutex mutex;
-  Lru<ExecutableRef> executables{kExecutablesInMemory};
+  Lru<Loaded> executables{kExecutablesInMemory};
+  Lru<bool> released{4 * kExecutablesInMemory};
+  int64_t lookups = 0;
   std::unordered_map<Hash, std::shared_future<ExecutableRef>, Hash::Bucket> compiling;
   size_t unchecked_bytes = 0;
   std::optional<fs::path> programs_directory = settings().dump_directory;
@@ -90,7 +100,8 @@ void SaveToDisk(const Hash& key, const pjrt::Executable& executable) {
 
 ExecutableRef Remember(const Hash& text_hash, const ExecutableRef& executable) {
   std::scoped_lock lock(memory().mutex);
-  return memory().executables[text_hash] = executable;
+  memory().executables[text_hash] = {executable, memory().lookups};
+  return executable;
 }
 
 ExecutableRef Compile(const std::string& stablehlo, const Dims& device_ids) {
@@ -137,7 +148,7 @@ void MakeRoomFor(const std::string& stablehlo) {
   memory().unchecked_bytes += stablehlo.size();
   if (memory().unchecked_bytes < kBytesPerCheck) return;
   memory().unchecked_bytes = 0;
-  Lru<ExecutableRef>& executables = memory().executables;
+  Lru<Loaded>& executables = memory().executables;
   while (executables.size() > kExecutablesToKeep && !HasSpareMappings())
     executables.Trim(executables.size() * 3 / 4);
 }
@@ -153,10 +164,11 @@ void SaveProgram(const std::string& stablehlo, const Hash& text_hash) {
 
 ExecutableRef Find(const Hash& text_hash) {
   std::scoped_lock lock(memory().mutex);
-  ExecutableRef* found = memory().executables.Find(text_hash);
+  Loaded* found = memory().executables.Find(text_hash);
   if (!found) return nullptr;
   ++metrics().cache_hits;
-  return *found;
+  found->last_lookup = ++memory().lookups;
+  return found->executable;
 }
 
 ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash,
@@ -180,9 +192,20 @@ bool IsCompiling() {
   return !memory().compiling.empty();
 }
 
+bool ReleaseIdleExecutables() {
+  std::scoped_lock lock(memory().mutex);
+  auto is_idle = [](const Hash& text_hash, const Loaded& loaded) {
+    if (loaded.executable.use_count() > 1) return false;
+    bool has_come_back = std::exchange(memory().released[text_hash], true);
+    return !has_come_back || memory().lookups - loaded.last_lookup > kRecentLookups;
+  };
+  return memory().executables.EraseIf(is_idle) > 0;
+}
+
 void ForgetExecutables() {
   std::scoped_lock lock(memory().mutex);
   memory().executables.Trim(0);
+  memory().released.Trim(0);
 }
 
 void SaveProgramsIn(std::optional<fs::path> directory) {

@@ -25,6 +25,10 @@ bool IsCompiling();
 // Returns null if the executable has left memory.
 ExecutableRef Find(const Hash& text_hash);
 
+// A loaded executable takes device memory. This unloads those that nobody holds, and returns
+// whether there were any. It spares one that is in steady use and has had to be loaded again
+// before.
+bool ReleaseIdleExecutables();
 void ForgetExecutables();
 
 // For tests and tools: saves the text of every new program in `directory`.

@@ -6,6 +6,7 @@
 #include <deque>
 
 #include "base/settings.h"
+#include "cache/executables.h"
 #include "device/plan.h"
 #include "device/runtime.h"
 #include "graph/memory.h"
@@ -89,6 +90,7 @@ void Free(void* context) {
 
 c10::DataPtr Allocate(c10::DeviceIndex device, size_t bytes) {
   RequireDevice(device);
+  device = Claim(device);
   // The placeholders of a lowering stand for memory that is counted elsewhere.
   int64_t counted = lower::Context::Current() ? 0 : static_cast<int64_t>(bytes);
   static const int64_t capacity = graph::DeviceMemory(device).total;
@@ -118,17 +120,19 @@ class Allocator final : public c10::DeviceAllocator {
 
   bool initialized() override { return pjrt::HasClient(); }
 
-  // Nothing is cached, but the tape may be holding on to tensors that have been deleted.
+  // No buffers are cached, but the tape may be holding on to tensors that have been deleted.
   void emptyCache(c10::MempoolId_t /*pool*/) override {
     if (!pjrt::HasClient()) return;
     for (int device = 0; device < DeviceCount(); ++device)
-      graph::Tape::Lock(device)->Cut("the cache is emptied");
+      graph::Tape::Lock(device)->Launch("the cache is emptied");
+    cache::ReleaseIdleExecutables();
   }
 
   void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
     RequireDevice(device);
+    device = Canonical(device);
     c10::CachingDeviceAllocator::DeviceStats stats;
     Report(StorageBytes(device), stats.allocated_bytes);
     Report(graph::BufferBytes(device), stats.reserved_bytes);
@@ -139,17 +143,19 @@ class Allocator final : public c10::DeviceAllocator {
 
   void resetPeakStats(c10::DeviceIndex device) override {
     RequireDevice(device);
+    device = Canonical(device);
     StorageBytes(device).ResetPeak();
     graph::BufferBytes(device).ResetPeak();
   }
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
     RequireDevice(device);
+    device = Canonical(device);
     if (std::shared_ptr<graph::Planner> planner = PlannerOf(device)) {
       int64_t total = planner->capacity_bytes();
       return {std::max<int64_t>(total - StorageBytes(device).current(), 0), total};
     }
-    graph::MemoryInfo info = graph::DeviceMemory(device);
+    MemoryInfo info = graph::DeviceMemory(device);
     return {info.free, info.total};
   }
 };

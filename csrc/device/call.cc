@@ -88,6 +88,7 @@ Call::Call(const Overload& overload, c10::ArrayRef<c10::IValue> arguments)
   std::optional<c10::Device> stranger;
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].isList()) key.Add(arguments[i].toListRef().size() << 8 | kList);
+    if (arguments[i].isTensorList() && overload.Writes(i)) FindRepeats(arguments[i]);
     ForEachLeaf(arguments[i], [&](const c10::IValue& leaf) {
       if (!leaf.isTensor()) return AddHostValue(i, leaf);
       const at::Tensor& tensor = leaf.toTensor();
@@ -104,6 +105,16 @@ Call::Call(const Overload& overload, c10::ArrayRef<c10::IValue> arguments)
   }
   if (device < 0) device = CurrentDevice();
   if (stranger) ThrowDeviceMismatch({kTpu, device}, *stranger);
+}
+
+void Call::FindRepeats(const c10::IValue& list) {
+  std::vector<const c10::StorageImpl*> storages;
+  for (const c10::IValue& element : list.toListRef()) {
+    const at::Tensor& tensor = element.toTensor();
+    if (tensor.has_storage()) storages.push_back(tensor.storage().unsafeGetStorageImpl());
+  }
+  std::ranges::sort(storages);
+  repeats_storage_in_list |= std::ranges::adjacent_find(storages) != storages.end();
 }
 
 void Call::AddTensor(const at::Tensor& tensor, bool written) {
@@ -133,7 +144,9 @@ void Call::AddHostValue(size_t index, const c10::IValue& leaf) {
   }
   if (!leaf.isTensor() && !leaf.isScalar()) {
     if (leaf.isGenerator()) generator = leaf.toGenerator();
-    if (leaf.isDevice() && leaf.toDevice().type() == kTpu) device = leaf.toDevice().index();
+    if (leaf.isDevice() && leaf.toDevice().type() == kTpu) {
+      device = Canonical(leaf.toDevice().index());
+    }
     key.Add(kNone);
     return;
   }

@@ -44,11 +44,14 @@ struct Call {
   std::optional<at::Generator> generator;
   // What the lowering asked to have read from the device, once that is known.
   std::optional<int64_t> size;
+  // Whether a list of written tensors has two on one storage.
+  bool repeats_storage_in_list = false;
   // Of all that can change the lowering, except for what the storages hold and their offsets.
   Hash key;
 
  private:
   void AddTensor(const at::Tensor& tensor, bool written);
+  void FindRepeats(const c10::IValue& list);
   void AddHostValue(size_t index, const c10::IValue& leaf);
 };
 

@@ -50,8 +50,7 @@ class RegionChecks {
     Values results = Read(function(Placeholders(arguments)));
     for (; context.checks.size() > outer; context.checks.pop_back(), context.checked.pop_back()) {
       const hlo::Check& check = context.checks.back();
-      const Value& extremes = context.checked.back();
-      all_hold = all_hold & hlo::Min((extremes >= check.low) & (extremes <= check.high), {0});
+      all_hold = all_hold & hlo::HasPassed(context.checked.back());
       ops_.insert(check.message.substr(0, check.message.find(':')));
     }
     results.push_back(all_hold);

@@ -7,6 +7,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/FunctionRef.h>
 
+#include "cache/executables.h"
 #include "device/library.h"
 #include "device/plan.h"
 #include "device/record.h"
@@ -55,17 +56,24 @@ void Observe(const at::Tensor& tensor, c10::function_ref<void(const graph::Data*
         "the host waits for the device here, so read less often, or several values at once"};
   });
   auto tape = Tape::Lock(tensor.device().index());
-  tape->Cut(kRead);
-  tape->queue().WaitIfLimited();
+  tape->Launch(kRead);
+  graph::Queue& queue = tape->queue();
+  queue.WaitIfLimited();
+  const graph::Data* data = StateOf(tensor).data.get();
+  if (data) data->RequireIntact();
+  int64_t failures = queue.failures();
   std::exception_ptr error;
   try {
-    const graph::Data* data = StateOf(tensor).data.get();
-    if (data) data->RequireIntact();
     read(data);
   } catch (const c10::Error&) {
     error = std::current_exception();
   }
-  tape->Synchronize(kRead);
+  queue.Wait();
+  if (data && queue.failures() > failures) {
+    // The execution that has failed may have been this value's own.
+    data->RequireIntact();
+    return read(data);
+  }
   if (error) std::rethrow_exception(error);
 }
 
@@ -97,16 +105,22 @@ void CopyToHost(const at::Tensor& self, const at::Tensor& source) {
   if (!is_direct) self.copy_(Download(source));
 }
 
-DataRef UploadArray(int device, const Type& type, const void* host) {
-  if (std::shared_ptr<graph::Planner> planner = PlannerOf(device))
-    return planner->Upload(type, host);
+DataRef UploadWithRoom(int device, const Type& type, const void* host) {
   try {
     return graph::Upload(device, type, host);
   } catch (const c10::OutOfMemoryError&) {
     // Deleted tensors keep their memory until the ops that read them have run.
-    Tape::Lock(device)->Synchronize("an upload needs memory");
+    Tape::Lock(device)->Settle("an upload needs memory");
+    cache::ReleaseIdleExecutables();
     return graph::Upload(device, type, host);
   }
+}
+
+DataRef UploadArray(int device, const Type& type, const void* host) {
+  std::shared_ptr<graph::Planner> planner = PlannerOf(device);
+  DataRef data = planner ? planner->Upload(type, host) : UploadWithRoom(device, type, host);
+  data->host_value = graph::HostValue::OfUpload(type, host);
+  return data;
 }
 
 // `self` must fill its storage.
@@ -135,9 +149,6 @@ at::Tensor Fetch(const at::Tensor& source, const at::Tensor& like) {
     Upload(copy, source);
     return copy;
   }
-  const std::vector<PJRT_Device*>& chips = pjrt::client().devices();
-  // A plugin refuses to copy between two names for one chip.
-  if (chips.at(device) == chips.at(source.device().index())) return Fetch(Download(source), like);
   if (!FillsStorage(source)) return Fetch(source.clone(), like);
   at::Tensor copy = SameView(source, NewStorage(device, source.nbytes()));
   DataRef moved;
@@ -151,24 +162,45 @@ at::Tensor Fetch(const at::Tensor& source, const at::Tensor& like) {
     graph::RequireMemory(device, data->buffer_type().bytes());
     moved = c10::make_intrusive<graph::Data>(device, std::make_shared<Type>(data->type()));
     moved->SetPadding(data->padding());
-    moved->SetBuffer(data->buffer()->CopyTo(chips.at(device)));
+    if (data->host_value) moved->host_value = data->host_value->Snapshot();
+    moved->SetBuffer(data->buffer()->CopyTo(pjrt::client().devices().at(device)));
   });
   SetData(copy, std::move(moved));
   return copy;
 }
 
-void CopyWithinDevice(const at::Tensor& self, const at::Tensor& source) {
+// Data is immutable, so two storages can share it until one of them is written. Returns whether
+// that has done the copy.
+bool ShareData(const at::Tensor& self, const at::Tensor& source) {
   if (Trace::Current() || !FillsStorage(self) || !FillsStorage(source) ||
       !HaveSameBytes(self, source)) {
-    at::assert_no_partial_overlap(self, source);
-    Record("assign_", {self, source});
-    return;
+    return false;
   }
-  // Data is immutable, so two storages can share it until one of them is written.
   auto tape = Tape::Lock(self.device().index());
   graph::Storage& state = StateOf(self);
+  const DataRef& data = StateOf(source).data;
+  // If the source may yet fail, the copy has to be an op, which a fault can leave undone.
+  bool is_sound = !data || (data->is_upload && !data->FaultFor(graph::CurrentThread()));
+  if (state.data && state.data != data && !is_sound) return false;
   if (!state.data) state.birth_epoch = tape->epoch();
-  state.data = StateOf(source).data;
+  state.data = data;
+  return true;
+}
+
+void CopyWithinDevice(const at::Tensor& self, const at::Tensor& source) {
+  if (ShareData(self, source)) return;
+  at::assert_no_partial_overlap(self, source);
+  Record("assign_", {self, source});
+}
+
+// PyTorch's own works on addresses. A plain clone is already as lazy as that.
+at::Tensor LazyClone(const at::Tensor& self) {
+  at::Tensor clone = SameView(self, NewStorage(self.device().index(), self.storage().nbytes()));
+  TORCH_CHECK(!Trace::Current(), "it clones a whole storage");
+  auto tape = Tape::Lock(self.device().index());
+  StateOf(clone).birth_epoch = StateOf(self).birth_epoch;
+  StateOf(clone).data = StateOf(self).data;
+  return clone;
 }
 
 at::Tensor& Copy(at::Tensor& self, const at::Tensor& source, bool /*non_blocking*/) {
@@ -206,11 +238,13 @@ c10::Scalar Item(const at::Tensor& self) {
 void Retype(const at::Tensor& tensor) {
   DataRef& data = StateOf(tensor).data;
   int64_t bytes = data->type().bytes();
-  if (data->error || tensor.scalar_type() == DType::Byte || tensor.scalar_type() == DType::Bool ||
-      bytes % tensor.element_size() != 0 ||
+  if (data->is_lost() || tensor.scalar_type() == DType::Byte ||
+      tensor.scalar_type() == DType::Bool || bytes % tensor.element_size() != 0 ||
       bytes != static_cast<int64_t>(tensor.storage().nbytes())) {
     return;
   }
+  // A TPU keeps only about 48 bits of a float64, which would spoil the rest of the storage.
+  if (!FillsStorage(tensor) && c10::toRealValueType(tensor.scalar_type()) == DType::Double) return;
   Type type = FillsStorage(tensor)
                   ? graph::View(GeometryOf(tensor), nullptr).DenseType()
                   : Type{{bytes / tensor.element_size()}, StoredDType(tensor.scalar_type())};
@@ -223,11 +257,21 @@ void Retype(const at::Tensor& tensor) {
   data->Download(host.data());
   data = stand_in ? stand_in->planner->Upload(type, host.data())
                   : graph::Upload(data->device(), type, host.data());
+  data->host_value = graph::HostValue::OfUpload(type, host.data());
+}
+
+void RequireIntact(const std::vector<c10::Storage>& storages) {
+  for (const c10::Storage& storage : storages) {
+    auto tape = Tape::Lock(storage.device().index());
+    tape->Settle("tensors are about to be saved");
+    if (const DataRef& data = StateOf(storage).data) data->RequireIntact();
+  }
 }
 
 void RegisterCopies() {
   auto& aten = NewLibrary();
   aten.impl("copy_", Copy);
+  aten.impl("_lazy_clone", LazyClone);
   aten.impl("_local_scalar_dense", Item);
 }
 

@@ -7,6 +7,7 @@
 
 #include "base/settings.h"
 #include "device/allocator.h"
+#include "device/runtime.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -50,13 +51,7 @@ class Generator final : public c10::GeneratorImpl {
   StreamPosition position_{c10::default_rng_seed_val, 0};
 };
 
-}  // namespace
-
-at::Generator NewGenerator(c10::DeviceIndex device) {
-  return at::make_generator<Generator>(device);
-}
-
-const at::Generator& DefaultGenerator(c10::DeviceIndex device) {
+const std::vector<at::Generator>& DefaultGenerators() {
   static const auto& generators = []() -> auto& {
     auto* created = new std::vector<at::Generator>;
     for (c10::DeviceIndex index = 0; index < kMaxDevices; ++index) {
@@ -65,12 +60,21 @@ const at::Generator& DefaultGenerator(c10::DeviceIndex device) {
     }
     return *created;
   }();
-  return generators.at(device);
+  return generators;
+}
+
+}  // namespace
+
+at::Generator NewGenerator(c10::DeviceIndex device) {
+  return at::make_generator<Generator>(device);
+}
+
+const at::Generator& DefaultGenerator(c10::DeviceIndex device) {
+  return DefaultGenerators().at(device > 0 && IsOneChip() ? 0 : device);
 }
 
 void SeedAllDevices(uint64_t seed) {
-  for (c10::DeviceIndex index = 0; index < kMaxDevices; ++index) {
-    at::Generator generator = DefaultGenerator(index);
+  for (at::Generator generator : DefaultGenerators()) {
     std::scoped_lock lock(generator.mutex());
     generator.set_current_seed(seed);
   }

@@ -35,6 +35,7 @@ std::vector<std::shared_ptr<graph::Planner>> BeginPlan(const std::string& chip,
       if (!storage.data || !storage.data->buffer()) return;
       DataRef& stand_in = stand_ins[storage.data.get()];
       if (!stand_in) stand_in = planner->StandInFor(storage.data->type(), storage.data);
+      stand_in->host_value = storage.data->host_value;
       storage.data = stand_in;
     });
   }
@@ -42,9 +43,11 @@ std::vector<std::shared_ptr<graph::Planner>> BeginPlan(const std::string& chip,
 }
 
 void EndPlan() {
-  auto never_run =
-      std::make_exception_ptr(c10::Error("it was made within torch.tpu.plan, where nothing runs"));
+  c10::Error error("it was made within torch.tpu.plan, where nothing runs");
   for (int device = 0; device < DeviceCount(); ++device) {
+    auto never_run =
+        std::make_shared<graph::Fault>(std::make_exception_ptr(error), graph::CurrentThread());
+    never_run->MarkReported();
     auto tape = Tape::Lock(device);
     // Nothing needs the results, and the plan must end.
     try {

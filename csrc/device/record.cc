@@ -2,15 +2,14 @@
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
-#include <c10/core/GradMode.h>
 
 #include "base/lru.h"
 #include "base/settings.h"
-#include "device/autograd.h"
 #include "device/composites.h"
 #include "device/copy.h"
 #include "device/fallback.h"
 #include "device/generator.h"
+#include "device/phase.h"
 #include "device/signature.h"
 #include "device/tensor.h"
 #include "device/trace.h"
@@ -68,8 +67,34 @@ std::vector<OperandState> StatesOf(const Call& call, const Tape::Access& tape) {
   return states;
 }
 
+// A composite op such as one_hot makes its result by writing to a new tensor that Python has yet to
+// see. If that write fails, the result must be lost, and not go back to being zeros.
+bool IsScratch(const at::Tensor& tensor, uint64_t epoch) {
+  auto is_in_python = [](const at::TensorBase& one) {
+    return one.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr;
+  };
+  if (is_in_python(tensor) || (tensor.is_view() && is_in_python(tensor._base()))) return false;
+  return StateOf(tensor).birth_epoch == epoch || settings().mode != Mode::kFused;
+}
+
+// For each of the kernel's results, the value that a fault should leave in its storage, or null.
+c10::SmallVector<graph::Data*, 4> PreviousValues(const Call& call, const Signature& signature,
+                                                 uint64_t epoch) {
+  c10::SmallVector<graph::Data*, 4> previous;
+  // An op that reads no tensor, such as zero_, cannot follow from a fault.
+  if (call.overload.written.empty() || !signature.reads_storage) return previous;
+  for (size_t i = 0; i < signature.destinations.size(); ++i) {
+    auto [is_fresh, index] = signature.destinations[i];
+    graph::Data* old = is_fresh ? nullptr : StateOf(*call.operands[index].tensor).data.get();
+    bool can_return = old && !old->is_lost() && old->type() == *signature.kernel->results[i].type &&
+                      !IsScratch(*call.operands[index].tensor, epoch);
+    previous.push_back(can_return ? old : nullptr);
+  }
+  return previous;
+}
+
 Tensors Append(const Call& call, const Signature& signature, const Tape::Access& tape,
-               bool recomputes) {
+               graph::Phase phase) {
   Tensors fresh;
   for (const auto& [sizes, strides, dtype] : signature.fresh) {
     fresh.push_back(dtype == DType::Undefined ? at::Tensor()
@@ -96,7 +121,8 @@ Tensors Append(const Call& call, const Signature& signature, const Tape::Access&
     }
   }
 
-  auto results = tape->Append(signature.kernel, {operands.data(), operands.size()}, recomputes);
+  auto results = tape->Append(
+      {signature.kernel, operands, PreviousValues(call, signature, tape->epoch()), phase});
   for (size_t i = 0; i < results.size(); ++i) {
     auto [is_fresh, index] = signature.destinations[i];
     graph::Storage& state = StateOf(is_fresh ? fresh[index] : *call.operands[index].tensor);
@@ -125,8 +151,7 @@ void CheckOverlaps(const Call& call) {
 
 // Returns null once the call is on the tape, or else the signature that says what is in the way.
 SignatureRef TryAppend(const Call& call, Tensors& fresh) {
-  bool is_recording_gradients = c10::GradMode::is_enabled();
-  bool in_backward = PrepareAutograd(call.device);
+  graph::Phase phase = EnterPhase(call.device);
   if (call.overload.overlap != Overload::Overlap::kAny) CheckOverlaps(call);
 
   // Another thread may write to an operand during the analysis, so the key is then taken anew.
@@ -139,7 +164,7 @@ SignatureRef TryAppend(const Call& call, Tensors& fresh) {
       if (const SignatureRef* found = Signatures(call.device).Find(key)) {
         const Signature& signature = **found;
         if (signature.refusal || !signature.resizes.empty()) return *found;
-        fresh = Append(call, signature, tape, in_backward && is_recording_gradients);
+        fresh = Append(call, signature, tape, phase);
         return signature.reads_size ? *found : nullptr;
       }
       states = StatesOf(call, tape);
@@ -162,12 +187,33 @@ Tensors FallBack(const Overload& overload, Stack stack, const std::string& reaso
   return fresh;
 }
 
+// An op on lists of tensors reads them all before it writes any, but the CPU updates a tensor twice
+// if it is listed twice.
+void RecordOneByOne(const Overload& overload, c10::ArrayRef<c10::IValue> arguments) {
+  size_t count = 0;
+  for (size_t index : overload.written) {
+    if (arguments[index].isList()) count = std::max(count, arguments[index].toListRef().size());
+  }
+  for (size_t i = 0; i < count; ++i) {
+    Stack single = arguments.vec();
+    for (c10::IValue& argument : single) {
+      if (!argument.isTensorList() || argument.toListRef().size() != count) continue;
+      argument = std::vector{argument.toListRef()[i].toTensor()};
+    }
+    RecordCall(overload, single);
+  }
+}
+
 }  // namespace
 
 Tensors RecordCall(const Overload& overload, c10::ArrayRef<c10::IValue> arguments) {
   if (Trace* trace = Trace::Current()) return Tensors(trace->Run(overload, arguments));
 
   Call call(overload, arguments);
+  if (call.repeats_storage_in_list && overload.handle && overload.returned.empty()) {
+    RecordOneByOne(overload, arguments);
+    return {};
+  }
   Tensors fresh;
   SignatureRef obstacle = TryAppend(call, fresh);
   if (obstacle && obstacle->reads_size) {

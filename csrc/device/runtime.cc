@@ -23,8 +23,11 @@ thread_local c10::DeviceIndex current_device = 0;
 // Streams are only labels: a device has one queue, which keeps any order that they could ask for.
 thread_local std::array<c10::StreamId, kMaxDevices> current_streams{};
 
+// The index of the process's one chip, or -1 while there is no such thing.
+std::atomic<c10::DeviceIndex> claimed_index = -1;
+
 c10::DeviceIndex IndexOf(c10::Device device) {
-  return device.has_index() ? device.index() : current_device;
+  return Canonical(device.has_index() ? device.index() : current_device);
 }
 
 c10::Stream StreamOn(c10::Device device, c10::StreamId id) {
@@ -39,9 +42,7 @@ void SetDevice(c10::DeviceIndex device) {
 }
 
 bool HasFinished(c10::DeviceIndex device) {
-  auto tape = Tape::Lock(device);
-  tape->Cut("a stream or an event is queried");
-  return tape->queue().IsIdle();
+  return Tape::Lock(Canonical(device))->Query("a stream or an event is queried");
 }
 
 struct Event {
@@ -64,7 +65,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return capability;
   }
 
-  c10::Device getDevice() const override { return {kTpu, current_device}; }
+  c10::Device getDevice() const override { return {kTpu, CurrentDevice()}; }
   void setDevice(c10::Device device) const override { SetDevice(IndexOf(device)); }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
     current_device = IndexOf(device);
@@ -76,7 +77,8 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeDevice(c10::DeviceIndex device) const override {
     Span span("tpu::synchronize", [] { return Note{"the host waits for the device"}; });
-    Tape::Lock(IndexOf({kTpu, device}))->Synchronize("the device is synchronized");
+    Tape::Lock(IndexOf({kTpu, device}))
+        ->Synchronize("the device is synchronized", graph::Discarded::kRun);
   }
 
   c10::Stream getStream(c10::Device device) const override {
@@ -92,7 +94,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   c10::Stream exchangeStream(c10::Stream stream) const override {
     return StreamOn(stream.device(),
-                    std::exchange(current_streams.at(stream.device_index()), stream.id()));
+                    std::exchange(current_streams.at(IndexOf(stream.device())), stream.id()));
   }
   bool queryStream(const c10::Stream& stream) const override {
     return HasFinished(stream.device_index());
@@ -138,7 +140,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   bool hasPrimaryContext(c10::DeviceIndex /*device*/) const override { return pjrt::HasClient(); }
 
   c10::DeviceIndex deviceCount() const override { return DeviceCount(); }
-  c10::DeviceIndex getCurrentDevice() const override { return current_device; }
+  c10::DeviceIndex getCurrentDevice() const override { return CurrentDevice(); }
   void setCurrentDevice(c10::DeviceIndex device) const override { SetDevice(device); }
   c10::DeviceIndex exchangeDevice(c10::DeviceIndex device) const override {
     return Guard().exchangeDevice({kTpu, device}).index();
@@ -185,7 +187,27 @@ c10::DeviceIndex DeviceCount() noexcept {
   }
 }
 
-c10::DeviceIndex CurrentDevice() { return current_device; }
+c10::DeviceIndex CurrentDevice() { return Canonical(current_device); }
+
+bool IsOneChip() {
+  if (DeviceCount() == 1) return false;
+  // A plugin that was given by path has been started, to count its devices.
+  if (!pjrt::HasClient()) return ReadSettings().names_one_chip;
+  const std::vector<PJRT_Device*>& chips = pjrt::client().devices();
+  return chips.front() == chips.back();
+}
+
+c10::DeviceIndex Canonical(c10::DeviceIndex device) {
+  c10::DeviceIndex claimed = claimed_index;
+  return claimed >= 0 && device >= 0 && device < DeviceCount() ? claimed : device;
+}
+
+c10::DeviceIndex Claim(c10::DeviceIndex device) {
+  static const bool is_one_chip = IsOneChip();
+  if (!is_one_chip) return device;
+  c10::DeviceIndex none = -1;
+  return claimed_index.compare_exchange_strong(none, device) ? device : none;
+}
 
 void RequireDevice(c10::DeviceIndex device) {
   int64_t count = std::ssize(pjrt::client().devices());

@@ -10,6 +10,14 @@ void RegisterRuntime();
 // Starts no client, unless the plugin was given by path and so has to be asked.
 c10::DeviceIndex DeviceCount() noexcept;
 c10::DeviceIndex CurrentDevice();
+
+// Under torchrun a process has one chip, which scripts call tpu:0 or tpu:LOCAL_RANK. PyTorch takes
+// different indices for different devices, so all stand for the one that the first tensor got.
+bool IsOneChip();
+c10::DeviceIndex Canonical(c10::DeviceIndex device);
+// The same for a new tensor, which may be the first.
+c10::DeviceIndex Claim(c10::DeviceIndex device);
+
 // Starts the client, and throws unless this device can be used.
 void RequireDevice(c10::DeviceIndex device);
 

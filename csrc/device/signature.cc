@@ -19,10 +19,17 @@ Signature::Shape ShapeOf(const at::Tensor& tensor) {
 
 Hash IdOf(const graph::Kernel& kernel) {
   Hash id = Hash().Add(kernel.definition);
-  for (const graph::Kernel::Result& result : kernel.results) id.Add(result.overwrites);
-  for (const hlo::Check& check : kernel.checks)
-    id.Add(check.low).Add(check.high).Add(check.message);
+  for (const graph::Kernel::Result& result : kernel.results) id.Add(result.reuses);
+  for (const hlo::Check& check : kernel.checks) id.Add(check.message);
   return id;
+}
+
+std::vector<std::optional<hlo::Derivation>> DerivationsOf(const hlo::Region& body) {
+  std::vector<std::optional<hlo::Derivation>> derivations;
+  derivations.reserve(body.results.size());
+  for (size_t i = 0; i < body.results.size(); ++i) derivations.push_back(hlo::Derive(body, i));
+  if (std::ranges::none_of(derivations, [](const auto& one) { return one.has_value(); })) return {};
+  return derivations;
 }
 
 graph::Origin OriginOf(const Call& call, const std::vector<OperandState>& states,
@@ -144,24 +151,26 @@ class Analysis {
       source.dtype = parameter.type.dtype;
       source.overflow = parameter.host_number.value_or(Overflow::kWrap);
       signature_.sources.push_back(source);
+      signature_.reads_storage |= source.kind == Source::kStorage;
     }
 
     graph::Kernel kernel{.definition = std::move(definition.text),
                          .checks = context.checks,
                          .libraries = context.libraries};
     for (size_t i = 0; i < results_.size(); ++i) {
-      kernel.results.push_back({std::make_shared<Type>(results_[i].type), Overwritten(i)});
+      kernel.results.push_back({std::make_shared<Type>(results_[i].type), Reused(i)});
     }
     kernel.id = IdOf(kernel);
     kernel.op = call_.overload.id;
     kernel.origin = std::make_shared<graph::Origin>(OriginOf(call_, states_, signature_));
     kernel.body = std::move(definition.body);
     kernel.form = bucket::FormOf(kernel.body);
+    kernel.derivations = DerivationsOf(kernel.body);
     signature_.kernel = std::make_shared<graph::Kernel>(std::move(kernel));
   }
 
   // The parameter whose buffer result number `result` could take over, or -1.
-  int Overwritten(size_t result) const {
+  int Reused(size_t result) const {
     auto [is_fresh, operand] = signature_.destinations[result];
     if (is_fresh || states_[operand].stored != results_[result].type) return -1;
     for (int i = 0; i < std::ssize(signature_.sources); ++i) {

@@ -43,6 +43,7 @@ struct Signature {
   std::vector<Destination> destinations;
   std::vector<Shape> fresh;
   int64_t draws = 0;
+  bool reads_storage = false;
   // The one fresh tensor is then no result, but a size that the real lowering needs.
   bool reads_size = false;
 };

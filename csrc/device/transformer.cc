@@ -3,6 +3,9 @@
 #include <ATen/NestedTensorImpl.h>
 #include <ATen/ops/_native_multi_head_attention_native.h>
 #include <ATen/ops/_nested_tensor_from_mask_left_aligned_native.h>
+#include <ATen/ops/_nested_tensor_size_native.h>
+#include <ATen/ops/_nested_tensor_storage_offsets_native.h>
+#include <ATen/ops/_nested_tensor_strides_native.h>
 #include <ATen/ops/_transformer_encoder_layer_fwd_native.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/stack.h>
@@ -84,6 +87,10 @@ void RegisterTransformerOps() {
   nested.impl("_transformer_encoder_layer_fwd",
               torch::CppFunction::makeFromBoxedFunction<NestedEncoderLayer>());
   nested.impl("to_padded_tensor", ToPadded);
+  // Autograd asks for these in a place where an exception would end the process.
+  nested.impl("_nested_tensor_size", at::native::_nested_tensor_size);
+  nested.impl("_nested_tensor_strides", at::native::_nested_tensor_strides);
+  nested.impl("_nested_tensor_storage_offsets", at::native::_nested_tensor_storage_offsets);
 }
 
 }  // namespace torch_tpu::device

@@ -18,12 +18,19 @@ using at::Tensor;
 using graph::DataRef;
 using graph::Tape;
 
-DataRef Launch(const Tape::Access& tape, const pjrt::Executable& executable, const DataRef& input,
-               const Type& type) {
+std::pair<DataRef, std::shared_ptr<graph::Launched>> Launch(const Tape::Access& tape,
+                                                            const pjrt::Executable& executable,
+                                                            const DataRef& input,
+                                                            const Type& type) {
+  tape->queue().MakeRoom();
+  input->RequireIntact();
+  auto [buffers, launched] = tape->queue().Launch(
+      executable, {.arguments = {input->buffer()->get()}, .new_bytes = type.bytes()});
   auto result = c10::make_intrusive<graph::Data>(input->device(), std::make_shared<Type>(type));
-  result->SetBuffer(std::move(
-      tape->queue().Launch(executable, {}, {input->buffer()->get()}, {}, type.bytes())[0]));
-  return result;
+  result->SetBuffer(std::move(buffers[0]));
+  launched->outputs.emplace_back(result, DataRef());
+  launched->thread = graph::CurrentThread();
+  return {result, launched};
 }
 
 // The shape that an array is stored in, and its padding, depend on what each rank did before.
@@ -46,13 +53,13 @@ std::string FlatteningOf(const graph::Data& data) {
 DataRef Materialize(const Tensor& vector) {
   auto tape = Tape::Lock(vector.device().index());
   DataRef data = device::StateOf(vector).data;
-  tape->Cut(kCollective);
+  tape->Launch(kCollective);
   data->RequireIntact();
   if (data->buffer_type() == TypeOf(vector) && !data->padding()) return data;
   std::string text = FlatteningOf(*data);
-  return Launch(tape,
-                *cache::GetOrCompile(text, Hash().Add(text), {}, {"flattening for a collective"}),
-                data, TypeOf(vector));
+  cache::ExecutableRef flatten =
+      cache::GetOrCompile(text, Hash().Add(text), {}, {"flattening for a collective"});
+  return Launch(tape, *flatten, data, TypeOf(vector)).first;
 }
 
 class XlaTransport final : public Transport {
@@ -102,11 +109,12 @@ class XlaTransport final : public Transport {
     Type result_type = collective.ResultType(type, std::ssize(ranks));
     Tensor result = vector.new_empty(result_type.shape);
     auto tape = Tape::Lock(input->device());
-    device::StateOf(result).data = Launch(tape, *executable, input, result_type);
-    tape->queue().LimitLatest(
-        hosts_.timeout,
+    auto [output, launched] = Launch(tape, *executable, input, result_type);
+    device::StateOf(result).data = output;
+    launched->deadline = Clock::now() + hosts_.timeout;
+    launched->if_late =
         c10::str(call, " on rank ", hosts_.rank(), " has not finished in ", hosts_.timeout.count(),
-                 " ms. Another rank may have died, and the device is waiting for it"));
+                 " ms. Another rank may have died, and the device is waiting for it");
     return result;
   }
 

@@ -47,14 +47,14 @@ bool CutPolicy::PinsTooMuch(const Recording& recording) {
   std::vector<bool> donated(recording.slots.size());
   for (const Node& node : recording.nodes) {
     for (const Kernel::Result& result : node.kernel->results) {
-      if (result.overwrites >= 0) donated[recording.OperandsOf(node)[result.overwrites]] = true;
+      if (result.reuses >= 0) donated[recording.OperandsOf(node)[result.reuses]] = true;
     }
   }
   int64_t pinned = 0;
   for (size_t slot = 0; slot < first_reader_.size(); ++slot) {
     const DataRef& data = recording.slots[slot];
-    if (data->IsResident() && data.use_count() == 1 && !donated[slot])
-      pinned += data->type().bytes();
+    bool is_input = first_reader_[slot] != kNone;
+    if (is_input && !IsLive(data) && !donated[slot]) pinned += data->type().bytes();
   }
   return pinned > kPinnedBytes;
 }

@@ -8,62 +8,54 @@
 
 namespace torch_tpu::graph {
 
-namespace {
-
-[[noreturn]] void ThrowLost(const std::exception_ptr& cause) {
-  constexpr const char* kLost = "this tensor has lost its value: ";
-  try {
-    std::rethrow_exception(cause);
-  } catch (const c10::OutOfMemoryError& error) {
-    C10_THROW_ERROR(OutOfMemoryError, kLost + error.msg());
-  } catch (const c10::Error& error) {
-    C10_THROW_ERROR(Error, kLost + error.msg());
-  }
-}
-
-void DownloadBuffer(const pjrt::Buffer& buffer, const Type& type, void* host) {
-  try {
-    buffer.Download(type, host);
-  } catch (const c10::Error&) {
-    if (std::exception_ptr failure = buffer.Failure()) ThrowLost(failure);
-    throw;
-  }
-}
-
-}  // namespace
-
 PaddingRef PaddingOf(const bucket::Layout& layout, DType dtype) {
   if (!bucket::Moves(layout)) return nullptr;
   return std::make_shared<Padding>(layout, Type{bucket::Bounds(layout), dtype},
                                    bucket::HashOf(layout));
 }
 
-Data::~Data() { DropBuffer(); }
+Data::CountedBuffer::CountedBuffer(pjrt::Buffer buffer, int device, int64_t bytes)
+    : buffer(std::move(buffer)), device(device), bytes(bytes) {
+  BufferBytes(device).Add(bytes);
+}
+
+Data::CountedBuffer::~CountedBuffer() { BufferBytes(device).Subtract(bytes); }
+
+void Data::release_resources() {
+  buffer_ = nullptr;
+  host_value = nullptr;
+}
 
 void Data::SetBuffer(pjrt::Buffer buffer) {
-  buffer_ = std::move(buffer);
-  BufferBytes(device_).Add(buffer_type().bytes());
+  buffer_ = std::make_shared<CountedBuffer>(std::move(buffer), device_, buffer_type().bytes());
 }
 
-void Data::DropBuffer() {
-  if (buffer_) BufferBytes(device_).Subtract(buffer_type().bytes());
-  buffer_.reset();
+void Data::Lose(FaultRef fault) {
+  MarkSkipped(std::move(fault));
+  is_lost_ = true;
+  buffer_ = nullptr;
 }
 
-void Data::Lose(std::exception_ptr cause) {
-  DropBuffer();
-  error = std::move(cause);
+void Data::MarkSkipped(FaultRef fault) {
+  fault_ = std::move(fault);
+  is_lost_ = false;
+  host_value = nullptr;
+}
+
+FaultRef Data::FaultFor(ThreadId thread) const {
+  if (!fault_) return nullptr;
+  return is_lost_ || (!fault_->is_reported && fault_->thread == thread) ? fault_ : nullptr;
 }
 
 void Data::RequireIntact() const {
-  if (error) ThrowLost(error);
+  if (FaultRef fault = FaultFor(CurrentThread())) fault->Raise();
 }
 
 void Data::Download(void* host) const {
   if (stand_in) return stand_in->planner->Read(*this, host);
-  if (!padding_) return DownloadBuffer(*buffer(), type(), host);
+  if (!padding_) return buffer()->Download(type(), host);
   std::vector<char> whole(buffer_type().bytes());
-  DownloadBuffer(*buffer(), buffer_type(), whole.data());
+  buffer()->Download(buffer_type(), whole.data());
   size_t width = c10::elementSize(type().dtype);
   bucket::ForEachRun(padding_->layout, [&](int64_t exact, int64_t padded, int64_t count) {
     std::memcpy(static_cast<char*>(host) + exact * width, &whole[padded * width], count * width);
@@ -73,13 +65,15 @@ void Data::Download(void* host) const {
 DataRef Data::Reuploaded(const PaddingRef& padding) const {
   std::vector<char> host(type().bytes());
   Download(host.data());
-  return Upload(device_, type(), host.data(), padding);
+  DataRef copy = Upload(device_, type(), host.data(), padding);
+  copy->fault_ = fault_;
+  return copy;
 }
 
-void Data::SwapContents(Data& other) {
-  std::swap(buffer_, other.buffer_);
-  std::swap(padding_, other.padding_);
-  std::swap(is_upload, other.is_upload);
+void Data::ShareContents(const Data& other) {
+  buffer_ = other.buffer_;
+  padding_ = other.padding_;
+  is_upload = other.is_upload;
 }
 
 DataRef Upload(int device, const Type& type, const void* host, const PaddingRef& padding) {
@@ -112,6 +106,7 @@ DataRef Numbers::Get(const ElementBytes& bytes, DType dtype) {
   if (!data) {
     data = Upload(device_, {{}, dtype}, bytes.data());
     data->number = bytes;
+    data->host_value = HostValue::OfUpload(data->type(), bytes.data());
   }
   return data;
 }

@@ -2,12 +2,13 @@
 
 #include <c10/util/intrusive_ptr.h>
 
-#include <exception>
 #include <memory>
 #include <optional>
 
 #include "base/lru.h"
 #include "bucket/layout.h"
+#include "graph/fault.h"
+#include "graph/host_value.h"
 #include "hlo/instruction.h"
 #include "pjrt/buffer.h"
 
@@ -28,24 +29,20 @@ PaddingRef PaddingOf(const bucket::Layout& layout, DType dtype);
 
 struct StandIn;
 
-// An immutable array: waiting on a tape, in a buffer, only planned, or lost to an error.
+// An immutable array: waiting on a tape, in a buffer, only planned, or lost to a fault.
 class Data : public c10::intrusive_ptr_target {
  public:
   Data(int device, TypeRef type) : device_(device), type_(std::move(type)) {}
-  Data(const Data&) = delete;
-  Data& operator=(const Data&) = delete;
-  ~Data() override;
 
   int device() const { return device_; }
   const Type& type() const { return *type_; }
-  const pjrt::Buffer* buffer() const { return buffer_ ? &*buffer_ : nullptr; }
+  const pjrt::Buffer* buffer() const { return buffer_ ? &buffer_->buffer : nullptr; }
   void SetBuffer(pjrt::Buffer buffer);
-  void DropBuffer();
+  void DropBuffer() { buffer_ = nullptr; }
+  // Whether another Data has the same buffer, which therefore must not be donated.
+  bool SharesBuffer() const { return buffer_.use_count() > 1; }
   // Whether it takes device memory, or would if its plan were run.
   bool IsResident() const { return buffer_ || stand_in; }
-  void Lose(std::exception_ptr cause);
-  // Throws if it was lost.
-  void RequireIntact() const;
 
   // Only programs and transfers see the padding. It is set before the buffer, and either may be
   // replaced under the tape's lock.
@@ -57,16 +54,33 @@ class Data : public c10::intrusive_ptr_target {
   void Download(void* host) const;
   // The same array with another padding, by way of the host.
   c10::intrusive_ptr<Data> Reuploaded(const PaddingRef& padding) const;
-  // With another that holds the same array.
-  void SwapContents(Data& other);
+  // Takes the buffer and the padding of an array of the same type.
+  void ShareContents(const Data& other);
 
-  std::exception_ptr error;
+  // Takes the array's value away for good.
+  void Lose(FaultRef fault);
+  // Marks the result of an update in place that did not happen, and whose buffer has the value from
+  // before. The fault's thread cannot use that value until the fault has been reported.
+  void MarkSkipped(FaultRef fault);
+  bool is_lost() const { return is_lost_; }
+  // What keeps this thread from using the array, or null.
+  FaultRef FaultFor(ThreadId thread) const;
+  // Raises that fault, for the calling thread.
+  void RequireIntact() const;
+
+  // c10 calls this when only weak references are left, which must not keep any memory.
+  void release_resources() override;
+
   // Within a plan, it has this instead of a buffer.
   std::shared_ptr<const StandIn> stand_in;
+  // Null unless the host knows the array too.
+  HostValueRef host_value;
   // Uploaded as plain bytes, as by torch.load, so its real dtype shows only when it is used.
   bool untyped = false;
   // It came from the host, and so no program has to finish before it can be read.
   bool is_upload = false;
+  // An earlier recording, which waits for the device, still has a reference to it.
+  bool is_in_flush = false;
   // Set for a number that many ops share, so that it can be uploaded again.
   std::optional<ElementBytes> number;
 
@@ -75,12 +89,27 @@ class Data : public c10::intrusive_ptr_target {
   int slot = 0;
 
  private:
+  // A buffer that counts towards its device's memory.
+  struct CountedBuffer {
+    CountedBuffer(pjrt::Buffer buffer, int device, int64_t bytes);
+    ~CountedBuffer();
+
+    pjrt::Buffer buffer;
+    int device;
+    int64_t bytes;
+  };
+
   int device_;
+  bool is_lost_ = false;
   TypeRef type_;
   PaddingRef padding_;
-  std::optional<pjrt::Buffer> buffer_;
+  std::shared_ptr<const CountedBuffer> buffer_;
+  FaultRef fault_;
 };
 using DataRef = c10::intrusive_ptr<Data>;
+
+// Whether anything still refers to the array, apart from this slot of a recording.
+inline bool IsLive(const DataRef& slot) { return slot.use_count() > 1U + slot->is_in_flush; }
 
 DataRef Upload(int device, const Type& type, const void* host, const PaddingRef& padding = nullptr);
 

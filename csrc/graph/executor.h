@@ -1,48 +1,38 @@
 #pragma once
 
-#include <vector>
-
-#include "base/lru.h"
-#include "graph/history.h"
-#include "graph/padder.h"
-#include "graph/program.h"
-#include "graph/queue.h"
-#include "graph/splitter.h"
+#include "graph/flush.h"
 
 namespace torch_tpu::graph {
 
-// Turns recordings into executions on one device.
+// Turns recordings into executions on one device, in order. A flush that has to wait for the device
+// stays pending, so that the host can go on recording meanwhile. No call here throws a fault.
 class Executor {
  public:
-  explicit Executor(int device) : queue_(device), padder_(device) {}
+  explicit Executor(int device) : state_(device) {}
 
-  // Gives a buffer to every slot that a storage still holds. If an op cannot run, its results and
-  // those that depend on them get its error instead, which is also thrown.
-  //
-  // Ctrl-C loses nothing: the executor then takes the recording, for `Resume` to finish.
-  void Run(Recording& recording);
-  // Call it before anything else that needs the results of earlier recordings.
-  void Resume();
+  // Call `Finish` first. Ctrl-C loses nothing: the flush then stays pending.
+  void Run(Recording recording, Discarded discarded);
+  // Goes on with the pending flush, if the device has got that far.
+  void Poll() {
+    if (pending_ && pending_->waits_for_device() && queue().IsIdle()) Advance(Waiting::kNo);
+  }
+  // Afterwards, every value of the earlier recordings has a buffer or a fault.
+  void Finish() {
+    if (pending_) Advance(Waiting::kYes);
+  }
 
-  Queue& queue() { return queue_; }
+  bool has_pending() const { return pending_ != nullptr; }
+  bool awaits_outcome() const { return pending_ && pending_->awaits_outcome(); }
+
+  Queue& queue() { return state_.queue; }
+  Faults& faults() { return state_.faults; }
+  ProgramCache& programs() { return state_.programs; }
 
  private:
-  class Flush;
+  void Advance(Waiting waiting);
 
-  struct Progress {
-    int nodes_done = 0;
-    bool is_padded = false;
-  };
-
-  void Run(Recording& recording, Progress progress);
-
-  Queue queue_;
-  Padder padder_;
-  Splitter splitter_;
-  History history_;
-  std::optional<std::pair<Recording, Progress>> interrupted_;
-  // A few programs for each piece, which differ in their outputs.
-  Lru<std::vector<ProgramRef>> programs_{2048};
+  ExecutorState state_;
+  std::unique_ptr<Flush> pending_;
 };
 
 }  // namespace torch_tpu::graph

@@ -25,9 +25,9 @@ std::map<size_t, std::set<int>> FindFences(const Piece& piece, const Demand& dem
     }
     for (int code : wiring.last(runs ? node.operand_count : 0)) {
       if (code >= 0) is_needed[code] = true;
-      if (node.recomputes) operands.insert(code);
+      if (node.recomputes()) operands.insert(code);
     }
-    if (node.recomputes && (i == 0 || !piece.nodes[i - 1].recomputes)) {
+    if (node.recomputes() && (i == 0 || !piece.nodes[i - 1].recomputes())) {
       std::erase_if(operands, [&](int code) { return code >= begin; });
       next_fence = &(fences[i] = std::exchange(operands, {}));
       is_needed_past_fence = is_needed;

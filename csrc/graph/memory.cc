@@ -3,8 +3,6 @@
 #include <c10/core/Allocator.h>
 
 #include <array>
-#include <fstream>
-#include <limits>
 
 #include "base/settings.h"
 #include "pjrt/client.h"
@@ -17,18 +15,6 @@ constexpr int64_t kCheckedBytes = int64_t{64} << 20;
 
 std::optional<pjrt::MemoryStats> PluginStats(int device) {
   return pjrt::client().Memory(pjrt::client().devices().at(device));
-}
-
-MemoryInfo HostMemory() {
-  MemoryInfo info{};
-  std::ifstream file("/proc/meminfo");
-  std::string name;
-  for (int64_t kilobytes = 0; file >> name >> kilobytes;) {
-    if (name == "MemTotal:") info.total = kilobytes * 1024;
-    if (name == "MemAvailable:") info.free = kilobytes * 1024;
-    file.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
-  }
-  return info;
 }
 
 }  // namespace
@@ -46,13 +32,9 @@ MemoryInfo DeviceMemory(int device) {
   return host;
 }
 
-bool HasMemory(int device, int64_t bytes) {
-  if (bytes < kCheckedBytes || PluginStats(device)) return true;
-  return bytes <= DeviceMemory(device).free / 10 * 9;
-}
-
 void RequireMemory(int device, int64_t bytes) {
-  if (!HasMemory(device, bytes)) ThrowOutOfMemory(device, bytes);
+  if (bytes < kCheckedBytes || PluginStats(device)) return;
+  if (bytes > DeviceMemory(device).free / 10 * 9) ThrowOutOfMemory(device, bytes);
 }
 
 void ThrowOutOfMemory(int device, int64_t bytes, const std::string& plugins_words) {

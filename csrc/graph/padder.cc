@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 
+#include "base/metrics.h"
 #include "base/settings.h"
 
 namespace torch_tpu::graph {
@@ -14,9 +15,21 @@ using bucket::Motion;
 // Fetching more than this from a program, at every step, could cost more than compiling once.
 constexpr int64_t kMostFetchedBytes = int64_t{1} << 20;
 
-int AddSlot(Recording& recording, DataRef data) {
-  recording.slots.push_back(std::move(data));
-  return static_cast<int>(recording.slots.size()) - 1;
+std::vector<PaddingRef> PaddingsOf(const Recording& recording, const auto& slots) {
+  std::vector<PaddingRef> paddings;
+  for (int slot : slots) paddings.push_back(recording.slots[slot]->padding());
+  return paddings;
+}
+
+// Makes `node` a call of the variant, whose exact kernel has these operands.
+void Apply(const Variant& variant, std::span<const int> exact_operands, Recording& recording,
+           Node& node) {
+  std::vector<int> operands;
+  operands.reserve(variant.sources.size());
+  for (const auto& [operand, number] : variant.sources) {
+    operands.push_back(number ? recording.AddSlot(number) : exact_operands[operand]);
+  }
+  recording.Replace(node, variant.kernel, operands);
 }
 
 // By slot, the padding that their readers expect of the inputs that the host might pad or crop.
@@ -29,7 +42,7 @@ std::map<int, PaddingRef> ExpectedPaddings(const Recording& recording,
       const hlo::Value& argument = node.kernel->body.arguments[k++];
       const DataRef& data = recording.slots[slot];
       bool is_cheap = data->is_upload || data->type().bytes() <= kMostFetchedBytes;
-      bool outlasts = data.use_count() > 1;
+      bool outlasts = IsLive(data);
       bool matters = data->padding() ? outlasts : is_cheap && !motions[i]->empty();
       if (!matters || !data->buffer() || argument.rank() == 0) continue;
       PaddingRef& padding = expected[slot];
@@ -46,11 +59,10 @@ void PrepareInputs(Recording& recording, const std::vector<const Motion*>& motio
     try {
       if (padding && !data.padding()) {
         // Only a copy, because the same tensor may be a weight of the next recording.
-        std::ranges::replace(recording.operands, slot,
-                             AddSlot(recording, data.Reuploaded(padding)));
+        std::ranges::replace(recording.operands, slot, recording.AddSlot(data.Reuploaded(padding)));
       } else if (!padding && data.padding()) {
         // Such as a weight that was made in a loop over weights. It would be cropped at every use.
-        data.SwapContents(*data.Reuploaded(nullptr));
+        data.ShareContents(*data.Reuploaded(nullptr));
       }
     } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the program does it.
     }
@@ -79,10 +91,7 @@ std::optional<Hash> Padder::Pad(Recording& recording, const Piece& whole) {
   }
   PrepareInputs(recording, motions);
 
-  std::vector<int> operands;
-  for (size_t i = 0; i < motions.size(); ++i)
-    PadNode(recording, recording.nodes[i], *motions[i], operands);
-  recording.operands = std::move(operands);
+  for (size_t i = 0; i < motions.size(); ++i) PadNode(recording, recording.nodes[i], *motions[i]);
 
   Hash buckets;
   for (const DataRef& data : recording.slots) {
@@ -98,24 +107,20 @@ const Series* Padder::SeriesOf(const Recording& recording, const Piece& whole) {
   return series.Add(recording, whole, comparisons_) ? &series : nullptr;
 }
 
-void Padder::PadNode(Recording& recording, Node& node, const Motion& motion,
-                     std::vector<int>& operands) {
-  std::span<const int> slots = recording.OperandsOf(node);
-  node.first_operand = static_cast<int>(operands.size());
-  auto padding_of = [&](int slot) -> const PaddingRef& { return recording.slots[slot]->padding(); };
-  if (motion.empty() && std::ranges::count(slots, nullptr, padding_of) == std::ssize(slots)) {
-    operands.insert(operands.end(), slots.begin(), slots.end());
-    return;
-  }
+void Padder::Unpad(Recording& recording, Node& node, const Node& exact) {
+  std::span<const int> slots = recording.OperandsOf(exact);
+  Apply(BuildCroppingVariant(*exact.kernel, PaddingsOf(recording, slots),
+                             PaddingsOf(recording, exact.results()), numbers_),
+        slots, recording, node);
+}
 
-  std::vector<PaddingRef> paddings;
-  std::ranges::transform(slots, std::back_inserter(paddings), padding_of);
-  const Variant& variant = VariantOf(*node.kernel, motion, paddings);
-  node.kernel = variant.kernel;
-  node.operand_count = static_cast<int>(variant.sources.size());
-  for (const auto& [operand, number] : variant.sources) {
-    operands.push_back(number ? AddSlot(recording, number) : slots[operand]);
-  }
+void Padder::PadNode(Recording& recording, Node& node, const Motion& motion) {
+  std::span<const int> slots = recording.OperandsOf(node);
+  auto is_padded = [&](int slot) { return recording.slots[slot]->padding() != nullptr; };
+  if (motion.empty() && std::ranges::none_of(slots, is_padded)) return;
+
+  const Variant& variant = VariantOf(*node.kernel, motion, PaddingsOf(recording, slots));
+  Apply(variant, slots, recording, node);
   for (int i = 0; i < node.result_count(); ++i) {
     recording.slots[node.first_result + i]->SetPadding(variant.result_paddings[i]);
   }
@@ -126,8 +131,19 @@ const Variant& Padder::VariantOf(const Kernel& kernel, const Motion& motion,
   Hash key = Hash(kernel.id).Add(kernel.op).Add(motion.id());
   for (const PaddingRef& padding : paddings) key.Add(padding ? padding->id : Hash());
   if (const Variant* found = variants_.Find(key)) return *found;
-  return variants_.Add(key, BuildVariant(kernel, motion, paddings, numbers_),
-                       kernel.definition.size());
+  Variant variant;
+  try {
+    variant = BuildVariant(kernel, motion, paddings, numbers_);
+  } catch (const RewriteError& error) {
+    ReportPaddingFailure(error.what());
+    variant = BuildCroppingVariant(kernel, paddings, {}, numbers_);
+  }
+  return variants_.Add(key, std::move(variant), kernel.definition.size());
+}
+
+void ReportPaddingFailure(const std::string& cause) {
+  ++metrics().padding_failures;
+  TORCH_WARN_ONCE("torch_tpu: an op could not be padded, and so compiles for each shape: ", cause);
 }
 
 }  // namespace torch_tpu::graph

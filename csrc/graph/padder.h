@@ -16,13 +16,14 @@ class Padder {
 
   // Call on a miss. Returns a hash of the buckets, or null if it has left the recording alone.
   std::optional<Hash> Pad(Recording& recording, const Piece& whole);
+  // For a padded node that cannot run: has it compute on exact shapes, as `exact` did, while its
+  // operands and results keep their paddings.
+  void Unpad(Recording& recording, Node& node, const Node& exact);
 
  private:
   // Null if nothing should be padded that is not yet.
   const Series* SeriesOf(const Recording& recording, const Piece& whole);
-  // Appends the node's new operands to `operands`.
-  void PadNode(Recording& recording, Node& node, const bucket::Motion& motion,
-               std::vector<int>& operands);
+  void PadNode(Recording& recording, Node& node, const bucket::Motion& motion);
   const Variant& VariantOf(const Kernel& kernel, const bucket::Motion& motion,
                            const std::vector<PaddingRef>& paddings);
 
@@ -31,5 +32,8 @@ class Padder {
   Series::Comparisons comparisons_{4096};
   FunctionLru<Variant> variants_;
 };
+
+// Counts and warns that an op ran with exact shapes, because its padded form failed.
+void ReportPaddingFailure(const std::string& cause);
 
 }  // namespace torch_tpu::graph

@@ -69,7 +69,7 @@ void Planner::Run(const Recording& recording) {
   auto finish = c10::make_scope_exit([&] {
     for (size_t slot = 0; slot < values.size(); ++slot) {
       const DataRef& data = recording.slots[slot];
-      if (data.use_count() > 1 && !data->IsResident() && !data->error)
+      if (IsLive(data) && !data->IsResident() && !data->is_lost())
         data->stand_in = std::make_shared<StandIn>(shared_from_this(), data->type(), values[slot]);
     }
   });
@@ -79,12 +79,12 @@ void Planner::Run(const Recording& recording) {
 
 void Planner::AddLaunch(const Recording& recording) {
   Piece piece(recording, 0, static_cast<int>(recording.nodes.size()));
-  auto is_held = [&](int slot) { return recording.slots[slot].use_count() > 1; };
+  auto is_held = [&](int slot) { return IsLive(recording.slots[slot]); };
   Demand demand;
   Launch launch{.before = Count()};
   std::ranges::transform(piece.results, std::back_inserter(demand.results), is_held);
   for (const Node& node : piece.nodes) {
-    demand.checks.push_back(!node.kernel->checks.empty());
+    demand.checks.push_back(node.checks_on_device);
     hlo::CountFlops(node.kernel->body, launch.flops);
   }
   if (std::ranges::none_of(piece.results, is_held) && std::ranges::count(demand.checks, true) == 0)
@@ -108,8 +108,7 @@ void Planner::RecordSmallOps(const Recording& recording, std::vector<StandIn::Va
   auto is_small = [&](int slot) { return IsSmall(recording.slots[slot]->type()); };
   for (const Node& node : recording.nodes) {
     if (!std::ranges::all_of(recording.OperandsOf(node), is_small) ||
-        !std::ranges::all_of(
-            std::views::iota(node.first_result, node.first_result + node.result_count()), is_small))
+        !std::ranges::all_of(node.results(), is_small))
       continue;
     std::vector<Tape::Operand> operands;
     bool is_made_up = false;
@@ -120,17 +119,15 @@ void Planner::RecordSmallOps(const Recording& recording, std::vector<StandIn::Va
       is_made_up |= value.is_made_up;
     }
     for (int slot = node.first_result;
-         const DataRef& result : small_ops_->Append(node.kernel, operands, /*recomputes=*/false))
+         const DataRef& result : small_ops_->Append({node.kernel, operands}))
       values[slot++] = {result, is_made_up};
   }
 }
 
 void Planner::Read(const Data& data, void* host) {
   const auto& [value, is_made_up] = data.stand_in->value;
-  try {
-    if (value && !value->buffer()) small_ops_->Cut("a plan reads a small tensor");
-  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): such as a kernel for TPUs only.
-  }
+  // A value stays without a buffer if its op fails here, as a kernel for TPUs only does.
+  if (value) small_ops_->Settle("a plan reads a small tensor");
   bool is_known = value && value->buffer();
   if (is_known) {
     value->Download(host);

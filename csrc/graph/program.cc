@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "graph/fences.h"
+#include "hlo/elementwise.h"
 #include "hlo/function.h"
 #include "hlo/shape.h"
 #include "hlo/syntax.h"
@@ -13,11 +14,16 @@ namespace {
 using hlo::Value;
 using hlo::Values;
 
+// A small array, such as a running mean, is not donated, and so survives a program that fails.
+constexpr int64_t kMostCopiedBytes = int64_t{64} << 10;
+
 // Writes a piece as a main function that calls one function per distinct kernel.
 class Assembler {
  public:
   Assembler(const Recording& recording, const Piece& piece, const Demand& demand, bool locates)
-      : locates_(locates) {
+      : locates_(locates),
+        has_guards_(
+            std::ranges::any_of(piece.nodes, [](const Node& n) { return n.kernel->guard >= 0; })) {
     program_.provides = demand;
     for (int i = 0; i < std::ssize(piece.inputs); ++i) {
       inputs_.push_back(
@@ -40,13 +46,15 @@ class Assembler {
     // Backwards, so that a storage's last value gets its old buffer.
     for (int i = static_cast<int>(results_.size()) - 1; i >= 0; --i) {
       if (!program_.provides.results[i]) continue;
-      if (int origin = results_[i].origin; origin >= 0 && !is_donated[origin]) {
+      int origin = results_[i].origin;
+      if (origin >= 0 && !is_donated[origin] && results_[i].value.type.bytes() > kMostCopiedBytes) {
         is_donated[origin] = true;
         main_.Alias(parameters_[origin].value, outputs.size());
       }
       program_.outputs.push_back(i);
       outputs.push_back(results_[i].value);
     }
+    program_.verdicts = static_cast<int>(checked_.size());
     if (!checked_.empty()) outputs.push_back(hlo::Concat(checked_, 0));
 
     hlo::Function::Definition definition = main_.Finish(outputs);
@@ -66,6 +74,8 @@ class Assembler {
     Value value;
     // The input that this is a later state of, or -1.
     int origin = -1;
+    // The checks that it follows from, as indices into `checked_`. Only guards need them.
+    std::set<size_t> checks;
   };
 
   Wire& WireOf(int code) { return code < 0 ? inputs_[~code] : results_[code]; }
@@ -83,7 +93,12 @@ class Assembler {
   void Call(const Node& node, std::span<const int> wiring, bool checks_wanted) {
     const Kernel& kernel = *node.kernel;
     Values operands;
-    for (int code : wiring) operands.push_back(WireOf(code).value);
+    std::set<size_t> checks;
+    for (int code : wiring) {
+      operands.push_back(WireOf(code).value);
+      checks.insert(WireOf(code).checks.begin(), WireOf(code).checks.end());
+    }
+    if (kernel.guard >= 0) operands[kernel.guard] = AllPass(checks);
     std::vector<Type> types;
     types.reserve(kernel.results.size() + kernel.checks.size());
     for (const Kernel::Result& result : kernel.results) types.push_back(*result.type);
@@ -94,14 +109,23 @@ class Assembler {
           hlo::syntax::Location(kernel.origin->op, node.site->file, node.site->line);
     Values values = main_.Emit("func.call", operands, types, std::move(attributes));
 
+    for (size_t i = node.result_count(); checks_wanted && i < values.size(); ++i) {
+      if (has_guards_) checks.insert(checked_.size());
+      checked_.push_back(values[i]);
+    }
     for (int i = 0; i < node.result_count(); ++i) {
-      int overwrites = kernel.results[i].overwrites;
-      int origin = overwrites < 0 ? -1 : WireOf(wiring[overwrites]).origin;
-      results_.push_back({values[i], origin});
+      int reuses = kernel.results[i].reuses;
+      int origin = reuses < 0 ? -1 : WireOf(wiring[reuses]).origin;
+      results_.push_back({values[i], origin, checks});
     }
-    if (checks_wanted) {
-      checked_.insert(checked_.end(), values.begin() + node.result_count(), values.end());
-    }
+  }
+
+  Value AllPass(const std::set<size_t>& checks) {
+    Value& all_pass = all_pass_[checks];
+    if (all_pass.defined()) return all_pass;
+    all_pass = hlo::Constant(true, DType::Bool);
+    for (size_t check : checks) all_pass = all_pass & hlo::HasPassed(checked_[check]);
+    return all_pass;
   }
 
   const std::string& Define(const Kernel& kernel) {
@@ -116,6 +140,7 @@ class Assembler {
   }
 
   bool locates_;
+  bool has_guards_;
   hlo::Function main_;
   Program program_;
   std::vector<Wire> parameters_;
@@ -123,6 +148,7 @@ class Assembler {
   std::vector<Wire> inputs_;
   std::vector<Wire> results_;
   Values checked_;
+  std::map<std::set<size_t>, Value> all_pass_;
   std::unordered_map<Hash, std::string, Hash::Bucket> names_;
   std::set<std::string_view> libraries_;
   std::string functions_;
@@ -135,7 +161,7 @@ Piece::Piece(const Recording& recording, int begin, int end)
   constexpr int kUnseen = std::numeric_limits<int>::max();
   std::vector<int> codes(recording.slots.size(), kUnseen);
   for (const Node& node : nodes) {
-    key.Add(node.kernel->id).Add(node.recomputes);
+    key.Add(node.kernel->id).Add(node.recomputes());
     for (int slot : recording.OperandsOf(node)) {
       if (codes[slot] == kUnseen) {
         codes[slot] = ~static_cast<int>(inputs.size());

@@ -31,14 +31,18 @@ struct Demand {
 };
 
 // A piece with the ops that one demand needs, and how to call its executable. If any checks are
-// demanded, a last output holds a pair of numbers for each.
+// demanded, a last output holds the verdict of each.
 struct Program {
   Demand provides;
   std::vector<int> arguments;  // Indices into the piece's inputs.
   std::vector<int> outputs;    // Indices into the piece's results.
   std::vector<int> donated;    // Indices into `arguments`.
 
+  int verdicts = 0;
+
   Hash text_hash;
+  // Whether an execution of it has been seen to succeed.
+  mutable bool has_run = false;
 };
 using ProgramRef = std::shared_ptr<const Program>;
 

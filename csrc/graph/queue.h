@@ -6,55 +6,81 @@
 #include <optional>
 #include <vector>
 
-#include "graph/recording.h"
+#include "graph/data.h"
 #include "pjrt/executable.h"
 
 namespace torch_tpu::graph {
 
-// The executions that a device has been given, and the errors that they turn out to have.
-class Queue {
- public:
-  explicit Queue(int device) : device_(device) {}
+// What an execution takes.
+struct Request {
+  std::vector<PJRT_Buffer*> arguments;
+  // The indices of arguments that the program could donate but must not, in ascending order.
+  std::vector<int64_t> kept;
+  // How much more memory the outputs need.
+  int64_t new_bytes = 0;
+  // If there are any, the program's last output holds this many verdicts of checks.
+  int verdicts = 0;
+};
 
-  // Returns the buffers of the program's outputs, which need `new_bytes` more memory. `checkers`
-  // are the kernels whose checks it makes.
-  std::vector<pjrt::Buffer> Launch(const pjrt::Executable& executable,
-                                   std::vector<KernelRef> checkers,
-                                   const std::vector<PJRT_Buffer*>& arguments,
-                                   const std::vector<int64_t>& kept, int64_t new_bytes);
+// An execution that the device has been given.
+struct Launched {
+  struct Output {
+    Output(const DataRef& data, DataRef before) : data(data), before(std::move(before)) {}
 
-  // The latest execution needs other processes, which may never come. Waiting for it past `timeout`
-  // throws `message`, and so does every wait after that.
-  void LimitLatest(std::chrono::milliseconds timeout, std::string message);
-  // Call it before a wait that has no limit, such as a download.
-  void WaitIfLimited();
-
-  bool IsIdle() const;
-  // Waits until at most `limit` executions are unfinished.
-  void Wait(size_t limit = 0);
-  // Throws the first error since the last call, if any.
-  void RaisePendingError();
-  // Whether an execution has ever failed after its launch, which leaves errors in buffers.
-  bool has_failed() const { return has_failed_; }
-
- private:
-  struct Launched {
-    std::vector<KernelRef> checkers;
-    pjrt::Event done;
-    std::optional<pjrt::Buffer> checked;
-    Dims pairs;
-    std::optional<Clock::time_point> deadline;
-    std::string if_late;
+    c10::weak_intrusive_ptr<Data> data;
+    // For an update in place, the value to go back to. Null if that was donated.
+    DataRef before;
   };
 
-  pjrt::Executable::Launch Execute(const pjrt::Executable& executable,
-                                   const std::vector<PJRT_Buffer*>& arguments,
-                                   const std::vector<int64_t>& kept, int64_t needed_bytes);
+  pjrt::Event done;
+  // These two are valid once the queue has waited for the execution.
+  std::exception_ptr error;
+  Dims verdicts;
+  std::optional<pjrt::Buffer> verdict_buffer;
+
+  // If the execution fails, these get a fault of this thread. With none, the launcher sees to that.
+  std::vector<Output> outputs;
+  ThreadId thread = 0;
+  bool trains = false;
+
+  // For an execution that needs other processes, which may never come. Waiting for it past the
+  // deadline throws `if_late`, and so does every wait after that.
+  std::optional<Clock::time_point> deadline;
+  std::string if_late;
+};
+
+// The executions that a device has yet to be seen to finish.
+class Queue {
+ public:
+  Queue(int device, Faults& faults) : device_(device), faults_(faults) {}
+
+  // Waits until the device can take another execution. A wait takes the buffers from the outputs of
+  // an execution that has failed, so `Launch`, which is given buffers, never waits.
+  void MakeRoom();
+  // Returns the buffers of the program's outputs, and the execution.
+  std::pair<std::vector<pjrt::Buffer>, std::shared_ptr<Launched>> Launch(
+      const pjrt::Executable& executable, const Request& request);
+
+  // Call it before a wait that has no deadline, such as a download.
+  void WaitIfLimited();
+  // Waits until at most `limit` executions are unfinished.
+  void Wait(size_t limit = 0);
+
+  bool IsEmpty() const { return in_flight_.empty(); }
+  // Whether `Wait` would return at once.
+  bool IsIdle() const;
+  // How many executions have failed after their launch, which leaves errors in buffers.
+  int64_t failures() const { return failures_; }
+
+ private:
+  void SpoilOutputs(const Launched& failed);
 
   int device_;
-  bool has_failed_ = false;
-  std::deque<Launched> in_flight_;
-  std::exception_ptr pending_error_;
+  Faults& faults_;
+  int64_t failures_ = 0;
+  std::deque<std::shared_ptr<Launched>> in_flight_;
+  // The fault of the execution that ended last, if that failed.
+  FaultRef latest_failure_;
 };
 
 }  // namespace torch_tpu::graph

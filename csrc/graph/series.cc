@@ -62,7 +62,7 @@ size_t Series::Patience(const Recording& recording) const {
       const DataRef& data = recording.slots[recording.OperandsOf(node)[k]];
       if (data->type() == first.body.arguments[k].type) continue;
       if (data->padding()) return 1;
-      reads_weight |= data->buffer() && !data->is_upload && data.use_count() > 1 &&
+      reads_weight |= data->buffer() && !data->is_upload && IsLive(data) &&
                       c10::isFloatingType(data->type().dtype);
     }
     for (size_t k = 0; k < first.results.size(); ++k) {

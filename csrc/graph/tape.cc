@@ -1,6 +1,5 @@
 #include "graph/tape.h"
 
-#include <c10/util/ScopeExit.h>
 #include <c10/util/SmallVector.h>
 
 #include <deque>
@@ -52,45 +51,78 @@ bool Tape::CloseAll() {
 
 Tape::Tape(int device) : device_(device), epoch_(NewEpoch()), executor_(device), numbers_(device) {}
 
-std::span<const DataRef> Tape::Append(const KernelRef& kernel, std::span<const Operand> operands,
-                                      bool recomputes) {
-  latest_thread_ = std::this_thread::get_id();
-  c10::SmallVector<int, 8> known;
-  for (const Operand& operand : operands) {
-    if (operand.data->epoch == epoch_) known.push_back(operand.data->slot);
+std::span<const DataRef> Tape::Append(const Op& op) {
+  const KernelRef& kernel = op.kernel;
+  c10::SmallVector<HostValueRef, 8> host_values;
+  if (!kernel->derivations.empty()) {
+    for (const Operand& operand : op.operands) host_values.push_back(operand.data->host_value);
   }
-  if (policy_.ShouldCutBefore(recording_, *kernel, {known.data(), known.size()}))
-    Cut("many ops, or many deleted tensors, have piled up");
+  bool checks_on_device = CheckOnHost(kernel, host_values);
+  executor_.Poll();
+  CutIfDue(op);
+  latest_thread_ = CurrentThread();
 
   int first_operand = static_cast<int>(recording_.operands.size());
-  for (auto [data, is_number] : operands) {
-    int slot = data->slot;
-    if (data->epoch != epoch_) {
-      slot = AddSlot(DataRef::reclaim_copy(data));
-      if (!is_number) {
-        data->epoch = epoch_;
-        data->slot = slot;
-        policy_.NoteInput(recording_, slot);
-      }
-    }
-    recording_.operands.push_back(slot);
+  for (auto [data, is_number] : op.operands) {
+    recording_.operands.push_back(is_number ? recording_.AddSlot(DataRef::reclaim_copy(data))
+                                            : SlotOf(*data));
+  }
+  c10::SmallVector<int, 4> previous(kernel->results.size(), -1);
+  for (size_t i = 0; i < op.previous.size(); ++i) {
+    if (op.previous[i]) previous[i] = SlotOf(*op.previous[i]);
   }
 
   int first_result = static_cast<int>(recording_.slots.size());
-  for (const Kernel::Result& result : kernel->results) {
-    auto data = c10::make_intrusive<Data>(device_, result.type);
+  for (size_t i = 0; i < kernel->results.size(); ++i) {
+    auto data = c10::make_intrusive<Data>(device_, kernel->results[i].type);
+    if (!kernel->derivations.empty())
+      data->host_value = HostValue::OfResult(kernel, i, host_values);
     data->epoch = epoch_;
     data->slot = static_cast<int>(recording_.slots.size());
-    AddSlot(std::move(data));
+    recording_.AddSlot(std::move(data), previous[i]);
   }
-  recording_.nodes.push_back({kernel, first_operand, static_cast<int>(operands.size()),
-                              first_result, recomputes, CurrentSite()});
+  recording_.nodes.push_back({kernel, first_operand, static_cast<int>(op.operands.size()),
+                              first_result, latest_thread_, op.phase, checks_on_device,
+                              CurrentSite()});
+  recording_.checks_on_device |= checks_on_device;
   return std::span(recording_.slots).subspan(first_result);
 }
 
-int Tape::AddSlot(DataRef data) {
-  recording_.slots.push_back(std::move(data));
-  return static_cast<int>(recording_.slots.size()) - 1;
+bool Tape::CheckOnHost(const KernelRef& kernel, std::span<const HostValueRef> operands) {
+  if (kernel->derivations.empty()) return !kernel->checks.empty();
+  bool is_any_left = false;
+  for (size_t i = 0; i < kernel->checks.size(); ++i) {
+    HostValueRef verdict = HostValue::OfResult(kernel, kernel->results.size() + i, operands);
+    is_any_left |= !verdict;
+    if (!verdict || passed_.Find(verdict->id())) continue;
+    const hlo::IntArray& pair = verdict->Get();
+    if (!pair[0]) kernel->checks[i].Throw(pair[1]);
+    passed_[verdict->id()] = true;
+  }
+  return is_any_left;
+}
+
+void Tape::CutIfDue(const Op& op) {
+  // Within a program, a failed check stops every later update of the tensors that it has reached.
+  if (recording_.checks_on_device && latest_thread_ != CurrentThread()) {
+    return Cut("another thread's ops have checks to make");
+  }
+  c10::SmallVector<int, 8> known;
+  for (const Operand& operand : op.operands) {
+    if (operand.data->epoch == epoch_) known.push_back(operand.data->slot);
+  }
+  if (policy_.ShouldCutBefore(recording_, *op.kernel, {known.data(), known.size()})) {
+    Cut("many ops, or many deleted tensors, have piled up", Discarded::kRunIfAlone);
+  }
+}
+
+int Tape::SlotOf(Data& data) {
+  if (data.epoch != epoch_) {
+    data.epoch = epoch_;
+    data.slot = recording_.AddSlot(DataRef::reclaim_copy(&data));
+    policy_.NoteInput(recording_, data.slot);
+  }
+  return data.slot;
 }
 
 void Tape::FinishOp() {
@@ -102,25 +134,44 @@ DataRef Tape::Number(const c10::Scalar& number, DType dtype, Overflow overflow) 
   return numbers_.Get(Encode(number, dtype, overflow), dtype);
 }
 
-void Tape::Cut(const char* reason) {
-  executor_.Resume();
-  if (recording_.nodes.empty()) return;
+void Tape::Cut(const char* reason, Discarded discarded) {
+  if (recording_.nodes.empty()) return executor_.Poll();
   Span span("tpu::cut", [&] { return Note{reason}; });
-  auto start_over = c10::make_scope_exit([&] {
-    epoch_ = NewEpoch();
-    policy_ = {};
-    recording_.nodes.clear();
-    recording_.operands.clear();
-    recording_.slots.clear();
-  });
-  if (planner_) return planner_->Run(recording_);
-  executor_.Run(recording_);
+  executor_.Finish();
+  epoch_ = NewEpoch();
+  policy_ = {};
+  Recording recording = std::exchange(recording_, {});
+  recording_.nodes.reserve(recording.nodes.size());
+  recording_.operands.reserve(recording.operands.size());
+  recording_.slots.reserve(recording.slots.size());
+  if (planner_) return planner_->Run(recording);
+  executor_.Run(std::move(recording), discarded);
 }
 
-void Tape::Synchronize(const char* reason) {
-  Cut(reason);
+void Tape::Launch(const char* reason, Discarded discarded) {
+  Cut(reason, discarded);
+  executor_.Finish();
+}
+
+void Tape::Settle(const char* reason, Discarded discarded) {
+  Launch(reason, discarded);
   queue().Wait();
-  queue().RaisePendingError();
+}
+
+void Tape::Synchronize(const char* reason, Discarded discarded) {
+  Settle(reason, discarded);
+  executor_.faults().RaiseAny();
+}
+
+void Tape::EndPhase(const char* reason) {
+  Cut(reason);
+  if (executor_.awaits_outcome() || executor_.faults().StopperOf(CurrentThread())) Settle(reason);
+  executor_.faults().RaiseIfTrainingStops();
+}
+
+bool Tape::Query(const char* reason) {
+  Cut(reason);
+  return !executor_.has_pending() && queue().IsIdle();
 }
 
 }  // namespace torch_tpu::graph

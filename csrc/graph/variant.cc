@@ -8,35 +8,44 @@ namespace torch_tpu::graph {
 namespace {
 
 using bucket::Padded;
+using Paddeds = std::vector<Padded>;
 
-// The parameter whose buffer a result could take over, or -1.
-int Overwritten(const Kernel::Result& exact, const Padded& result,
-                const std::vector<hlo::Parameter>& parameters) {
-  bool grows = exact.overwrites < 0 && bucket::Moves(result.layout);
-  int operand = grows ? result.extends : exact.overwrites;
+// The parameter that stands for this operand of the exact kernel, or -1.
+int ParameterOf(int operand, const std::vector<hlo::Parameter>& parameters) {
   auto found = std::ranges::find_if(parameters, [&](const hlo::Parameter& parameter) {
-    return !parameter.given && parameter.source == operand && parameter.type == result.value.type;
+    return !parameter.given && parameter.source == operand;
   });
   return found == parameters.end() ? -1 : static_cast<int>(found - parameters.begin());
 }
 
-}  // namespace
+// The parameter whose buffer a result could take over, or -1.
+int Reused(const Kernel::Result& exact, const Padded& result,
+           const std::vector<hlo::Parameter>& parameters) {
+  bool grows = exact.reuses < 0 && bucket::Moves(result.layout);
+  int parameter = ParameterOf(grows ? result.extends : exact.reuses, parameters);
+  return parameter >= 0 && parameters[parameter].type == result.value.type ? parameter : -1;
+}
 
-Variant BuildVariant(const Kernel& exact, const bucket::Motion& motion,
-                     const std::vector<PaddingRef>& paddings, Numbers& numbers) {
+bucket::Layout LayoutOf(const PaddingRef& padding, const Type& type) {
+  return padding ? padding->layout : bucket::Exact(type.shape);
+}
+
+// `compute` emits what the kernel does with its padded arguments.
+Variant Build(const Kernel& exact, const std::vector<PaddingRef>& paddings, Numbers& numbers,
+              c10::function_ref<Paddeds(Paddeds)> compute) {
   hlo::Function function;
-  std::vector<Padded> arguments;
+  Paddeds arguments;
   for (int i = 0; i < std::ssize(paddings); ++i) {
     const Type& type = exact.body.arguments[i].type;
-    bucket::Layout layout = paddings[i] ? paddings[i]->layout : bucket::Exact(type.shape);
+    bucket::Layout layout = LayoutOf(paddings[i], type);
     arguments.push_back(
         {function.AddParameter({{bucket::Bounds(layout), type.dtype}, i}), layout, i});
   }
-  std::vector<Padded> results = bucket::Rewrite(exact.body, motion, arguments);
+  Paddeds results = compute(arguments);
   hlo::Values returned;
   for (size_t i = 0; i < results.size(); ++i) {
-    bool is_check = i >= exact.results.size();
-    returned.push_back((is_check ? bucket::Cropped(results[i], 0) : results[i]).value);
+    bool is_verdict = i >= exact.results.size();
+    returned.push_back((is_verdict ? bucket::Cropped(results[i], 0) : results[i]).value);
   }
   auto [text, parameters, body] = function.Finish(returned);
 
@@ -46,22 +55,53 @@ Variant BuildVariant(const Kernel& exact, const bucket::Motion& motion,
         parameter.given ? numbers.Get(*parameter.given, parameter.type.dtype) : DataRef();
     variant.sources.push_back({parameter.source, number});
   }
-  // The bounds of its checks are the host's business, and so they stay out of its id.
+  // The messages of its checks name exact sizes, and so they stay out of its id.
   Kernel kernel{.definition = text,
                 .checks = exact.checks,
+                .guard = ParameterOf(exact.guard, parameters),
                 .libraries = exact.libraries,
                 .id = Hash().Add(text).Add(exact.checks.size()),
                 .op = exact.op,
                 .origin = exact.origin};
+  kernel.id.Add(kernel.guard);
   for (size_t i = 0; i < exact.results.size(); ++i) {
     const Type& type = results[i].value.type;
-    int overwrites = Overwritten(exact.results[i], results[i], parameters);
-    kernel.results.push_back({std::make_shared<Type>(type), overwrites});
-    kernel.id.Add(overwrites);
+    int reuses = Reused(exact.results[i], results[i], parameters);
+    kernel.results.push_back({std::make_shared<Type>(type), reuses});
+    kernel.id.Add(reuses);
     variant.result_paddings.push_back(PaddingOf(results[i].layout, type.dtype));
   }
   variant.kernel = std::make_shared<Kernel>(std::move(kernel));
   return variant;
+}
+
+}  // namespace
+
+Variant BuildVariant(const Kernel& exact, const bucket::Motion& motion,
+                     const std::vector<PaddingRef>& paddings, Numbers& numbers) {
+  return Build(exact, paddings, numbers, [&](const Paddeds& arguments) {
+    try {
+      return bucket::Rewrite(exact.body, motion, arguments);
+    } catch (const c10::Error& error) {
+      throw RewriteError(error.msg());
+    } catch (const std::exception& error) {
+      throw RewriteError(error.what());
+    }
+  });
+}
+
+Variant BuildCroppingVariant(const Kernel& exact, const std::vector<PaddingRef>& paddings,
+                             const std::vector<PaddingRef>& result_paddings, Numbers& numbers) {
+  return Build(exact, paddings, numbers, [&](Paddeds arguments) {
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      arguments[i] = Arranged(arguments[i], bucket::Exact(exact.body.arguments[i].shape()));
+    }
+    Paddeds results = bucket::Rewrite(exact.body, bucket::Motion(), arguments);
+    for (size_t i = 0; i < result_paddings.size(); ++i) {
+      results[i] = Arranged(results[i], LayoutOf(result_paddings[i], *exact.results[i].type));
+    }
+    return results;
+  });
 }
 
 }  // namespace torch_tpu::graph

@@ -18,8 +18,18 @@ struct Variant {
   std::vector<PaddingRef> result_paddings;
 };
 
+// A rule could not handle the kernel.
+struct RewriteError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // `paddings` are those of the operands.
 Variant BuildVariant(const Kernel& exact, const bucket::Motion& motion,
                      const std::vector<PaddingRef>& paddings, Numbers& numbers);
+
+// A variant that needs no rule: it crops its operands, and computes with exact shapes. It then pads
+// its results as `result_paddings` say, which may be empty.
+Variant BuildCroppingVariant(const Kernel& exact, const std::vector<PaddingRef>& paddings,
+                             const std::vector<PaddingRef>& result_paddings, Numbers& numbers);
 
 }  // namespace torch_tpu::graph

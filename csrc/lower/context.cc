@@ -32,9 +32,8 @@ void CheckRange(const Value& x, int64_t low, int64_t high, const std::string& me
                 Check::Raises raises) {
   if (x.numel() == 0) return;
   Context& context = *Context::Current();
-  context.checks.push_back({low, high, context.op_name + ": " + message, raises});
-  context.checked.push_back(
-      Convert(Stack({Min(x, AllDims(x)), Max(x, AllDims(x))}, 0), DType::Long));
+  context.checks.push_back({context.op_name + ": " + message, raises});
+  context.checked.push_back(Verdict(x, low, high));
 }
 
 void CheckAll(const Value& condition, const std::string& message) {

@@ -24,6 +24,7 @@ struct Context {
   int64_t draws = 0;
 
   std::vector<Check> checks;
+  // The verdict of each check.
   Values checked;
   // The text of functions that are called.
   std::set<std::string> libraries;
@@ -49,8 +50,8 @@ Value DrawBits(const Dims& shape, DType dtype = DType::UInt32);
 // computes it, and then starts again.
 int64_t ReadSize(const Value& size);
 
-// Raises by the next read unless all of `x` is within [low, high]. "{}" in the message stands for
-// the offending value.
+// Raises unless all of `x` is within [low, high]: at the call if the host knows `x`, and otherwise
+// when a result is read. "{}" in the message stands for the offending value.
 void CheckRange(const Value& x, int64_t low, int64_t high, const std::string& message,
                 Check::Raises raises = Check::Raises::kRuntimeError);
 void CheckAll(const Value& condition, const std::string& message);

@@ -52,8 +52,10 @@ void Plugin::Throw(PJRT_Error* error, const char* name) const {
   Discard(error);
   PJRT_Error_Code code = kind.code;
 
-  TORCH_CHECK_WITH(OutOfMemoryError, code != PJRT_Error_Code_RESOURCE_EXHAUSTED,
-                   "TPU out of memory. ", message);
+  // An allocation that fails after the launch may come wrapped in an error with another code.
+  bool lacks_memory = code == PJRT_Error_Code_RESOURCE_EXHAUSTED ||
+                      message.find("Out of memory") != std::string::npos;
+  TORCH_CHECK_WITH(OutOfMemoryError, !lacks_memory, "TPU out of memory. ", message);
   TORCH_CHECK_NOT_IMPLEMENTED(code != PJRT_Error_Code_UNIMPLEMENTED, message);
   TORCH_CHECK(false, message);
 }

@@ -97,10 +97,17 @@ void WithoutGil(c10::function_ref<void()> wait) {
   wait();
 }
 
-// The plugin's static objects must not be destroyed under a thread that uses them.
-void SkipDestructorsIfBusy(int status, void* /*unused*/) {
+bool must_fail = false;
+
+// The plugin's static objects must not be destroyed under a thread that uses them, and only _exit
+// can still change the status.
+void ExitEarlyIfNeeded(int status, void* /*unused*/) {
   try {
-    if (graph::Tape::CloseAll() && !cache::IsCompiling()) return;
+    if (status == 0 && must_fail) {
+      status = 1;
+    } else if (graph::Tape::CloseAll() && !cache::IsCompiling()) {
+      return;
+    }
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): then it may be busy.
   }
   std::fflush(nullptr);
@@ -115,6 +122,8 @@ void LendInterpreter(unsigned long main_thread, std::vector<std::string> hidden,
   interpreter() = {CheckInterrupt, WithoutGil, FindSite};
 }
 
+void FailAtExit() { must_fail = true; }
+
 void PrepareExit() {
   if (!pjrt::HasClient() || pjrt::IsForkedChild()) return;
   // Python ends a daemon thread when it asks for the GIL, by an unwinding that C++ aborts on.
@@ -123,7 +132,7 @@ void PrepareExit() {
     usual();
   });
   // The latest handler runs first.
-  Py_AtExit([] { on_exit(SkipDestructorsIfBusy, nullptr); });
+  Py_AtExit([] { on_exit(ExitEarlyIfNeeded, nullptr); });
 }
 
 }  // namespace torch_tpu::python

@@ -12,5 +12,7 @@ void LendInterpreter(unsigned long main_thread, std::vector<std::string> hidden,
 
 // Call it as Python begins to exit, so that threads which are still at work do not crash it.
 void PrepareExit();
+// Makes the process end with status 1, where it would have ended with 0.
+void FailAtExit();
 
 }  // namespace torch_tpu::python

@@ -12,6 +12,7 @@
 #include "device/fallback.h"
 #include "device/generator.h"
 #include "device/overload.h"
+#include "device/phase.h"
 #include "device/plan.h"
 #include "device/profiler.h"
 #include "device/record.h"
@@ -56,7 +57,8 @@ py::dict ReadMetrics() {
       "compilations"_a = all.compilations.load(), "compile_seconds"_a = all.compile_seconds.load(),
       "cache_hits"_a = all.cache_hits.load(), "disk_cache_hits"_a = all.disk_cache_hits.load(),
       "executions"_a = all.executions.load(), "bytes_to_device"_a = all.bytes_to_device.load(),
-      "bytes_to_host"_a = all.bytes_to_host.load(), "cpu_fallbacks"_a = all.cpu_fallbacks);
+      "bytes_to_host"_a = all.bytes_to_host.load(), "cpu_fallbacks"_a = all.cpu_fallbacks,
+      "padding_failures"_a = all.padding_failures.load());
 }
 
 std::string DeviceName(c10::DeviceIndex index) {
@@ -74,20 +76,61 @@ void OnEveryTape(const Action& action) {
 }
 
 void CutAll() {
-  OnEveryTape([](const graph::Tape::Access& tape) { tape->Cut("a setting changes"); });
+  OnEveryTape([](const graph::Tape::Access& tape) { tape->Launch("a setting changes"); });
 }
 
 // Other threads' devices are in the middle of steps of their own.
-void CutOwn(const std::string& reason) {
+template <typename Action>
+void OnOwnTapes(const Action& action) {
   OnEveryTape([&](const graph::Tape::Access& tape) {
-    if (tape->latest_thread() == std::this_thread::get_id()) tape->Cut(reason.c_str());
+    if (tape->latest_thread() == graph::CurrentThread()) action(tape);
   });
 }
 
-// Other ranks may be counting on what has been launched.
-void Finish() {
+void CutOwn(const std::string& reason) {
+  OnOwnTapes([&](const graph::Tape::Access& tape) { tape->Cut(reason.c_str()); });
+}
+
+// An optimizer makes its state from the first gradients, so it has to know that they are good.
+void BeginStep(bool is_first) {
+  if (is_first) {
+    OnOwnTapes([](const graph::Tape::Access& tape) {
+      tape->executor().Finish();
+      tape->queue().Wait();
+      tape->executor().faults().RaiseIfTrainingStops();
+    });
+  }
+  device::IsInOptimizerStep() = true;
+}
+
+void EndStep() {
+  device::IsInOptimizerStep() = false;
+  OnOwnTapes([](const graph::Tape::Access& tape) { tape->EndPhase("an optimizer steps"); });
+}
+
+void ForgetExecutables() {
+  OnEveryTape([](const graph::Tape::Access& tape) {
+    tape->executor().Finish();
+    tape->executor().programs().ForgetFailures();
+  });
+  cache::ForgetExecutables();
+}
+
+// Other ranks may be counting on what has been launched. Returns the errors that nobody has seen.
+std::vector<std::string> Finish(bool makes_checks) {
   PrepareExit();
-  OnEveryTape([](const graph::Tape::Access& tape) { tape->queue().Wait(); });
+  std::vector<std::string> messages;
+  OnEveryTape([&](const graph::Tape::Access& tape) {
+    if (makes_checks && tape->has_open_checks()) tape->Launch("the process ends");
+    tape->queue().Wait();
+    for (const graph::FaultRef& fault : tape->executor().faults().Unreported()) {
+      if (fault->is_reported) continue;
+      fault->MarkReported();
+      messages.push_back(fault->Message());
+    }
+  });
+  if (!messages.empty()) FailAtExit();
+  return messages;
 }
 
 // Returns the previous choice.
@@ -178,6 +221,9 @@ void Define(py::module_& module) {
   module.def("default_generator", device::DefaultGenerator);
   module.def("seed_all_devices", device::SeedAllDevices);
   module.def("cut", waiting(CutOwn));
+  module.def("begin_step", waiting(BeginStep));
+  module.def("end_step", waiting(EndStep));
+  module.def("require_intact", waiting(device::RequireIntact));
   module.def("finish", waiting(Finish));
 
   module.def("metrics", ReadMetrics);
@@ -202,7 +248,7 @@ void Define(py::module_& module) {
   module.def("set_mode", waiting(SetMode));
   module.def("set_fallback", waiting(SetFallback));
   module.def("set_buckets", waiting(SetBuckets));
-  module.def("forget_executables", waiting(cache::ForgetExecutables));
+  module.def("forget_executables", waiting(ForgetExecutables));
   module.def("save_programs_in", SaveProgramsIn);
   DefineTools(module);
 }

@@ -6,6 +6,7 @@
 #include "base/activity.h"
 #include "base/settings.h"
 #include "device/plan.h"
+#include "device/runtime.h"
 #include "graph/busy.h"
 #include "hlo/syntax.h"
 #include "pjrt/client.h"
@@ -77,7 +78,8 @@ void DefineTools(py::module_& module) {
   py::class_<pjrt::Profiler>(module, "Profiler")
       .def(py::init([](const std::string& plugin) { return pjrt::Profiler(pjrt::Plugin(plugin)); }))
       .def("stop", [](pjrt::Profiler& profiler) { return py::bytes(profiler.Stop()); });
-  module.def("utilization", graph::Utilization);
+  module.def("utilization",
+             [](c10::DeviceIndex index) { return graph::Utilization(device::Canonical(index)); });
 
   module.def("paths", Paths);
   module.def(

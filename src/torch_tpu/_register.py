@@ -11,11 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import backend_registration
 
 import _torch_tpu_probe
-from torch_tpu import _C, _decompositions, _distributed, _integrations, _libraries, _tpu
+from torch_tpu import (
+    _C,
+    _decompositions,
+    _distributed,
+    _integrations,
+    _libraries,
+    _saving,
+    _steps,
+    _tpu,
+)
 
 
 def _lend_interpreter() -> None:
@@ -27,10 +35,11 @@ def _lend_interpreter() -> None:
     _C.lend_interpreter(thread, [*map(os.fsencode, hidden)], [*map(os.fsencode, libraries)])
 
 
-def _end_step(*_: object) -> None:
-    # A compiled step is a program of its own already.
-    if not torch.compiler.is_compiling():
-        _C.cut("an optimizer steps")
+def _finish() -> None:
+    # After an uncaught exception, what is left on the tape is not worth compiling.
+    has_crashed = hasattr(sys, "last_value")
+    for message in _C.finish(not has_crashed):
+        print(f"torch_tpu: the device found an error that nothing read: {message}", file=sys.stderr)
 
 
 def _redirect_inductor() -> None:
@@ -80,8 +89,7 @@ def register() -> None:
     _autocast_to_bfloat16_on_every_thread()
     _distributed.register()
     _integrations.install()
-
-    # A step ends here, so every step is the same program whatever the loop does next.
-    register_optimizer_step_post_hook(_end_step)
+    _steps.register()
+    _saving.register()
     # The plugin's threads must not be running programs while the process is torn down.
-    atexit.register(_C.finish)
+    atexit.register(_finish)

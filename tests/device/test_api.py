@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support import counted
+from support import counted, run_python
 
 
 def test_devices_are_counted_and_named():
@@ -105,3 +105,36 @@ def test_metrics_count_transfers_and_reset():
     assert counted("compilations") + counted("cache_hits") + counted("disk_cache_hits") == 1
     torch.tpu.reset_metrics()
     assert "compile_seconds" in torch.tpu.metrics() and not any(torch.tpu.metrics().values())
+
+
+@pytest.mark.parametrize("rounds", [3, 1500])
+def test_a_loop_that_is_timed_runs_although_it_discards_its_results(rounds):
+    x = torch.ones(4, 4).to("tpu")
+    for _ in range(rounds):
+        (x @ x).relu()
+    torch.tpu.synchronize()
+    assert counted("executions") == rounds
+
+
+def test_all_names_of_a_ranks_chip_are_one_device():
+    code = """
+        import torch, torch_tpu
+        torch.tpu.manual_seed(5)
+        state = torch.tpu.get_rng_state(1)
+        weight = torch.ones(3, device="tpu:1", requires_grad=True)
+        assert weight.device == torch.device("tpu:1") and torch.tpu.current_device() == 1
+        (weight * torch.ones(3).to("tpu:0") + torch.ones(3, device="tpu")).sum().backward()
+        assert weight.grad.tolist() == [1, 1, 1]
+
+        torch.tpu.reset_metrics()
+        doubled = weight * 2
+        torch.tpu.synchronize(0)
+        assert torch.tpu.metrics()["executions"] == 1
+        assert torch.tpu.memory_allocated(0) == torch.tpu.memory_allocated(1) > 0
+
+        drawn = torch.rand(2, device="tpu:1")
+        assert not drawn.equal(torch.rand(2, device="tpu:0"))
+        torch.tpu.set_rng_state(state, 0)
+        assert drawn.equal(torch.rand(2, device="tpu"))
+    """
+    run_python(code, LOCAL_WORLD_SIZE=2)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import counted, fallback, mode, run_python
+from support import counted, fallback, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -41,27 +41,6 @@ def test_a_wrong_call_raises_at_once_as_on_the_cpu(call):
 def test_tensors_on_the_cpu_do_not_mix_in():
     with pytest.raises(RuntimeError, match="same device"):
         torch.ones(2, device="tpu") + torch.ones(2)
-
-
-@pytest.mark.parametrize(
-    "lookup",
-    [
-        lambda x, i: x[i],
-        lambda x, i: F.embedding(i, x),
-        lambda x, i: x.gather(0, i[None]),
-        lambda x, i: x.index_add(0, i, x[:1]),
-        lambda x, i: F.cross_entropy(x[:1], i),
-    ],
-)
-def test_an_index_out_of_range_raises_by_the_next_read(lookup):
-    result = lookup(torch.ones(3, 3, device="tpu"), torch.tensor([7], device="tpu"))
-    with pytest.raises((IndexError, RuntimeError), match=r"7 is out of bounds.*blocking"):
-        result.cpu()
-
-
-def test_blocking_mode_raises_at_the_line():
-    with mode("blocking"), pytest.raises(IndexError, match="index -4"):
-        torch.ones(3, device="tpu")[torch.tensor([-4], device="tpu")]
 
 
 def test_exhausted_memory():

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from support import run_python
+
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_eight_threads_train_as_each_would_alone(devices):
@@ -93,3 +95,27 @@ def test_an_absurd_shape_is_refused_at_the_call(call):
     with pytest.raises(RuntimeError, match=r"out of memory|overflow|negative|can't allocate"):
         call(x)
     assert x.tolist() == [[[[1, 1], [1, 1]]]]
+
+
+@pytest.mark.measures_memory
+def test_a_model_survives_a_batch_beyond_the_limit_of_its_process():
+    run_python("""
+        import copy, resource, pytest, torch, torch_tpu
+        from torch import nn
+        resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30))
+        assert torch.tpu.mem_get_info()[1] == 3 << 30
+        start = nn.Sequential(nn.Linear(8, 4096), nn.BatchNorm1d(4096), nn.Linear(4096, 1))
+        model, batch = copy.deepcopy(start).to("tpu"), torch.randn(16, 8)
+
+        def step(model, rows):
+            model.zero_grad()
+            model(rows.to(model[0].weight.device)).square().mean().backward()
+            torch.optim.SGD(model.parameters(), lr=1e-4).step()
+
+        with pytest.raises(torch.OutOfMemoryError):
+            step(model, batch.repeat(11000, 1))
+        step(model, batch)
+        step(start, batch)
+        found, expected = ([*one.parameters(), one[1].running_var] for one in (model, start))
+        torch.testing.assert_close(found, expected, check_device=False)
+    """)

@@ -2,6 +2,7 @@
 
 import random
 
+import mixed_programs
 import pytest
 import torch
 
@@ -131,3 +132,8 @@ def test_a_random_program_matches_the_cpu(seed, name):
 def test_padding_never_shows_in_a_random_program(seed):
     with buckets("poisoned"):
         assert run(seed, "tpu") == run(seed, "cpu")
+
+
+@pytest.mark.parametrize("seed", seeds(0, 50))
+def test_a_random_program_that_mixes_features_matches_the_cpu(seed):
+    mixed_programs.check(seed)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from support import assert_matches_cpu, run_python, with_gradients
+from torch_tpu import _C
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -133,3 +134,49 @@ def test_threads_share_a_device():
     for thread in threads:
         thread.join()
     assert totals == {1: 20, 2: 40, 3: 60}
+
+
+def test_a_lazy_clone_keeps_its_geometry_and_is_a_copy():
+    def program(x):
+        clone = x[1].t()._lazy_clone().add_(1)
+        return x, clone, clone.stride(), clone.storage_offset()
+
+    assert_matches_cpu(program, GRID)
+
+
+def test_a_tensor_that_is_listed_twice_is_updated_twice():
+    def program(x, found, scale):
+        torch._amp_foreach_non_finite_check_and_unscale_([x, x[0], x], found, scale)
+        torch._foreach_add_([x, x], 1)
+        return x, found
+
+    assert_matches_cpu(program, GRID, torch.zeros(1), torch.tensor([0.5]))
+
+
+def test_one_float64_view_leaves_the_other_bytes_as_bytes(tmp_path):
+    """A TPU keeps only part of a float64, so the other fields must never pass through one."""
+    packed = torch.tensor([0, 2**62 + 12345]).view(torch.uint8).to("tpu")
+    assert (packed[:8].view(torch.float64) + 1).item() == 1
+    _C.forget_executables()
+    _C.save_programs_in(str(tmp_path))
+    try:
+        assert (packed[8:].view(torch.int64) + 1).item() == 2**62 + 12346
+    finally:
+        _C.save_programs_in(None)
+    (program,) = tmp_path.iterdir()
+    assert "f64" not in program.read_text()
+
+
+def test_an_index_to_fill_may_be_on_the_cpu():
+    def program(x):
+        index = torch.tensor([1])
+        return x.index_fill(0, index, -1.0), x.index_fill_(2, index, x.sum())
+
+    assert_matches_cpu(program, GRID)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_with_gradients_raises_instead_of_ending_the_process():
+    parts = [torch.ones(length, device="tpu", requires_grad=True) for length in (2, 3)]
+    with pytest.raises(NotImplementedError):
+        torch.nested.as_nested_tensor(parts).sin()

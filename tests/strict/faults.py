@@ -130,6 +130,7 @@ def a_failure_at_every_call():
         with pytest.raises(RuntimeError, match=f"injected failure of {kind}"):
             torch.ones(1, device="tpu")
     for kind in ("Device_GetDescription", "DeviceDescription_Kind", "Client_PlatformVersion"):
+        _C.forget_executables()
         strict_plugin.fail(kind, 1)
         with pytest.raises(RuntimeError, match=f"injected failure of {kind}"):
             torch.ones(1, device="tpu").item()
@@ -160,7 +161,8 @@ def a_failure_at_every_call():
 
 
 def a_late_failure_spares_what_it_did_not_write():
-    lost, spared = torch.ones(3).to("tpu"), torch.ones(3).to("tpu")
+    # The buffer of a tensor of this size is donated to its update.
+    lost, spared = torch.ones(MIB).to("tpu"), torch.ones(MIB).to("tpu")
     strict_plugin.fail("late_execution", 1)
     lost.add_(1)
     with pytest.raises(RuntimeError, match="injected"):
@@ -168,13 +170,90 @@ def a_late_failure_spares_what_it_did_not_write():
     # One program for both.
     lost.mul_(2)
     spared.mul_(2)
-    assert spared.tolist() == [2, 2, 2] and read_unless_lost(lost) is None
-    assert lost.copy_(spared).tolist() == [2, 2, 2]
+    assert spared.cpu().unique().tolist() == [2] and read_unless_lost(lost) is None
+    assert lost.copy_(spared).cpu().unique().tolist() == [2]
+
+
+def weights_survive_a_backward_pass_that_fails_late():
+    def train(device, failing_step):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(256, 256), nn.BatchNorm1d(256), nn.Tanh()).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.1)
+        batches, raised = torch.randn(5, 8, 256).to(device).unbind(), 0
+        for step, batch in enumerate(batches):
+            if step == failing_step and device == "cpu":
+                continue
+            try:
+                optimizer.zero_grad()
+                loss = model(batch).square().mean()
+                strict_plugin.fail("late_execution", step == failing_step)
+                loss.backward()
+                optimizer.step()
+                loss.item()
+            except RuntimeError as error:
+                assert "injected" in str(error), error
+                raised += 1
+        assert raised == (device == "tpu" and failing_step is not None)
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    usual = numbers.delay_microseconds
+    train("tpu", None)
+    # With a slow device, the optimizer is recorded before the failure is known.
+    for numbers.delay_microseconds, step in itertools.product((usual, 20_000), (0, 3)):
+        assert_close(train("tpu", step), train("cpu", step), check_device=False)
+    numbers.delay_microseconds = usual
+
+
+def a_first_run_that_fails_late_goes_on_in_parts():
+    x = torch.ones(7).to("tpu")
+    strict_plugin.fail("late_execution", 1)
+    assert (x.exp().floor() + x).sum().item() == 21
+
+
+def a_failed_compilation_is_not_repeated():
+    x = torch.ones(9).to("tpu")
+    for step in range(3):
+        torch.tpu.reset_metrics()
+        strict_plugin.fail("Client_Compile", 1)
+        assert (x.neg().exp().ceil() + x).sum().item() == 18
+        has_compiled = numbers.calls_until_fault <= 0
+        assert has_compiled == (step == 0) and torch.tpu.metrics()["executions"] == 2
+    strict_plugin.fail("", 0)
+
+
+def an_op_whose_padded_form_fails_runs_exact():
+    torch.tpu.reset_metrics()
+    for length in (11, 31, 21, 25, 27):
+        x = torch.ones(length).to("tpu")
+        strict_plugin.fail("Client_Compile", length == 21)
+        assert x.cumsum(0).tolist() == list(range(1, length + 1))
+    assert torch.tpu.metrics()["padding_failures"] == 1
+
+
+def idle_executables_are_released():
+    x = torch.ones(13).to("tpu")
+    assert x.sum().item() == 13
+    torch.tpu.empty_cache()
+    assert numbers.live_executables == 0
+    # A script that empties the cache at every step loads its programs only once more.
+    for compilations in (1, 0, 0):
+        torch.tpu.reset_metrics()
+        assert x.sum().item() == 13
+        torch.tpu.empty_cache()
+        assert torch.tpu.metrics()["compilations"] == compilations
+
+    for power in range(2, 8):
+        (x**power).cpu()
+    loaded = numbers.live_executables
+    with room_for(MIB), pytest.raises(torch.OutOfMemoryError):
+        torch.ones(MIB, device="tpu").cpu()
+    assert numbers.live_executables < loaded - 3
 
 
 def a_number_whose_upload_failed_is_uploaded_again():
     x = torch.ones(3).to("tpu")
-    x.cpu()
+    # A program's first run would get round the failure.
+    (x * 6).cpu()
     strict_plugin.fail("late_upload", 1)
     with pytest.raises(RuntimeError, match="injected"):
         (x * 7).cpu()
@@ -211,6 +290,20 @@ def memory_runs_out_while_running():
         with pytest.raises(torch.OutOfMemoryError, match=r"allocate 4\.00 MiB.* 2\.00 MiB is free"):
             torch.full((MIB,), 2.0, device="tpu").cpu()
         assert x.sum().item() == MIB
+
+
+def a_growing_cache_is_right_or_lost():
+    cache = torch.ones(8).to("tpu")
+    with room_for(MIB):
+        for size in (16, 16, 16, 16, 2 * MIB):
+            scratch = torch.full((size,), 7, dtype=torch.uint8, device="tpu")
+            cache = torch.cat([cache, scratch.amax().float()[None]])
+            if size > MIB:
+                break
+            assert cache[-1].item() == 7
+        for _ in range(2):
+            with pytest.raises(torch.OutOfMemoryError):
+                cache.cpu()
 
 
 def a_smaller_batch_is_found():

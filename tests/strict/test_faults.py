@@ -32,12 +32,21 @@ def test_a_failure_does_not_spread():
     run(
         "a_late_failure_spares_what_it_did_not_write",
         "a_number_whose_upload_failed_is_uploaded_again",
+        "weights_survive_a_backward_pass_that_fails_late",
+        "a_first_run_that_fails_late_goes_on_in_parts",
+        "a_failed_compilation_is_not_repeated",
+        "an_op_whose_padded_form_fails_runs_exact",
     )
 
 
 def test_running_out_of_memory():
     phases = (f"memory_runs_out_while_{phase}" for phase in ("uploading", "compiling", "running"))
-    run(*phases, "a_smaller_batch_is_found")
+    others = "a_growing_cache_is_right_or_lost", "a_smaller_batch_is_found"
+    run("idle_executables_are_released", *phases, *others)
+
+
+def test_random_programs_that_meet_failures():
+    run_python("import mixed_programs; mixed_programs.check_all(range(100, 112))", **VARIABLES)
 
 
 @pytest.mark.parametrize(

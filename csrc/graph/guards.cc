@@ -1,0 +1,81 @@
+#include "graph/guards.h"
+
+#include "bucket/motion.h"
+#include "hlo/conditional_update.h"
+
+namespace torch_tpu::graph {
+namespace {
+
+// The new kernel takes the old one's operands, then the previous value of each of `results` that
+// is not among those, and last whether the earlier checks have passed.
+KernelRef Guarded(const Kernel& plain, const Dims& results) {
+  Kernel kernel{.results = plain.results,
+                .checks = plain.checks,
+                .libraries = plain.libraries,
+                .id = Hash(plain.id).Add(results),
+                .op = plain.op,
+                .origin = plain.origin};
+  hlo::Function function;
+  hlo::Values arguments;
+  auto add_parameter = [&](const Type& type) {
+    // A parameter with a name stays, so the positions hold.
+    arguments.push_back(function.AddParameter({.type = type, .name = "operand"}));
+    return static_cast<int>(arguments.size()) - 1;
+  };
+  for (const hlo::Value& argument : plain.body.arguments) add_parameter(argument.type);
+  std::map<size_t, hlo::Value> previous;
+  for (int64_t index : results) {
+    Kernel::Result& result = kernel.results[index];
+    if (result.reuses < 0) result.reuses = add_parameter(*result.type);
+    previous[index] = arguments[result.reuses];
+  }
+  kernel.guard = add_parameter({{}, DType::Bool});
+
+  hlo::Function::Definition definition = function.Finish(
+      hlo::EmitGuarded(plain.body, arguments, previous, plain.checks.size(), arguments.back()));
+  kernel.definition = std::move(definition.text);
+  kernel.body = std::move(definition.body);
+  kernel.form = bucket::FormOf(kernel.body);
+  return std::make_shared<Kernel>(std::move(kernel));
+}
+
+}  // namespace
+
+std::vector<bool> Guards::Add(Recording& recording, const Liveness& liveness) {
+  // By slot: whether it follows from a check.
+  std::vector<bool> is_suspect(recording.slots.size());
+  std::vector<bool> is_guarded(recording.slots.size());
+  for (Node& node : recording.nodes) {
+    bool follows_check =
+        std::ranges::any_of(recording.OperandsOf(node), [&](int slot) { return is_suspect[slot]; });
+    if (!node.checks_on_device && !follows_check) continue;
+    Dims results;
+    for (int slot : node.results()) {
+      is_suspect[slot] = true;
+      is_guarded[slot] = recording.previous[slot] >= 0 && liveness.IsWanted(slot);
+      if (is_guarded[slot]) results.push_back(slot - node.first_result);
+    }
+    if (!results.empty()) GuardNode(recording, node, results);
+  }
+  return is_guarded;
+}
+
+void Guards::GuardNode(Recording& recording, Node& node, const Dims& results) {
+  Hash key = Hash(node.kernel->id).Add(node.kernel->op).Add(results);
+  const KernelRef* guarded = kernels_.Find(key);
+  if (!guarded) {
+    guarded = &kernels_.Add(key, Guarded(*node.kernel, results), node.kernel->definition.size());
+  }
+  std::span<const int> plain = recording.OperandsOf(node);
+  std::vector<int> operands(plain.begin(), plain.end());
+  for (int64_t index : results) {
+    if (node.kernel->results[index].reuses < 0) {
+      operands.push_back(recording.previous[node.first_result + index]);
+    }
+  }
+  // This only holds the guard's place. The program puts the outcome of its checks there.
+  operands.push_back(recording.AddSlot(numbers_.Get(Encode(true, DType::Bool), DType::Bool)));
+  recording.Replace(node, *guarded, operands);
+}
+
+}  // namespace torch_tpu::graph

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "base/lru.h"
+#include "graph/liveness.h"
+
+namespace torch_tpu::graph {
+
+// A program runs on after one of its checks has failed. So each update in place that follows from a
+// check on the device gets a guard, with which it keeps the old value if that check fails.
+class Guards {
+ public:
+  explicit Guards(int device) : numbers_(device) {}
+
+  // Returns by slot whether it is the result of a guarded update.
+  std::vector<bool> Add(Recording& recording, const Liveness& liveness);
+
+ private:
+  // `results` are the indices of those to guard.
+  void GuardNode(Recording& recording, Node& node, const Dims& results);
+
+  Numbers numbers_;
+  FunctionLru<KernelRef> kernels_;
+};
+
+}  // namespace torch_tpu::graph

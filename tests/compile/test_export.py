@@ -12,6 +12,7 @@ from torch import func, nn
 from support import assert_matches_cpu
 
 jax.config.update("jax_platforms", "cpu")
+GENERATOR = torch.Generator()
 
 
 def network():
@@ -38,6 +39,11 @@ def test_jax_runs_an_exported_model():
     ("function", "cause"),
     [
         (nn.Dropout(), "random numbers"),
+        (lambda x: x + torch.rand(2).to(x.device), "random numbers on the CPU"),
+        (
+            lambda x: x + torch.rand(2, generator=GENERATOR).to(x.device),
+            "random numbers on the CPU",
+        ),
         (lambda x: x * x.sum().item(), "reads a value"),
         (torch.nonzero, "depends on values"),
         (torch.linalg.eig, "linalg_eig"),
@@ -46,6 +52,14 @@ def test_jax_runs_an_exported_model():
 def test_what_cannot_be_exported_says_why(function, cause):
     with pytest.raises(RuntimeError, match=f"cannot export.*{cause}"):
         torch.tpu.export_stablehlo(function, (torch.ones(2, 2),))
+
+
+def test_a_draw_that_goes_unused_does_not_stop_an_export():
+    def with_layer_drop(x, training=False):
+        is_dropped = torch.rand([]) < 0.5
+        return x if training and is_dropped else x.exp()
+
+    assert "stablehlo.exponential" in torch.tpu.export_stablehlo(with_layer_drop, torch.ones(2))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -21,8 +21,9 @@ from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_tpu import _C
+from torch_tpu._compile._draws import keep_host_draws
 from torch_tpu._compile._fuse import fuse
-from torch_tpu._compile._nodes import is_on_device
+from torch_tpu._compile._nodes import is_on_device, is_random
 
 _ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_fused_attention_overrideable_backward
 
@@ -43,7 +44,7 @@ def uses_device(module: GraphModule) -> bool:
 def _recompute_sparingly(joint: GraphModule, *arguments: Any, **options: Any) -> Any:
     # PyTorch can replay random ops only on its own devices, so checkpointing keeps their results.
     for node in joint.graph.nodes:
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        if is_random(node):
             for kept in [node, *node.users] if isinstance(node.meta["val"], tuple) else [node]:
                 kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return min_cut_rematerialization_partition(joint, *arguments, **options)
@@ -108,4 +109,8 @@ def backend(
         partition_fn=passes.partition,
         keep_inference_input_mutations=True,
     )
-    return compiler(module, examples)
+    extra_outputs = keep_host_draws(module)
+    compiled = compiler(module, examples)
+    if not extra_outputs:
+        return compiled
+    return lambda *arguments: compiled(*arguments)[:-extra_outputs]

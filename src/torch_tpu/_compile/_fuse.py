@@ -1,4 +1,4 @@
-"""Replaces the device's part of an ATen graph by one call, or by one between any two opaque ops."""
+"""Replaces the device's part of an ATen graph by one call, or by several around the host's ops."""
 
 import operator
 from collections import Counter
@@ -13,10 +13,12 @@ from torch.types import py_sym_types
 from torch_tpu._compile._nodes import (
     base_of,
     devices_of,
+    is_arithmetic,
     is_on_device,
     is_opaque,
     is_size,
     is_view,
+    makes_host_tensor,
     mutates,
     value_of,
 )
@@ -51,10 +53,27 @@ def _find_aliases(graph: Graph, preamble: set[Node]) -> set[Node]:
     return aliases
 
 
-def _can_fuse(module: GraphModule) -> bool:
-    graph = module.graph
-    parts = (part.graph for part in module.modules() if isinstance(part, GraphModule))
-    if any(is_opaque(node) for part in parts for node in part.nodes):
+def _find_arithmetic(graph: Graph, preamble: set[Node]) -> set[Node]:
+    """The numbers among the outputs, and their terms. The host derives them from plain sizes."""
+    found = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in found:
+            found.update(filter(is_arithmetic, node.all_input_nodes))
+    return found - preamble - {graph.output_node()}
+
+
+def _find_dividers(graph: Graph) -> set[Node]:
+    """The nodes that run between programs.
+
+    A program's Python runs only once, so a host op within it would give the same values for ever.
+    """
+    preamble = _find_preamble(graph)
+    host_ops = {node for node in graph.nodes if makes_host_tensor(node) and not mutates(node)}
+    return (host_ops - preamble) | set(filter(is_opaque, graph.nodes))
+
+
+def _can_fuse(graph: Graph) -> bool:
+    if _find_dividers(graph):
         return False
     if len({device for node in graph.nodes for device in devices_of(node)}) != 1:
         return False
@@ -90,19 +109,19 @@ def _fuse_whole(module: GraphModule) -> GraphModule:
     """Leaves around the call what belongs to the host: sizes, CPU tensors and aliases."""
     graph = module.graph
     preamble = _find_preamble(graph)
-    aliases = _find_aliases(graph, preamble)
+    derived = _find_aliases(graph, preamble) | _find_arithmetic(graph, preamble)
     host_writes = [n for n in graph.nodes if mutates(n) and not is_on_device(n)]
     outside = {*preamble, *host_writes, graph.output_node()}
     body = [node for node in graph.nodes if node not in outside]
-    can_fuse = _can_fuse(module) and any(is_on_device(n) and n not in aliases for n in body)
+    can_fuse = _can_fuse(graph) and any(is_on_device(n) and n not in derived for n in body)
     _relax_views(module)
     if not can_fuse:
         return module
     as_xla_control_flow(module)
 
-    ending = [n for n in graph.nodes if n in aliases or (n in outside and n not in preamble)]
+    ending = [n for n in graph.nodes if n in derived or (n in outside and n not in preamble)]
     needed = dict.fromkeys(source for node in ending for source in node.all_input_nodes)
-    results = [node for node in needed if node not in outside and node not in aliases]
+    results = [node for node in needed if node not in outside and node not in derived]
     program, inputs = _extract(module, body, results)
 
     outer, copies = Graph(), dict[Node, Node]()
@@ -127,26 +146,35 @@ def _relax_views(module: GraphModule) -> None:
     module.recompile()
 
 
-def _number_stretches(graph: Graph) -> dict[Node, int]:
-    """Opaque nodes get odd numbers, and the stretches between them even ones."""
+def _drop_metadata_checks(root: GraphModule) -> None:
+    """A program gets its CPU operands on the device, where these checks would refuse them."""
+    check = aten._assert_tensor_metadata.default
+    for module in root.modules():
+        if isinstance(module, GraphModule):
+            for node in module.graph.find_nodes(op="call_function", target=check):
+                module.graph.erase_node(node)
+            module.recompile()
+
+
+def _number_stretches(graph: Graph, dividers: set[Node]) -> dict[Node, int]:
+    """Dividers get odd numbers, and the stretches between them even ones."""
     numbers: dict[Node, int] = {}
     number = 0
     for node in graph.nodes:
         if node.target is operator.getitem and node.all_input_nodes[0].op == "call_function":
             numbers[node] = numbers[node.all_input_nodes[0]]
         else:
-            number += number % 2 != is_opaque(node)
+            number += number % 2 != (node in dividers)
             numbers[node] = number
     return numbers
 
 
 def fuse(module: GraphModule) -> GraphModule:
-    graph = module.graph
-    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
-        graph.erase_node(node)
-    if not any(map(is_opaque, graph.nodes)):
+    _drop_metadata_checks(module)
+    dividers = _find_dividers(module.graph)
+    if not dividers:
         return _fuse_whole(module)
-    numbers = _number_stretches(graph)
+    numbers = _number_stretches(module.graph, dividers)
     parts = split_module(module, module, numbers.__getitem__, keep_original_order=True)
     for node in (node for node in parts.graph.nodes if node.op == "call_module"):
         setattr(parts, node.target, _fuse_whole(getattr(parts, node.target)))

@@ -4,7 +4,7 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from torch_tpu._compile._program import CONTROL_FLOW
@@ -12,15 +12,19 @@ from torch_tpu._compile._program import CONTROL_FLOW
 aten = torch.ops.aten
 # These address a whole storage, and a program gets only the elements of its inputs.
 STORAGE_OPS = {aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter}
+EMPTY_OPS = {aten.empty, aten.empty_strided, aten.empty_permuted}
 
 
 def value_of(node: Node) -> Any:
     return node.meta.get("val", node.meta.get("example_value"))
 
 
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    return list(filter(torch.is_tensor, tree_leaves(value_of(node))))
+
+
 def devices_of(node: Node) -> list[torch.device]:
-    tensors = filter(torch.is_tensor, tree_leaves(value_of(node)))
-    return [tensor.device for tensor in tensors if tensor.device.type == "tpu"]
+    return [tensor.device for tensor in tensors_of(node) if tensor.device.type == "tpu"]
 
 
 def is_on_device(node: Node) -> bool:
@@ -29,6 +33,24 @@ def is_on_device(node: Node) -> bool:
 
 def is_size(node: Node) -> bool:
     return type(value_of(node)) in (int, torch.SymInt)
+
+
+def is_arithmetic(node: Node) -> bool:
+    """Whether it is Python's arithmetic on numbers, such as sizes."""
+    is_op = isinstance(node.target, torch._ops.OperatorBase) or node.target is operator.getitem
+    return node.op == "call_function" and not is_op and not tensors_of(node)
+
+
+def makes_host_tensor(node: Node) -> bool:
+    if node.op != "call_function" or node.target is operator.getitem:
+        return False
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return len(devices_of(node)) < len(tensors_of(node))
+    return bool(tensors_of(node)) and not is_on_device(node)
+
+
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def mutates(node: Node) -> bool:
@@ -45,10 +67,30 @@ def base_of(node: Node) -> Node:
     return base_of(node.all_input_nodes[0]) if is_view(node) else node
 
 
+def _bodies_of(node: Node) -> list[GraphModule]:
+    names = [str(source.target) for source in node.all_input_nodes if source.op == "get_attr"]
+    attributes = [operator.attrgetter(name)(node.graph.owning_module) for name in names]
+    return [attribute for attribute in attributes if isinstance(attribute, GraphModule)]
+
+
+def _needs_the_host(body: GraphModule) -> bool:
+    """Whether a branch or a loop's body does more on the host than to build constants."""
+    constants = {node for node in body.graph.nodes if node.op == "get_attr"}
+    for node in body.graph.nodes:
+        if is_opaque(node):
+            return True
+        if makes_host_tensor(node):
+            can_vary = is_random(node) or getattr(node.target, "overloadpacket", None) in EMPTY_OPS
+            if can_vary or not constants.issuperset(filter(tensors_of, node.all_input_nodes)):
+                return True
+            constants.add(node)
+    return False
+
+
 def is_opaque(node: Node) -> bool:
     """Whether it has to run at every call, outside any program, as other people's Python does."""
     if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return node.target.name() not in CONTROL_FLOW
+        return node.target.name() not in CONTROL_FLOW or any(map(_needs_the_host, _bodies_of(node)))
     if getattr(node.target, "overloadpacket", None) in STORAGE_OPS:
         return base_of(node.all_input_nodes[0]).op == "placeholder"
     if mutates(node):

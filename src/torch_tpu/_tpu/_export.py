@@ -4,9 +4,42 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from torch_tpu import _C
+
+
+class _HostDraws(TorchFunctionMode):
+    """Notices whether its block draws from the CPU's generator, or from one that it names."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._state, self._names_generator = torch.get_rng_state(), False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if kwargs.get("generator") is not None:
+            self._names_generator = True
+        return func(*args, **kwargs)
+
+    def happened(self) -> bool:
+        return self._names_generator or not self._state.equal(torch.get_rng_state())
+
+
+def _text_of(call: Callable[..., Any], examples: list[torch.Tensor], names: list[str]) -> str:
+    draws = _HostDraws()
+
+    def watched(*placeholders: torch.Tensor) -> Any:
+        # A captured function starts with every such mode switched off.
+        with torch._C._EnableTorchFunction(), draws:
+            return call(*placeholders)
+
+    text = _C.export(watched, examples, names)
+    # Some models draw a number that only training uses. A second trace shows whether it matters.
+    if draws.happened() and _C.export(call, examples, names) != text:
+        raise RuntimeError("it draws random numbers on the CPU, which would become constants")
+    return text
 
 
 def export_stablehlo(module_or_function: Callable[..., Any], example_args: Sequence[Any]) -> str:
@@ -37,6 +70,6 @@ def export_stablehlo(module_or_function: Callable[..., Any], example_args: Seque
 
     names = [*weights, *(f"args.{position}" for position in range(len(examples)))]
     try:
-        return _C.export(call, [*weights.values(), *examples], names)
+        return _text_of(call, [*weights.values(), *examples], names)
     except RuntimeError as error:
         raise RuntimeError(f"cannot export this function: {error}") from None

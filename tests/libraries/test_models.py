@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import safetensors
 import torch
 from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -47,6 +48,17 @@ def test_safetensors_saves_from_the_device_and_loads_to_it(tmp_path):
     save_file({"x": torch.arange(3, device="tpu")}, tmp_path / "file")
     loaded = load_file(tmp_path / "file", device="tpu:1")["x"]
     assert loaded.device == torch.device("tpu:1") and loaded.tolist() == [0, 1, 2]
+
+
+def test_safetensors_opens_a_file_and_its_slices_on_the_device(tmp_path):
+    save_file({"x": IDS}, tmp_path / "file")
+    with safetensors.safe_open(tmp_path / "file", "pt", "tpu") as file:
+        assert isinstance(file, safetensors.safe_open)
+        whole, rows = file.get_tensor("x"), file.get_slice("x")
+        assert rows.get_shape() == [2, 6]
+        torch.testing.assert_close((whole, rows[1:, :2]), (IDS.tpu(), IDS[1:, :2].tpu()))
+    with safetensors.safe_open(tmp_path / "file", framework="pt") as file:
+        assert isinstance(file, safetensors.safe_open) and file.get_slice("x")[1:].is_cpu
 
 
 def test_peft_trains_saves_and_merges_a_lora(tmp_path):

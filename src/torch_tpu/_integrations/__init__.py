@@ -3,6 +3,7 @@
 import importlib
 import importlib.abc
 import importlib.machinery
+import os
 import sys
 import warnings
 from types import ModuleType
@@ -12,13 +13,33 @@ LIGHTNING = "trainer.connectors.accelerator_connector"
 # From a library's module to ours, whose `adapt` is called with it.
 ADAPTERS = {
     "accelerate.state": "_accelerate",
+    "accelerate.utils.imports": "_accelerate_device",
     f"lightning.pytorch.{LIGHTNING}": "_lightning",
     f"pytorch_lightning.{LIGHTNING}": "_lightning",
-    "safetensors.torch": "_safetensors",
+    "safetensors": "_safetensors",
     "transformers.pipelines.base": "_pipeline",
     "transformers.trainer": "_trainer",
+    "transformers.training_args": "_trainer_device",
     "triton.runtime.jit": "_triton",
 }
+SWITCH = "TORCH_TPU_ADAPTERS"
+SWITCH_WORDS = {
+    "on": True,
+    "off": False,
+    "1": True,
+    "0": False,
+    "true": True,
+    "false": False,
+    "yes": True,
+    "no": False,
+}
+
+
+def _are_wanted() -> bool:
+    word = os.environ.get(SWITCH, "").strip() or "on"
+    if word.lower() not in SWITCH_WORDS:
+        raise ValueError(f"{SWITCH} must be one of {', '.join(SWITCH_WORDS)}, but is {word!r}")
+    return SWITCH_WORDS[word.lower()]
 
 
 def _adapt(module: ModuleType) -> None:
@@ -55,6 +76,8 @@ class _Watcher(importlib.abc.MetaPathFinder):
 
 
 def install() -> None:
+    if not _are_wanted():
+        return
     for name in ADAPTERS.keys() & sys.modules.keys():
         _adapt(sys.modules[name])
     sys.meta_path.insert(0, _Watcher())

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torch_tpu import _tpu
+from torch_tpu._integrations._default_device import yields_to_cuda
 
 
 def _local_ranks() -> int:
@@ -51,7 +52,8 @@ class _Accelerator:
 def adapt(module: ModuleType) -> None:
     connector, ddp = module._AcceleratorConnector, module.DDPStrategy
     # All are looked up before any is replaced, so that another version is left whole.
-    choose_strategy, choose_precision = (
+    choose_accelerator, choose_strategy, choose_precision = (
+        connector._choose_auto_accelerator,
         connector._choose_strategy,
         connector._check_and_init_precision,
     )
@@ -63,6 +65,9 @@ def adapt(module: ModuleType) -> None:
     accelerator = type(
         "TPUAccelerator", (_Accelerator, module.Accelerator), {"__module__": __name__}
     )
+
+    def auto_accelerator() -> Any:
+        return choose_accelerator() if yields_to_cuda() else "tpu"
 
     def strategy(self: Any) -> Any:
         if not isinstance(self.accelerator, _Accelerator):
@@ -81,6 +86,6 @@ def adapt(module: ModuleType) -> None:
         return None if self.root_device.type == "tpu" else ddp_device_ids(self)
 
     module.AcceleratorRegistry.register("tpu", accelerator, override=True)
-    connector._choose_auto_accelerator = staticmethod(lambda: "tpu")
+    connector._choose_auto_accelerator = staticmethod(auto_accelerator)
     connector._choose_strategy, connector._check_and_init_precision = strategy, precision
     ddp.determine_ddp_device_ids = device_ids

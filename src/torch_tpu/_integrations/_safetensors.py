@@ -1,38 +1,57 @@
 """safetensors has its own list of devices, so tensors for "tpu" go by way of the CPU."""
 
+import abc
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
+from torch_tpu._rebinding import rebind
 
-class _MovingFile:
-    """An open file, whose methods return their tensors on the device."""
 
-    def __init__(self, file: Any, device: Any) -> None:
-        self._file, self._device = file, device
+class _Moving:
+    """Wraps an object of safetensors', whose methods then return their tensors on the device."""
 
+    def __init__(self, wrapped: Any, device: Any) -> None:
+        self._wrapped, self._device = wrapped, device
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._wrapped, name)
+        return lambda *arguments, **options: self._move(method(*arguments, **options))
+
+    def _move(self, result: Any) -> Any:
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), result)
+
+
+class _MovingSlice(_Moving):
+    def __getitem__(self, index: Any) -> Any:
+        return self._move(self._wrapped[index])
+
+
+class _MovingFile(_Moving):
     def __enter__(self) -> "_MovingFile":
-        self._file = self._file.__enter__()
+        self._wrapped = self._wrapped.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._file.__exit__(*exception)
+        self._wrapped.__exit__(*exception)
 
-    def __getattr__(self, name: str) -> Any:
-        method = getattr(self._file, name)
-        return lambda *arguments: tree_map_only(
-            torch.Tensor, lambda tensor: tensor.to(self._device), method(*arguments)
-        )
+    def get_slice(self, name: str) -> _MovingSlice:
+        return _MovingSlice(self._wrapped.get_slice(name), self._device)
 
 
-def adapt(module: Any) -> None:
-    # `load_file` and `load_model` look this up at each call, wherever they were imported to.
-    open_file = module.safe_open
+def adapt(safetensors: Any) -> None:
+    open_file = safetensors.safe_open
 
-    def safe_open(*arguments: Any, **options: Any) -> Any:
-        if not str(device := options.get("device")).startswith("tpu"):
-            return open_file(*arguments, **options)
-        return _MovingFile(open_file(*arguments, **options | {"device": "cpu"}), device)
+    # A class, like the original, so that it still serves in annotations and in `isinstance`.
+    class safe_open(abc.ABC):  # noqa: B024
+        __doc__ = open_file.__doc__
 
-    module.safe_open = safe_open
+        def __new__(cls, filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
+            if not str(device).startswith("tpu"):
+                return open_file(filename, framework, device, **options)
+            return _MovingFile(open_file(filename, framework, "cpu", **options), device)
+
+    safe_open.register(open_file)
+    safe_open.register(_MovingFile)
+    rebind([(open_file, safe_open)])

@@ -1,0 +1,15 @@
+"""Whether a library that picks a device by itself should pick "tpu"."""
+
+import os
+
+import torch
+
+import _torch_tpu_probe
+
+
+def yields_to_cuda() -> bool:
+    """Whether "tpu" is only the CPU plugin, which nobody has asked for, and there is a GPU."""
+    if os.environ.get("TORCH_TPU_PLUGIN", "").strip() or _torch_tpu_probe.count_tpu_devices():
+        return False
+    # Counting comes first, because it finds a GPU without starting CUDA, which would bar a fork.
+    return torch.cuda.device_count() > 0 or torch.cuda.is_available()

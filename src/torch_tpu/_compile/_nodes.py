@@ -81,7 +81,8 @@ def _needs_the_host(body: GraphModule) -> bool:
             return True
         if makes_host_tensor(node):
             can_vary = is_random(node) or getattr(node.target, "overloadpacket", None) in EMPTY_OPS
-            if can_vary or not constants.issuperset(filter(tensors_of, node.all_input_nodes)):
+            operands = {source for source in node.all_input_nodes if tensors_of(source)}
+            if can_vary or not operands <= constants:
                 return True
             constants.add(node)
     return False

@@ -37,7 +37,7 @@ def _text_of(call: Callable[..., Any], examples: list[torch.Tensor], names: list
 
     text = _C.export(watched, examples, names)
     # Some models draw a number that only training uses. A second trace shows whether it matters.
-    if draws.happened() and _C.export(call, examples, names) != text:
+    if draws.happened() and _C.export(watched, examples, names) != text:
         raise RuntimeError("it draws random numbers on the CPU, which would become constants")
     return text
 

@@ -1,11 +1,12 @@
 """The commands that run a user's script."""
 
+import atexit
 import json
 import runpy
 import sys
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from collections import Counter
-from contextlib import nullcontext, redirect_stdout, suppress
+from contextlib import ExitStack, nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_tpu import _plan, _tpu, xla_compat
 from torch_tpu._plan._chips import CHIPS
+from torch_tpu._plan._files import spare_files
 
 
 class _Enough(BaseException):
@@ -91,6 +93,10 @@ def add_plan_arguments(parser: ArgumentParser) -> None:
 
 def plan(options: Namespace) -> int:
     """Tells whether a script fits on a TPU, without one."""
+    # The script's threads and exit handlers can still save after its plan has ended.
+    until_exit = ExitStack()
+    until_exit.enter_context(spare_files())
+    atexit.register(until_exit.close)
     with _plan.plan(options.chip, world_size=options.world_size) as report:
         _run_for_report(options)
     _show(report, options)

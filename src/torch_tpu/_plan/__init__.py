@@ -6,9 +6,11 @@ from contextlib import ExitStack, closing, contextmanager
 
 from torch_tpu import _C
 from torch_tpu._journal import Entry, entries_of
+from torch_tpu._plan._background import finishing_background_work
 from torch_tpu._plan._chips import CHIPS
 from torch_tpu._plan._compiler import Compiler
 from torch_tpu._plan._costs import Costs, exact_bytes
+from torch_tpu._plan._files import spare_files
 from torch_tpu._plan._ranks import imagine_ranks
 from torch_tpu._plan._recorder import Census, Launch, Recorder
 from torch_tpu._plan._report import MadeUpRead, Plan, Tensors
@@ -21,7 +23,7 @@ def plan(chip: str, *, world_size: int = 1) -> Iterator[Plan]:
     """Has the TPU compiler estimate the block's work on "tpu", instead of running it.
 
     With a `world_size`, the block is the first of that many ranks. The plan gets its figures when
-    the block ends.
+    the block ends. What the block does to files is dropped then, since its values are made up.
     """
     if chip not in CHIPS:
         raise ValueError(f"the chip must be one of {', '.join(CHIPS)}, but is {chip!r}")
@@ -32,14 +34,17 @@ def plan(chip: str, *, world_size: int = 1) -> Iterator[Plan]:
         journal = _C.Journal()
         try:
             with ExitStack() as stack:
+                files = stack.enter_context(spare_files())
                 stack.enter_context(recorder.recording(chip, compiler.memory_bytes))
                 if world_size > 1:
                     stack.enter_context(imagine_ranks(world_size))
+                stack.enter_context(finishing_background_work())
                 yield result
             entries = entries_of(journal)
         finally:
             del journal
-        vars(result).update(vars(_estimate(chip, world_size, recorder, entries, compiler)))
+        estimate = _estimate(chip, world_size, recorder, entries, compiler)
+        vars(result).update(vars(estimate), spared_files=files.changed_paths())
 
 
 def _estimate(
@@ -91,6 +96,7 @@ def _estimate(
             for entry in entries
             if entry.kind == "made-up read"
         ],
+        spared_files=[],
     )
 
 

@@ -44,6 +44,7 @@ class Plan:
     most_padded: list[Tensors]
     fallbacks: dict[str, int]
     made_up_reads: list[MadeUpRead]
+    spared_files: list[str]
 
     @property
     def peak_bytes(self) -> int:
@@ -92,6 +93,8 @@ class Plan:
                 f"  {read.place}: {read.tensor} x{read.count}" for read in self.made_up_reads
             ],
         }
+        if self.spared_files:
+            sections["Changes to files that were dropped"] = [f"  {p}" for p in self.spared_files]
         lines = [
             f"{verdict}.",
             f"A step: {self.flops:.3g} FLOPs, and at least {duration(self.min_seconds)} "

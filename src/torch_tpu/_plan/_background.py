@@ -1,0 +1,51 @@
+"""Keeps a plan open until the work that it began in the background is done.
+
+An asynchronous save would otherwise write its made-up values once the files are real again.
+"""
+
+import concurrent.futures
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures.thread import _threads_queues as pool_threads
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+# Some threads end only when the script tells them to, after the plan.
+PATIENCE_SECONDS = 60
+
+
+def _wait_for(tasks: set[Future[Any]], threads: list[threading.Thread]) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    running_tasks = concurrent.futures.wait(tasks, PATIENCE_SECONDS).not_done
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+    if running_tasks or any(thread.is_alive() for thread in threads):
+        warnings.warn(
+            "torch_tpu: a thread that began within the plan is still running, and what it saves "
+            "from now on goes to real files. Wait for it before the plan's block ends",
+            stacklevel=1,
+        )
+
+
+@contextmanager
+def finishing_background_work() -> Iterator[None]:
+    earlier, tasks = set(threading.enumerate()), set[Future[Any]]()
+    submit = ThreadPoolExecutor.submit
+
+    def submit_and_note(*arguments: Any, **options: Any) -> Future[Any]:
+        task: Future[Any] = submit(*arguments, **options)
+        tasks.add(task)
+        task.add_done_callback(tasks.discard)
+        return task
+
+    try:
+        with mock.patch.object(ThreadPoolExecutor, "submit", submit_and_note):
+            yield
+    finally:
+        # A pool's threads outlast their tasks, and Python itself does not wait for a daemon.
+        new = set(threading.enumerate()) - earlier - set(pool_threads)
+        _wait_for(tasks.copy(), [thread for thread in new if not thread.daemon])

@@ -41,9 +41,7 @@ def look_up_and_count(table, ids, total):
     return rows
 
 
-COMPILED = {
-    function: torch.compile(function, dynamic=True) for function in (mix, look_up_and_count)
-}
+COMPILED = {plain: torch.compile(plain, dynamic=True) for plain in (mix, look_up_and_count)}
 
 
 class Program:

@@ -98,6 +98,9 @@ Call::Call(const Overload& overload, c10::ArrayRef<c10::IValue> arguments)
         AddTensor(tensor, overload.Writes(i));
       } else if (tensor.is_cpu() && tensor.dim() == 0 && !overload.Writes(i)) {
         AddHostValue(i, leaf);
+      } else if (tensor.is_cpu() && overload.schema.arguments()[i].name() == "index" &&
+                 !operands.empty()) {
+        host_index = i;
       } else {
         stranger = tensor.device();
       }

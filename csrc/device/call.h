@@ -44,6 +44,8 @@ struct Call {
   std::optional<at::Generator> generator;
   // What the lowering asked to have read from the device, once that is known.
   std::optional<int64_t> size;
+  // The argument that is an index on the CPU, and has to be uploaded first.
+  std::optional<size_t> host_index;
   // Whether a list of written tensors has two on one storage.
   bool repeats_storage_in_list = false;
   // Of all that can change the lowering, except for what the storages hold and their offsets.

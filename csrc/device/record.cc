@@ -210,6 +210,12 @@ Tensors RecordCall(const Overload& overload, c10::ArrayRef<c10::IValue> argument
   if (Trace* trace = Trace::Current()) return Tensors(trace->Run(overload, arguments));
 
   Call call(overload, arguments);
+  if (call.host_index) {
+    Stack uploaded = arguments.vec();
+    c10::IValue& index = uploaded[*call.host_index];
+    index = index.toTensor().to(c10::Device(kTpu, call.device));
+    return RecordCall(overload, uploaded);
+  }
   if (call.repeats_storage_in_list && overload.handle && overload.returned.empty()) {
     RecordOneByOne(overload, arguments);
     return {};

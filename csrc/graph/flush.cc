@@ -38,8 +38,8 @@ bool Flush::Advance(Waiting waiting) {
 }
 
 void Flush::Prepare() {
-  if (recording_.checks_on_device && is_guarded_.empty()) {
-    is_guarded_ = state_.guards.Add(recording_, liveness_);
+  if (recording_.checks_on_device && is_gated_.empty()) {
+    is_gated_ = state_.gates.Add(recording_, liveness_);
     liveness_.Update(recording_);
   }
   if (discarded_rounds_.empty()) {
@@ -115,11 +115,11 @@ void Flush::Finish() {
 bool Flush::Begin(Piece piece) {
   step_.reset();
   LoseFailedInputs(piece);
-  std::optional<Demand> demand = outcomes_.DemandOf(piece);
-  std::optional<Compiled> compiled;
-  if (demand) compiled = state_.programs.Find(recording_, piece, *demand);
-  step_ = Step{std::move(piece), std::move(demand), state_.queue.failures(), std::move(compiled)};
-  return !step_->demand || step_->compiled;
+  Demand demand = outcomes_.DemandOf(piece);
+  step_ = std::make_unique<Step>(std::move(piece), std::move(demand), state_.queue.failures());
+  if (step_->demand.IsEmpty()) return true;
+  step_->compiled = state_.programs.Find(recording_, step_->piece, step_->demand);
+  return step_->compiled.program != nullptr;
 }
 
 void Flush::Start() {
@@ -127,19 +127,21 @@ void Flush::Start() {
     Begin({recording_, begin_, ends_.back()});
   }
   Step& step = *step_;
-  if (!step.demand) return Next();
-  if (!step.compiled) step.compiled = state_.programs.Compile(recording_, step.piece, *step.demand);
+  if (step.demand.IsEmpty()) return Next();
+  if (!step.compiled.program) {
+    step.compiled = state_.programs.Compile(recording_, step.piece, step.demand);
+  }
 
   state_.queue.MakeRoom();
   if (step.known_failures != state_.queue.failures()) return;
-  bool donates = KeptArguments().size() < step.compiled->program->donated.size();
+  bool donates = KeptArguments().size() < step.compiled.program->donated.size();
   waits_for_device_ = donates && !state_.queue.IsEmpty();
   if (!waits_for_device_) Launch();
 }
 
 std::vector<int64_t> Flush::KeptArguments() const {
   const Piece& piece = step_->piece;
-  const Program& program = *step_->compiled->program;
+  const Program& program = *step_->compiled.program;
   std::vector<int64_t> kept;
   for (int argument : program.donated) {
     int slot = piece.inputs[program.arguments[argument]];
@@ -153,7 +155,7 @@ std::vector<int64_t> Flush::KeptArguments() const {
 void Flush::Launch() {
   Step& step = *step_;
   const Piece& piece = step.piece;
-  const Program& program = *step.compiled->program;
+  const Program& program = *step.compiled.program;
   Request request{.kept = KeptArguments(), .verdicts = program.verdicts};
   request.arguments.reserve(program.arguments.size());
   for (int input : program.arguments) {
@@ -169,7 +171,7 @@ void Flush::Launch() {
     request.new_bytes -= DataOf(donated_slots.back()).buffer_type().bytes();
   }
 
-  auto [buffers, launched] = state_.queue.Launch(*step.compiled->executable, request);
+  auto [buffers, launched] = state_.queue.Launch(*step.compiled.executable, request);
   step.donated_slots = std::move(donated_slots);
   for (int slot : step.donated_slots) DataOf(slot).DropBuffer();
   for (size_t i = 0; i < buffers.size(); ++i) {
@@ -188,7 +190,7 @@ void Flush::Launch() {
 void Flush::Watch(Launched& launched) {
   const Piece& piece = step_->piece;
   auto is_result = [&](int slot) { return std::ranges::binary_search(piece.results, slot); };
-  const std::vector<int>& outputs = step_->compiled->program->outputs;
+  const std::vector<int>& outputs = step_->compiled.program->outputs;
   launched.outputs.reserve(outputs.size());
   for (int output : outputs) {
     int slot = piece.results[output];
@@ -207,10 +209,10 @@ void Flush::Watch(Launched& launched) {
 void Flush::Conclude() {
   const Step& step = *step_;
   if (step.launched->error) std::rethrow_exception(step.launched->error);
-  const Program& program = *step.compiled->program;
+  const Program& program = *step.compiled.program;
   program.has_run = true;
   if (program.verdicts > 0) {
-    outcomes_.ApplyVerdicts(step.piece, *step.demand, step.launched->verdicts, is_guarded_);
+    outcomes_.ApplyVerdicts(step.piece, step.demand, step.launched->verdicts, is_gated_);
   }
   Next();
 }
@@ -232,20 +234,21 @@ void Flush::Next() {
 
 // Halves a piece that failed, so that only the op at fault and what depends on it are lost.
 void Flush::Salvage(c10::Error& error) {
-  Step step = *std::exchange(step_, std::nullopt);
+  std::unique_ptr<Step> failed = std::move(step_);
+  const Step& step = *failed;
   const Piece& piece = step.piece;
   for (int slot : piece.results) DataOf(slot).DropBuffer();
   bool has_lost_input = LoseDonatedInputs(step);
   has_lost_input |= LoseFailedInputs(piece);
-  if (step.compiled) {
-    for (int input : step.compiled->program->arguments) {
+  if (step.compiled.program) {
+    for (int input : step.compiled.program->arguments) {
       has_lost_input |= DataOf(piece.inputs[input]).is_lost();
     }
   }
   // With less to compute or more memory, the same piece may well run.
   if (has_lost_input) return;
   bool lacks_memory = dynamic_cast<c10::OutOfMemoryError*>(&error) != nullptr;
-  if (lacks_memory && FreeMemory() && step.compiled) return;
+  if (lacks_memory && FreeMemory() && step.compiled.program) return;
 
   if (piece.nodes.size() > 1) {
     if (!split_cause_) split_cause_ = error.what_without_backtrace();
@@ -255,7 +258,7 @@ void Flush::Salvage(c10::Error& error) {
   } else {
     outcomes_.Blame(piece.nodes[0], error);
     has_blamed_ = true;
-    step_ = std::move(step);
+    step_ = std::move(failed);
     Next();
   }
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "graph/discarded.h"
-#include "graph/guards.h"
+#include "graph/gates.h"
 #include "graph/outcomes.h"
 #include "graph/padder.h"
 #include "graph/program_cache.h"
@@ -12,11 +12,11 @@ namespace torch_tpu::graph {
 
 // What the flushes of one device share.
 struct ExecutorState {
-  explicit ExecutorState(int device) : queue(device, faults), guards(device), padder(device) {}
+  explicit ExecutorState(int device) : queue(device, faults), gates(device), padder(device) {}
 
   Faults faults;
   Queue queue;
-  Guards guards;
+  Gates gates;
   Padder padder;
   Splitter splitter;
   ProgramCache programs;
@@ -47,11 +47,11 @@ class Flush {
   // The piece that runs next.
   struct Step {
     Piece piece;
-    // Null if nothing needs the piece.
-    std::optional<Demand> demand;
+    Demand demand;
     // The queue's count of failures when the demand was made.
     int64_t known_failures;
-    std::optional<Compiled> compiled;
+    // Empty until the program has been found or compiled.
+    Compiled compiled;
     // Set while the flush waits for the piece to end.
     std::shared_ptr<const Launched> launched;
     std::vector<int> donated_slots;
@@ -86,7 +86,7 @@ class Flush {
   Discarded discarded_;
   Liveness liveness_;
   Outcomes outcomes_;
-  std::vector<bool> is_guarded_;
+  std::vector<bool> is_gated_;
   // The nodes as they were before padding, if there was any.
   std::vector<Node> exact_nodes_;
   std::vector<int> discarded_rounds_;
@@ -95,7 +95,7 @@ class Flush {
   int begin_ = 0;
   // Where the remaining pieces end, with the next one last.
   std::vector<int> ends_;
-  std::optional<Step> step_;
+  std::unique_ptr<Step> step_;
   bool waits_for_device_ = false;
 
   // Why the recording did not run as one program, or did not run padded.

@@ -89,21 +89,18 @@ bool Outcomes::FailIfBlocked(const Node& node) {
   return fault != nullptr;
 }
 
-std::optional<Demand> Outcomes::DemandOf(const Piece& piece) {
+Demand Outcomes::DemandOf(const Piece& piece) {
   Demand demand;
   demand.results.reserve(piece.results.size());
   demand.checks.reserve(piece.nodes.size());
-  bool any = false;
   for (const Node& node : piece.nodes) {
     demand.checks.push_back(!FailIfBlocked(node) && node.checks_on_device);
-    any |= demand.checks.back();
   }
   for (int slot : piece.results) {
     demand.results.push_back(!recording_.slots[slot]->is_lost() &&
                              liveness_.IsNeededFrom(slot, piece.end));
-    any |= demand.results.back();
   }
-  return any ? std::optional(std::move(demand)) : std::nullopt;
+  return demand;
 }
 
 void Outcomes::Blame(const Node& node, const c10::Error& error) {
@@ -122,7 +119,7 @@ void Outcomes::BlameAll(std::span<const Node> nodes, const std::exception_ptr& e
 }
 
 void Outcomes::ApplyVerdicts(const Piece& piece, const Demand& demand, const Dims& verdicts,
-                             const std::vector<bool>& is_guarded) {
+                             const std::vector<bool>& is_gated) {
   auto verdict = verdicts.begin();
   for (size_t i = 0; i < piece.nodes.size(); ++i) {
     const Node& node = piece.nodes[i];
@@ -137,7 +134,7 @@ void Outcomes::ApplyVerdicts(const Piece& piece, const Demand& demand, const Dim
     for (int slot : node.results()) {
       Data& result = *recording_.slots[slot];
       if (result.is_lost()) continue;
-      if (is_guarded[slot] && !recording_.slots[recording_.previous[slot]]->is_lost()) {
+      if (is_gated[slot] && !recording_.slots[recording_.previous[slot]]->is_lost()) {
         result.MarkSkipped(fault);
       } else {
         result.Lose(fault);

@@ -14,17 +14,16 @@ class Outcomes {
   Outcomes(Recording& recording, Liveness& liveness, Faults& faults)
       : recording_(recording), liveness_(liveness), faults_(faults) {}
 
-  // Before a launch: fails the nodes that known faults keep from running, and asks for what is
-  // left. Returns null if nothing is.
-  std::optional<Demand> DemandOf(const Piece& piece);
+  // Before a launch: fails the nodes that known faults keep from running, and asks for the rest.
+  Demand DemandOf(const Piece& piece);
   // For a node that cannot be compiled or run.
   void Blame(const Node& node, const c10::Error& error);
   // For an error that no one node is known to have caused.
   void BlameAll(std::span<const Node> nodes, const std::exception_ptr& error);
   // After a program has run: `verdicts` are those of the checks that it was asked for.
-  // `is_guarded` tells by slot which updates the program has left undone by itself.
+  // `is_gated` tells by slot which updates the program has left undone by itself.
   void ApplyVerdicts(const Piece& piece, const Demand& demand, const Dims& verdicts,
-                     const std::vector<bool>& is_guarded);
+                     const std::vector<bool>& is_gated);
   // Last of all: gives each tensor whose update did not happen the value that it had before.
   void UndoUpdates();
 

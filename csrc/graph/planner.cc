@@ -87,8 +87,7 @@ void Planner::AddLaunch(const Recording& recording) {
     demand.checks.push_back(node.checks_on_device);
     hlo::CountFlops(node.kernel->body, launch.flops);
   }
-  if (std::ranges::none_of(piece.results, is_held) && std::ranges::count(demand.checks, true) == 0)
-    return;
+  if (demand.IsEmpty()) return;
 
   auto [program, stablehlo] = Assemble(recording, piece, demand);
   for (int input : program.arguments)

@@ -22,8 +22,8 @@ class Assembler {
  public:
   Assembler(const Recording& recording, const Piece& piece, const Demand& demand, bool locates)
       : locates_(locates),
-        has_guards_(
-            std::ranges::any_of(piece.nodes, [](const Node& n) { return n.kernel->guard >= 0; })) {
+        has_gates_(
+            std::ranges::any_of(piece.nodes, [](const Node& n) { return n.kernel->gate >= 0; })) {
     program_.provides = demand;
     for (int i = 0; i < std::ssize(piece.inputs); ++i) {
       inputs_.push_back(
@@ -74,7 +74,7 @@ class Assembler {
     Value value;
     // The input that this is a later state of, or -1.
     int origin = -1;
-    // The checks that it follows from, as indices into `checked_`. Only guards need them.
+    // The checks that it follows from, as indices into `checked_`. Only gates need them.
     std::set<size_t> checks;
   };
 
@@ -98,7 +98,7 @@ class Assembler {
       operands.push_back(WireOf(code).value);
       checks.insert(WireOf(code).checks.begin(), WireOf(code).checks.end());
     }
-    if (kernel.guard >= 0) operands[kernel.guard] = AllPass(checks);
+    if (kernel.gate >= 0) operands[kernel.gate] = AllPass(checks);
     std::vector<Type> types;
     types.reserve(kernel.results.size() + kernel.checks.size());
     for (const Kernel::Result& result : kernel.results) types.push_back(*result.type);
@@ -110,7 +110,7 @@ class Assembler {
     Values values = main_.Emit("func.call", operands, types, std::move(attributes));
 
     for (size_t i = node.result_count(); checks_wanted && i < values.size(); ++i) {
-      if (has_guards_) checks.insert(checked_.size());
+      if (has_gates_) checks.insert(checked_.size());
       checked_.push_back(values[i]);
     }
     for (int i = 0; i < node.result_count(); ++i) {
@@ -140,7 +140,7 @@ class Assembler {
   }
 
   bool locates_;
-  bool has_guards_;
+  bool has_gates_;
   hlo::Function main_;
   Program program_;
   std::vector<Wire> parameters_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <vector>
@@ -28,6 +29,11 @@ struct Piece {
 struct Demand {
   std::vector<bool> results;
   std::vector<bool> checks;
+
+  bool IsEmpty() const {
+    return std::ranges::none_of(results, std::identity()) &&
+           std::ranges::none_of(checks, std::identity());
+  }
 };
 
 // A piece with the ops that one demand needs, and how to call its executable. If any checks are

@@ -32,15 +32,14 @@ Hash KeyOf(const Piece& piece, const Demand& demand) {
 
 }  // namespace
 
-std::optional<Compiled> ProgramCache::Find(const Recording& recording, const Piece& piece,
-                                           const Demand& demand) {
+Compiled ProgramCache::Find(const Recording& recording, const Piece& piece, const Demand& demand) {
   if (const auto* programs = programs_.Find(piece.key)) {
     for (const ProgramRef& program : *programs) {
       if (!Satisfies(*program, recording, piece, demand)) continue;
-      if (auto executable = cache::Find(program->text_hash)) return Compiled{program, executable};
+      if (auto executable = cache::Find(program->text_hash)) return {program, executable};
     }
   }
-  return std::nullopt;
+  return {};
 }
 
 Compiled ProgramCache::Compile(const Recording& recording, const Piece& piece,

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "base/lru.h"
 #include "cache/executables.h"
 #include "graph/history.h"
@@ -16,9 +14,8 @@ struct Compiled {
 // The programs of one device, by the pieces that they were assembled from.
 class ProgramCache {
  public:
-  // Returns a program that meets the demand and is ready to run, if there is one.
-  std::optional<Compiled> Find(const Recording& recording, const Piece& piece,
-                               const Demand& demand);
+  // Returns a program that meets the demand and is ready to run, or else nulls.
+  Compiled Find(const Recording& recording, const Piece& piece, const Demand& demand);
   // Throws if the piece does not compile, and at once if that is known from an earlier try.
   Compiled Compile(const Recording& recording, const Piece& piece, const Demand& demand);
 

@@ -36,7 +36,7 @@ struct Kernel {
   std::vector<Result> results;
   std::vector<hlo::Check> checks;
   // The operand that says whether the checks before this kernel have passed, or -1.
-  int guard = -1;
+  int gate = -1;
   // The text of other functions that it calls, whose names are made from their hashes.
   std::set<std::string> libraries;
 

@@ -58,12 +58,12 @@ Variant Build(const Kernel& exact, const std::vector<PaddingRef>& paddings, Numb
   // The messages of its checks name exact sizes, and so they stay out of its id.
   Kernel kernel{.definition = text,
                 .checks = exact.checks,
-                .guard = ParameterOf(exact.guard, parameters),
+                .gate = ParameterOf(exact.gate, parameters),
                 .libraries = exact.libraries,
                 .id = Hash().Add(text).Add(exact.checks.size()),
                 .op = exact.op,
                 .origin = exact.origin};
-  kernel.id.Add(kernel.guard);
+  kernel.id.Add(kernel.gate);
   for (size_t i = 0; i < exact.results.size(); ++i) {
     const Type& type = results[i].value.type;
     int reuses = Reused(exact.results[i], results[i], parameters);

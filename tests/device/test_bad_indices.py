@@ -189,8 +189,8 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("closure", [False, True], ids=["plain", "closure"])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
-@pytest.mark.parametrize("found_by", ["host", "device"])
-def test_training_skips_bad_batches_as_on_the_cpu(found_by, optimizer, closure):
+@pytest.mark.parametrize("host_knows", [True, False], ids=["host", "device"])
+def test_training_skips_bad_batches_as_on_the_cpu(host_knows, optimizer, closure):
     start = nn.Sequential(nn.Embedding(5, 4), nn.LayerNorm(4), nn.Linear(4, 3))
     batches = [[9, 0], [1, 2, 3], [3, 99], [0, 4, 1, 1], [77, 2, 0], [4, 1, 0, 2, 2]]
 
@@ -198,9 +198,7 @@ def test_training_skips_bad_batches_as_on_the_cpu(found_by, optimizer, closure):
         model, skipped = copy.deepcopy(start).to(device), 0
         step = optimizer(model.parameters())
         for tokens in batches:
-            ids = (
-                hidden(tokens, device) if found_by == "device" else torch.tensor(tokens).to(device)
-            )
+            ids = torch.tensor(tokens).to(device) if host_knows else hidden(tokens, device)
 
             def backward(ids=ids):
                 step.zero_grad()

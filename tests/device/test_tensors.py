@@ -167,10 +167,10 @@ def test_one_float64_view_leaves_the_other_bytes_as_bytes(tmp_path):
     assert "f64" not in program.read_text()
 
 
-def test_an_index_to_fill_may_be_on_the_cpu():
+def test_an_index_may_be_on_the_cpu():
     def program(x):
         index = torch.tensor([1])
-        return x.index_fill(0, index, -1.0), x.index_fill_(2, index, x.sum())
+        return x.index_fill(0, index, -1.0), x.index_select(1, index), x.index_fill_(2, index, 7)
 
     assert_matches_cpu(program, GRID)
 

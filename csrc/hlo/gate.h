@@ -10,7 +10,7 @@ namespace torch_tpu::hlo {
 // maps the index of a result to the value that it replaces. That result equals the replaced value
 // if the scalar `passes` is false, or if one of the function's last `verdicts` results is a
 // failure.
-Values EmitGuarded(const Region& function, const Values& arguments,
-                   const std::map<size_t, Value>& previous, size_t verdicts, const Value& passes);
+Values EmitGated(const Region& function, const Values& arguments,
+                 const std::map<size_t, Value>& previous, size_t verdicts, const Value& passes);
 
 }  // namespace torch_tpu::hlo

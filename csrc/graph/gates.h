@@ -6,17 +6,17 @@
 namespace torch_tpu::graph {
 
 // A program runs on after one of its checks has failed. So each update in place that follows from a
-// check on the device gets a guard, with which it keeps the old value if that check fails.
-class Guards {
+// check on the device gets a gate, with which it keeps the old value if that check fails.
+class Gates {
  public:
-  explicit Guards(int device) : numbers_(device) {}
+  explicit Gates(int device) : numbers_(device) {}
 
-  // Returns by slot whether it is the result of a guarded update.
+  // Returns by slot whether it is the result of a gated update.
   std::vector<bool> Add(Recording& recording, const Liveness& liveness);
 
  private:
-  // `results` are the indices of those to guard.
-  void GuardNode(Recording& recording, Node& node, const Dims& results);
+  // `results` are the indices of those to gate.
+  void GateNode(Recording& recording, Node& node, const Dims& results);
 
   Numbers numbers_;
   FunctionLru<KernelRef> kernels_;

@@ -1,4 +1,4 @@
-#include "hlo/conditional_update.h"
+#include "hlo/gate.h"
 
 #include <span>
 #include <unordered_map>
@@ -16,9 +16,9 @@ bool WritesPart(const Instruction& instruction) {
          instruction.op == "stablehlo.dynamic_update_slice";
 }
 
-class GuardedEmitter {
+class GatedEmitter {
  public:
-  GuardedEmitter(const Region& function, const Values& arguments, Value passes)
+  GatedEmitter(const Region& function, const Values& arguments, Value passes)
       : function_(function), passes_(std::move(passes)) {
     Define(function.arguments, arguments);
     for (const Instruction& instruction : function.instructions) {
@@ -29,7 +29,7 @@ class GuardedEmitter {
   Values Run(std::map<size_t, Value> previous, size_t verdicts) {
     // Choosing between a whole cache and its next state would make XLA copy the cache.
     std::erase_if(previous, [&](const auto& update) {
-      return GuardWrites(function_.results[update.first], update.second);
+      return GateWrites(function_.results[update.first], update.second);
     });
     std::unordered_set<int> verdict_ids;
     for (const Value& verdict : std::span(function_.results).last(verdicts)) {
@@ -48,18 +48,18 @@ class GuardedEmitter {
 
  private:
   // If `result` is `old` with some parts written, marks those writes and returns true.
-  bool GuardWrites(const Value& result, const Value& old) {
+  bool GateWrites(const Value& result, const Value& old) {
     auto producer = producers_.find(result.id);
     if (producer == producers_.end()) return values_.at(result.id).id == old.id;
     const Instruction& instruction = *producer->second;
     if (!WritesPart(instruction) && instruction.op != "stablehlo.reshape") return false;
-    if (!GuardWrites(instruction.operands[0], old)) return false;
-    if (WritesPart(instruction)) guarded_writes_.insert(&instruction);
+    if (!GateWrites(instruction.operands[0], old)) return false;
+    if (WritesPart(instruction)) gated_writes_.insert(&instruction);
     return true;
   }
 
   // A scatter drops updates at index -1, and a slice can be written back as it was.
-  Value GuardedSecondOperand(const Instruction& write, const Values& operands) const {
+  Value GatedSecondOperand(const Instruction& write, const Values& operands) const {
     if (write.op == "stablehlo.scatter") return Select(passes_, operands[1], -1);
     Values starts(operands.begin() + 2, operands.end());
     return Select(passes_, operands[1], DynamicSlice(operands[0], starts, operands[1].shape()));
@@ -68,8 +68,8 @@ class GuardedEmitter {
   void Repeat(const Instruction& instruction) {
     Function& function = Function::Current();
     Values operands = Find(instruction.operands);
-    if (guarded_writes_.contains(&instruction)) {
-      operands[1] = GuardedSecondOperand(instruction, operands);
+    if (gated_writes_.contains(&instruction)) {
+      operands[1] = GatedSecondOperand(instruction, operands);
     }
     std::vector<Region> regions;
     regions.reserve(instruction.regions.size());
@@ -99,15 +99,15 @@ class GuardedEmitter {
   // Whether the checks so far have passed.
   Value passes_;
   std::unordered_map<int, const Instruction*> producers_;
-  std::unordered_set<const Instruction*> guarded_writes_;
+  std::unordered_set<const Instruction*> gated_writes_;
   std::unordered_map<int, Value> values_;
 };
 
 }  // namespace
 
-Values EmitGuarded(const Region& function, const Values& arguments,
-                   const std::map<size_t, Value>& previous, size_t verdicts, const Value& passes) {
-  return GuardedEmitter(function, arguments, passes).Run(previous, verdicts);
+Values EmitGated(const Region& function, const Values& arguments,
+                 const std::map<size_t, Value>& previous, size_t verdicts, const Value& passes) {
+  return GatedEmitter(function, arguments, passes).Run(previous, verdicts);
 }
 
 }  // namespace torch_tpu::hlo

@@ -1,14 +1,14 @@
-#include "graph/guards.h"
+#include "graph/gates.h"
 
 #include "bucket/motion.h"
-#include "hlo/conditional_update.h"
+#include "hlo/gate.h"
 
 namespace torch_tpu::graph {
 namespace {
 
 // The new kernel takes the old one's operands, then the previous value of each of `results` that
 // is not among those, and last whether the earlier checks have passed.
-KernelRef Guarded(const Kernel& plain, const Dims& results) {
+KernelRef Gated(const Kernel& plain, const Dims& results) {
   Kernel kernel{.results = plain.results,
                 .checks = plain.checks,
                 .libraries = plain.libraries,
@@ -29,10 +29,10 @@ KernelRef Guarded(const Kernel& plain, const Dims& results) {
     if (result.reuses < 0) result.reuses = add_parameter(*result.type);
     previous[index] = arguments[result.reuses];
   }
-  kernel.guard = add_parameter({{}, DType::Bool});
+  kernel.gate = add_parameter({{}, DType::Bool});
 
   hlo::Function::Definition definition = function.Finish(
-      hlo::EmitGuarded(plain.body, arguments, previous, plain.checks.size(), arguments.back()));
+      hlo::EmitGated(plain.body, arguments, previous, plain.checks.size(), arguments.back()));
   kernel.definition = std::move(definition.text);
   kernel.body = std::move(definition.body);
   kernel.form = bucket::FormOf(kernel.body);
@@ -41,10 +41,10 @@ KernelRef Guarded(const Kernel& plain, const Dims& results) {
 
 }  // namespace
 
-std::vector<bool> Guards::Add(Recording& recording, const Liveness& liveness) {
+std::vector<bool> Gates::Add(Recording& recording, const Liveness& liveness) {
   // By slot: whether it follows from a check.
   std::vector<bool> is_suspect(recording.slots.size());
-  std::vector<bool> is_guarded(recording.slots.size());
+  std::vector<bool> is_gated(recording.slots.size());
   for (Node& node : recording.nodes) {
     bool follows_check =
         std::ranges::any_of(recording.OperandsOf(node), [&](int slot) { return is_suspect[slot]; });
@@ -52,19 +52,19 @@ std::vector<bool> Guards::Add(Recording& recording, const Liveness& liveness) {
     Dims results;
     for (int slot : node.results()) {
       is_suspect[slot] = true;
-      is_guarded[slot] = recording.previous[slot] >= 0 && liveness.IsWanted(slot);
-      if (is_guarded[slot]) results.push_back(slot - node.first_result);
+      is_gated[slot] = recording.previous[slot] >= 0 && liveness.IsWanted(slot);
+      if (is_gated[slot]) results.push_back(slot - node.first_result);
     }
-    if (!results.empty()) GuardNode(recording, node, results);
+    if (!results.empty()) GateNode(recording, node, results);
   }
-  return is_guarded;
+  return is_gated;
 }
 
-void Guards::GuardNode(Recording& recording, Node& node, const Dims& results) {
+void Gates::GateNode(Recording& recording, Node& node, const Dims& results) {
   Hash key = Hash(node.kernel->id).Add(node.kernel->op).Add(results);
-  const KernelRef* guarded = kernels_.Find(key);
-  if (!guarded) {
-    guarded = &kernels_.Add(key, Guarded(*node.kernel, results), node.kernel->definition.size());
+  const KernelRef* gated = kernels_.Find(key);
+  if (!gated) {
+    gated = &kernels_.Add(key, Gated(*node.kernel, results), node.kernel->definition.size());
   }
   std::span<const int> plain = recording.OperandsOf(node);
   std::vector<int> operands(plain.begin(), plain.end());
@@ -73,9 +73,9 @@ void Guards::GuardNode(Recording& recording, Node& node, const Dims& results) {
       operands.push_back(recording.previous[node.first_result + index]);
     }
   }
-  // This only holds the guard's place. The program puts the outcome of its checks there.
+  // This only holds the gate's place. The program puts the outcome of its checks there.
   operands.push_back(recording.AddSlot(numbers_.Get(Encode(true, DType::Bool), DType::Bool)));
-  recording.Replace(node, *guarded, operands);
+  recording.Replace(node, *gated, operands);
 }
 
 }  // namespace torch_tpu::graph

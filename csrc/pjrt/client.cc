@@ -8,6 +8,7 @@
 #include "base/activity.h"
 #include "base/metrics.h"
 #include "base/settings.h"
+#include "pjrt/cpu_products.h"
 #include "pjrt/options.h"
 
 namespace torch_tpu::pjrt {
@@ -98,7 +99,8 @@ void Client::Start(const std::vector<PJRT_NamedValue>& options) {
 }
 
 Executable Client::Compile(const std::string& stablehlo, const Dims& device_ids) const {
-  PJRT_Program program = AsProgram(stablehlo);
+  std::string text = platform_ == "cpu" ? WithWideProducts(stablehlo) : stablehlo;
+  PJRT_Program program = AsProgram(text);
   std::string options = CompileOptions(platform_, stablehlo, device_ids);
   auto compiled =
       PJRT_CALL(plugin_, Client_Compile, .client = client_.get(), .program = &program,

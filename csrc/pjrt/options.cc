@@ -62,6 +62,8 @@ std::string CompileOptions(std::string_view platform, std::string_view stablehlo
   // Otherwise fused bf16 ops skip their rounding, and results depend on where programs are cut.
   options += Override("xla_allow_excess_precision", false);
   if (platform == "cpu") {
+    // Fast math assumes that no value is NaN or infinite.
+    options += Override("xla_cpu_enable_fast_math", false);
     // Otherwise maximum and minimum drop NaN.
     options += Override("xla_cpu_enable_fast_min_max", false);
     // With XNNPACK, a product can go on using a matrix's old values after an update in place.

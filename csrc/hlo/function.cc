@@ -4,6 +4,7 @@
 #include <ranges>
 #include <utility>
 
+#include "hlo/guard.h"
 #include "hlo/syntax.h"
 
 namespace torch_tpu::hlo {
@@ -103,7 +104,7 @@ Function::Definition Function::Finish(const Values& results) {
     }
     if (!parameter.name.empty()) text += " {torch.name = " + syntax::String(parameter.name) + "}";
   }
-  text += ") -> " + TypeList(results) + " {\n" + Listing(body, "func.return") + "}\n";
+  text += ") -> " + TypeList(results) + " {\n" + Listing(Guarded(body), "func.return") + "}\n";
   return definition;
 }
 

@@ -29,7 +29,7 @@ using RegionBody = std::function<Values(const Values&)>;
 class Function {
  public:
   struct Definition {
-    // Everything that follows "func.func @name".
+    // Everything that follows "func.func @name". It has the guards of guard.h, and `body` has none.
     std::string text;
     std::vector<Parameter> parameters;
     Region body;

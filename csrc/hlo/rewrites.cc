@@ -1,0 +1,129 @@
+#include "hlo/rewrites.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "hlo/elementwise.h"
+#include "hlo/linear.h"
+
+namespace torch_tpu::hlo {
+namespace {
+
+struct Arithmetic {
+  Patterns result = 0;
+  // What it merges of its first operand, and of any other.
+  Patterns first = 0;
+  Patterns second = 0;
+};
+
+// An exponential ends in a multiplication, which can overflow.
+constexpr Patterns kAddend = kProduct | kExponential;
+constexpr Patterns kFactor = kConvertedMask | kProductWithConstant;
+constexpr Patterns kNeverNegative = kMagnitude | kProduct | kExponential | kPower;
+
+// XLA expands this kind of op into others, so it may begin and end with anything.
+constexpr Arithmetic kComposite = {kAnyComputed, kAnyComputed, kAnyComputed};
+
+const std::map<std::string_view, Arithmetic> kArithmetic = {
+    {"stablehlo.add", {0, kAddend, kAddend}},
+    {"stablehlo.subtract", {0, kAddend, kAddend}},
+    // It takes two exponentials or two roots to merge, so guarding the first is enough.
+    {"stablehlo.multiply", {kProduct, kFactor | kExponential | kRoot, kFactor}},
+    {"stablehlo.divide",
+     {kQuotient, kQuotient | kConvertedMask,
+      kQuotient | kExponential | kPower | kRoot | kConstant}},
+    {"stablehlo.maximum", {kMagnitude}},
+    {"stablehlo.minimum", {}},
+    {"stablehlo.exponential", {kExponential}},
+    {"stablehlo.logistic", {kQuotient}},
+    {"stablehlo.log", {0, kExponential | kPower | kRoot}},
+    {"stablehlo.sqrt", {kRoot, kProduct}},
+    {"stablehlo.rsqrt", {kRoot, kQuotient | kPower}},
+    {"stablehlo.power", kComposite},
+    {"stablehlo.log_plus_one", kComposite},
+    {"stablehlo.exponential_minus_one", kComposite},
+    {"func.call", kComposite},
+    // These have the prefix of the composite ops, but XLA implements them directly.
+    {"chlo.erf", {}},
+    {"chlo.top_k", {}},
+};
+
+const std::set<std::string_view> kMoves = {
+    "stablehlo.broadcast_in_dim", "stablehlo.concatenate", "stablehlo.dynamic_slice",
+    "stablehlo.gather",           "stablehlo.pad",         "stablehlo.reshape",
+    "stablehlo.reverse",          "stablehlo.select",      "stablehlo.slice",
+    "stablehlo.transpose",
+};
+
+// XLA can cancel these, or fold them into a fused multiply-add.
+const std::set<std::string_view> kTransparent = {
+    "stablehlo.abs", "stablehlo.complex", "stablehlo.imag", "stablehlo.negate", "stablehlo.real",
+};
+
+// A matrix product that sums a single term is a multiplication.
+std::string_view SimplifiedOp(const Instruction& instruction) {
+  const auto* dims = std::any_cast<std::pair<DotDims, DotDims>>(&instruction.attributes.details);
+  bool has_one_term =
+      dims && Product(Pick(instruction.operands[0].shape(), dims->first.contracting)) == 1;
+  return has_one_term ? std::string_view("stablehlo.multiply") : instruction.op;
+}
+
+const Arithmetic* FindArithmetic(std::string_view op) {
+  if (auto found = kArithmetic.find(op); found != kArithmetic.end()) return &found->second;
+  return op.starts_with("chlo.") ? &kComposite : nullptr;
+}
+
+bool IsSum(std::string_view op) { return op == "stablehlo.add" || op == "stablehlo.subtract"; }
+
+bool IsAtLeastOrAtMost(const Instruction& instruction) {
+  const std::string& direction = instruction.attributes.text;
+  return instruction.op == "stablehlo.compare" &&
+         (direction.ends_with(" GE>") || direction.ends_with(" LE>"));
+}
+
+// True of a reduction or a scatter that adds.
+bool Accumulates(const Instruction& instruction) {
+  return std::ranges::any_of(instruction.regions, [](const Region& region) {
+    return std::ranges::any_of(region.instructions, IsSum, &Instruction::op);
+  });
+}
+
+}  // namespace
+
+bool OnlyMoves(const Instruction& instruction) { return kMoves.contains(instruction.op); }
+
+Patterns PatternsOf(const Instruction& instruction, bool has_constant) {
+  std::string_view op = SimplifiedOp(instruction);
+  if (op == "stablehlo.convert") return IsBool(instruction.operands[0]) ? kConvertedMask : 0;
+  if (op == "stablehlo.abs") return kMagnitude;
+  if (has_constant && IsSum(op)) return kSumWithConstant;
+  if (has_constant && op == "stablehlo.multiply") return kProduct | kProductWithConstant;
+  // Dividing by a power of two is multiplying.
+  if (has_constant && op == "stablehlo.divide") return kQuotient | kProduct;
+  const Arithmetic* arithmetic = FindArithmetic(op);
+  return arithmetic ? arithmetic->result : 0;
+}
+
+Use UseOf(const Instruction& instruction, size_t operand, bool has_constant) {
+  std::string_view op = SimplifiedOp(instruction);
+  if (const Arithmetic* arithmetic = FindArithmetic(op)) {
+    Patterns merges = operand == 0 ? arithmetic->first : arithmetic->second;
+    if (has_constant && IsSum(op)) merges |= kSumWithConstant;
+    // The constant may be the op's identity, and the maximum of a value and itself is that value.
+    return {merges, has_constant || op == "stablehlo.maximum" || op == "stablehlo.minimum"};
+  }
+  if (has_constant && IsAtLeastOrAtMost(instruction)) return {kNeverNegative};
+  const Value& result = instruction.results[0];
+  // Rounding to 16 bits or fewer is a step that XLA keeps.
+  if (op == "stablehlo.convert") return {0, c10::elementSize(result.dtype()) >= 4};
+  // A guard on the update costs less than one on the whole array would later.
+  if (op == "stablehlo.dynamic_update_slice")
+    return operand == 0 ? Use{0, true} : Use{kAnyComputed};
+  if (instruction.regions.empty()) return {0, OnlyMoves(instruction) || kTransparent.contains(op)};
+  bool reduces_nothing =
+      op == "stablehlo.reduce" && result.numel() == instruction.operands[0].numel();
+  return {Accumulates(instruction) ? kProduct : 0, reduces_nothing};
+}
+
+}  // namespace torch_tpu::hlo

@@ -103,6 +103,10 @@ Paddeds PadConvolution(Site& site) {
             out = output.Spatial(rank)[i];
     x = Compacted(x, in);
     kernel = Compacted(kernel, across);
+    // Elements past the last window would meet the kernel's padding, and infinity times 0 is NaN.
+    if (x.layout[in].moves() && window.high[i] < 0 && input_dilations[i] == 1) {
+      x.layout[in] = Axis::Moving(x.layout[in].size() + window.high[i], x.layout[in].bound());
+    }
     layout[out] = site.wanted[out].Compacted();
     window.sizes[i] = kernel.value.size(across);
     int64_t dilated = (x.value.size(in) - 1) * input_dilations[i] + 1;

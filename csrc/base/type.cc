@@ -2,6 +2,7 @@
 
 #include <c10/util/TypeCast.h>
 
+#include <cmath>
 #include <cstring>
 
 namespace torch_tpu {
@@ -24,7 +25,29 @@ ElementBytes EncodeAs(const c10::Scalar& number, Overflow overflow) {
   return bytes;
 }
 
+template <typename T>
+c10::Scalar RaiseSubnormalAs(double number) {
+  double least = std::numeric_limits<T>::min();
+  bool is_subnormal = std::abs(number) < least && static_cast<T>(number) != 0;
+  return is_subnormal ? std::copysign(least, number) : number;
+}
+
 }  // namespace
+
+c10::Scalar RaiseSubnormal(const c10::Scalar& number, DType dtype) {
+  if (!number.isFloatingPoint()) return number;
+  switch (c10::toRealValueType(dtype)) {
+    case DType::BFloat16:
+      return RaiseSubnormalAs<c10::BFloat16>(number.toDouble());
+    case DType::Float:
+      return RaiseSubnormalAs<float>(number.toDouble());
+    case DType::Double:
+      return RaiseSubnormalAs<double>(number.toDouble());
+    default:
+      // The subnormal numbers of float16 and float8 are normal in the float32 that ops compute in.
+      return number;
+  }
+}
 
 std::string Spelling(const Type& type) {
   return c10::str(c10::getDtypeNames(type.dtype).first, c10::IntArrayRef(type.shape));
@@ -33,7 +56,7 @@ std::string Spelling(const Type& type) {
 ElementBytes Encode(const c10::Scalar& number, DType dtype, Overflow overflow) {
 #define ENCODE(T, name) \
   case DType::name:     \
-    return EncodeAs<T>(number, overflow);
+    return EncodeAs<T>(RaiseSubnormal(number, dtype), overflow);
 
   switch (dtype) {
     AT_FORALL_SCALAR_TYPES_WITH_COMPLEX(ENCODE)

@@ -52,8 +52,13 @@ std::string Spelling(const Type& type);
 
 enum class Overflow : uint8_t { kWrap, kRaise };
 
+// XLA's arithmetic takes a subnormal number for zero, and so `log(x + 1e-40)` would lose its guard.
+// If `number` is subnormal in `dtype`, this returns the least normal number with its sign.
+c10::Scalar RaiseSubnormal(const c10::Scalar& number, DType dtype);
+
 // One element of any dtype, as it lies in memory.
 using ElementBytes = std::array<char, sizeof(c10::complex<double>)>;
+// It raises subnormal numbers.
 ElementBytes Encode(const c10::Scalar& number, DType dtype, Overflow overflow = Overflow::kWrap);
 
 }  // namespace torch_tpu

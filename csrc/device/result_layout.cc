@@ -50,13 +50,20 @@ Dims MemoryFormatStrides(const Dims& shape, const std::vector<at::Tensor>& tenso
   return ContiguousStrides(shape);
 }
 
+// The calls for which PyTorch's meta function disagrees with its real kernels.
+bool HasWrongMeta(const c10::FunctionSchema& schema, const Stack& inputs) {
+  // It gives a number an empty result, which the kernels then resize.
+  if (schema.name() == "aten::isin") return inputs[0].isScalar();
+  // It fails on an empty index.
+  bool takes_slices = schema.name() == "aten::index_add" || schema.name() == "aten::index_reduce";
+  return takes_slices && inputs[2].toTensor().numel() == 0;
+}
+
 }  // namespace
 
 std::vector<at::Tensor> RunMeta(const Implementation& implementation, const Stack& inputs) {
   if (!implementation.meta || !implementation.handle) return {};
-  // This one meta function fails on an empty index, which the real kernels accept.
-  if (implementation.schema.name() == "aten::index_add" && inputs[2].toTensor().numel() == 0)
-    return {};
+  if (HasWrongMeta(implementation.schema, inputs)) return {};
   Stack stack = MapTensors(inputs, AsMeta);
   implementation.meta->callBoxed(*implementation.handle, {}, &stack);
   return TensorsIn(stack);

@@ -34,6 +34,10 @@ Value ApplyBits(const at::Tensor& tensor, Value value) {
 
 bool IsComplexHalf(const at::Tensor& tensor) { return tensor.scalar_type() == DType::ComplexHalf; }
 
+bool HoldsDoubles(const at::Tensor& tensor) {
+  return IsTpu(tensor) && c10::toRealValueType(tensor.scalar_type()) == DType::Double;
+}
+
 Value UnpackComplexHalf(const Value& bits) {
   Value parts = hlo::Convert(hlo::Bitcast(bits, DType::Half), DType::Float);
   return hlo::Complex(hlo::At(parts, -1, 0), hlo::At(parts, -1, 1));
@@ -166,11 +170,13 @@ std::vector<Trace::Result> Trace::Compute(const Overload& overload, const Stack&
 std::vector<Trace::Result> Trace::Lower(const Overload& overload, const Stack& inputs,
                                         const NextNumber& next_number) {
   const lower::Op& op = *overload.implementation->op;
+  std::vector<at::Tensor> tensors = TensorsIn(inputs);
+  DType precision = std::ranges::any_of(tensors, HoldsDoubles) ? DType::Double : DType::Float;
   lower::Arguments arguments;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    arguments.push_back(ToArgument(overload, i, inputs[i], next_number));
+    arguments.push_back(ToArgument(overload, i, inputs[i], next_number, precision));
   }
-  if (std::vector<at::Tensor> tensors = TensorsIn(inputs); !tensors.empty()) {
+  if (!tensors.empty()) {
     context_.first_is_contiguous = tensors[0].is_contiguous();
     lower::RequireDType(tensors[0].scalar_type(), op.dtypes);
     TORCH_CHECK(context_.op_name == "assign_" || std::ranges::none_of(tensors, IsComplexHalf),
@@ -206,13 +212,14 @@ std::vector<Trace::Result> Trace::Decompose(const Overload& overload, const Stac
 }
 
 lower::Argument Trace::ToArgument(const Overload& overload, size_t index, const c10::IValue& input,
-                                  const NextNumber& next_number) const {
+                                  const NextNumber& next_number, DType precision) const {
   auto to_value = [&](const c10::IValue& leaf) -> Value {
     if (leaf.isNone() || (leaf.isTensor() && !leaf.toTensor().defined())) return {};
     if (leaf.isTensor() && IsTpu(leaf.toTensor())) return Read(leaf.toTensor());
     c10::Scalar number = NumberIn(leaf);
     DType dtype = leaf.isTensor() ? leaf.toTensor().scalar_type() : number.type();
-    Value value = next_number ? next_number(dtype) : hlo::Constant(number, dtype);
+    Value value =
+        next_number ? next_number(dtype) : hlo::Constant(RaiseSubnormal(number, precision), dtype);
     value.weak = !leaf.isTensor() || leaf.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
     return value;
   };

@@ -50,8 +50,9 @@ class Trace {
   std::vector<Result> Lower(const Overload& overload, const Stack& inputs,
                             const NextNumber& next_number);
   std::vector<Result> Decompose(const Overload& overload, const Stack& inputs);
+  // A constant is kept from being subnormal in `precision`.
   lower::Argument ToArgument(const Overload& overload, size_t index, const c10::IValue& input,
-                             const NextNumber& next_number) const;
+                             const NextNumber& next_number, DType precision) const;
   void Store(const at::Tensor& target, const Result& result, bool is_out) const;
   hlo::Value OffsetOf(const at::Tensor& placeholder) const;
 

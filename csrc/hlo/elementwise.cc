@@ -1,5 +1,6 @@
 #include "hlo/elementwise.h"
 
+#include "hlo/float8.h"
 #include "hlo/shape.h"
 #include "hlo/syntax.h"
 
@@ -94,6 +95,8 @@ Value Convert(const Value& x, DType dtype, Overflow overflow) {
     return Map("stablehlo.convert", {number}, dtype);
   }
   if (x.dtype() == dtype) return {.id = x.id, .type = x.type};
+  if (x.dtype() == DType::Float8_e8m0fnu) return Convert(ExponentToFloat(x), dtype);
+  if (c10::isFloat8Type(dtype)) return ToFloat8(Convert(x, DType::Float), dtype);
   if (dtype == DType::Bool) return NotEqual(x, 0);
   if (c10::isComplexType(dtype)) {
     DType part = c10::toRealValueType(dtype);
@@ -124,6 +127,9 @@ Value Binary(std::string_view op, const Operand& a, const Operand& b) {
 
 Value Compare(std::string_view direction, const Operand& a, const Operand& b) {
   Values pair = Align(a, b);
+  if (pair[0].dtype() == DType::Float8_e8m0fnu) {
+    return Compare(direction, ExponentToFloat(pair[0]), ExponentToFloat(pair[1]));
+  }
   constexpr std::string_view kKind = "comparison_direction";
   return Map("stablehlo.compare", pair, DType::Bool,
              syntax::Fields({{kKind, syntax::Enum(kKind, direction)}}));
@@ -163,6 +169,13 @@ Value IsInf(const Value& x) {
 Value SignBit(const Value& x) {
   // A TPU has no true doubles to cast bits from, and narrowing keeps the sign.
   return (IsFloat(x) ? Bitcast(Convert(x, DType::Float), DType::Int) : x) < 0;
+}
+
+// XLA's own stops just short of 1, which a large factor beside it magnifies.
+Value Erf(const Value& x) {
+  // From here on, 1 is the nearest number to the true value.
+  double limit = x.dtype() == DType::Double ? 5.93 : 3.92;
+  return Select(x > limit, 1, Select(x < -limit, -1, Unary("chlo.erf", x)));
 }
 
 Value Clamp(const Value& x, const Operand& low, const Operand& high) {

@@ -63,6 +63,7 @@ Value Abs(const Value& x);
 Value IsNan(const Value& x);
 Value IsInf(const Value& x);
 Value SignBit(const Value& x);
+Value Erf(const Value& x);
 Value Clamp(const Value& x, const Operand& low, const Operand& high);
 
 #define TPU_UNARY(name, op) \
@@ -98,7 +99,6 @@ TPU_UNARY(Atanh, "chlo.atanh")
 TPU_UNARY(BesselI1e, "chlo.bessel_i1e")
 TPU_UNARY(Cosh, "chlo.cosh")
 TPU_UNARY(Digamma, "chlo.digamma")
-TPU_UNARY(Erf, "chlo.erf")
 TPU_UNARY(Erfc, "chlo.erfc")
 TPU_UNARY(ErfInv, "chlo.erf_inv")
 TPU_UNARY(Lgamma, "chlo.lgamma")

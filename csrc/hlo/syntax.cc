@@ -29,6 +29,7 @@ const char* ElementName(DType dtype) {
     case DType::Float8_e4m3fn:   return "f8E4M3FN";
     case DType::Float8_e5m2fnuz: return "f8E5M2FNUZ";
     case DType::Float8_e4m3fnuz: return "f8E4M3FNUZ";
+    case DType::Float8_e8m0fnu:  return "ui8";  // See float8.h.
     default:                     return nullptr;
       // clang-format on
   }

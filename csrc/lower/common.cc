@@ -36,6 +36,21 @@ Value MultiplyAndSum(const Value& a, const DotDims& a_dims, const Value& b, cons
   return Sum(left * right, summed_dims);
 }
 
+// A finite number that is close to the elements along `dims` if those are close to each other. It
+// is the first or the last, whichever is smaller, so that one outlier does not cost the others
+// digits.
+Value Pivot(const Value& x, const Dims& dims) {
+  if (x.numel() == 0) return ZeroOf(x);
+  Value first = x;
+  Value last = x;
+  for (int64_t dim : dims) {
+    first = SliceDim(first, dim, 0, 1);
+    last = SliceDim(last, dim, x.size(dim) - 1, x.size(dim));
+  }
+  Value smaller = Select(Abs(first) < Abs(last), first, last);
+  return Select(Abs(smaller) < kInfinity, smaller, 0);
+}
+
 }  // namespace
 
 Value ZeroOf(const Value& x) { return Constant(0, x.dtype()); }
@@ -46,10 +61,6 @@ Value Square(const Value& x) { return x * x; }
 
 Value SquaredAbs(const Value& x) {
   return IsComplex(x) ? Square(Real(x)) + Square(Imag(x)) : x * x;
-}
-
-Value DivideExactly(const Value& x, const Operand& divisor) {
-  return x / OptimizationBarrier(divisor.Beside(x));
 }
 
 Value CopySign(const Value& magnitude, const Value& sign) {
@@ -74,6 +85,12 @@ Value Norm(const Value& x, double order, const Dims& dims) {
   if (order == kInfinity) return Maximum(Max(size, dims), 0);
   if (order == -kInfinity) return Min(size, dims);
   return Pow(Sum(Pow(size, order), dims), 1 / order);
+}
+
+// The rounding error of a plain sum can exceed the whole spread of a nearly constant row.
+Value StableMean(const Value& x, const Dims& dims) {
+  Value pivot = Pivot(x, dims);
+  return pivot + Mean(x - pivot, dims, kKeepDims);
 }
 
 Dims ReducedDims(const Value& x, const std::optional<Dims>& dims) {
@@ -117,7 +134,7 @@ Value SumTo(const Value& x, const Dims& shape) {
 Value Spaced(const Value& start, const Value& end, int64_t steps) {
   TPU_REQUIRE(steps >= 0);
   if (steps <= 1) return BroadcastTo(start, {steps});
-  Value step = DivideExactly(end - start, steps - 1);
+  Value step = (end - start) / (steps - 1);
   Value position = Iota({steps}, 0);
   return Select(position < steps / 2, start + step * Convert(position, step.dtype()),
                 end - step * Convert(steps - 1 - position, step.dtype()));

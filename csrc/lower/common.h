@@ -17,12 +17,14 @@ Value AtLeast1D(const Value& x);
 Value Square(const Value& x);
 // |x|^2, which is real for complex x too.
 Value SquaredAbs(const Value& x);
-// XLA turns a division by a constant into a multiplication, which can miss a whole result.
-Value DivideExactly(const Value& x, const Operand& divisor);
 Value CopySign(const Value& magnitude, const Value& sign);
 Value LogAddExp(const Value& a, const Value& b);
 // The vector norm of any order. It is real for complex x too.
 Value Norm(const Value& x, double order, const Dims& dims);
+
+// A mean that is exact for equal elements, and all but exact for nearly equal ones. It keeps
+// `dims`.
+Value StableMean(const Value& x, const Dims& dims);
 
 // Wrapped and sorted. No dimensions mean all of them, as in PyTorch's reductions.
 Dims ReducedDims(const Value& x, const std::optional<Dims>& dims);

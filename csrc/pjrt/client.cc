@@ -38,6 +38,7 @@ PJRT_Buffer_Type ElementType(DType dtype) {
     case DType::Float8_e4m3fn:   return PJRT_Buffer_Type_F8E4M3FN;
     case DType::Float8_e5m2fnuz: return PJRT_Buffer_Type_F8E5M2FNUZ;
     case DType::Float8_e4m3fnuz: return PJRT_Buffer_Type_F8E4M3FNUZ;
+    case DType::Float8_e8m0fnu:  return PJRT_Buffer_Type_U8;  // Programs work on its bits.
     // clang-format on
     default:
       TORCH_CHECK_TYPE(false, "the tpu device does not support the dtype ", dtype);

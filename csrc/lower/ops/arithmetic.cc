@@ -84,8 +84,7 @@ Value Clip(Value x, const Optional& low, const Optional& high) {
 
 Value RoundToDecimals(const Value& x, int64_t decimals) {
   double scale = std::pow(10.0, std::abs(decimals));
-  return decimals < 0 ? Round(DivideExactly(x, scale)) * scale
-                      : DivideExactly(Round(x * scale), scale);
+  return decimals < 0 ? Round(x / scale) * scale : Round(x * scale) / scale;
 }
 
 Value RealSign(const Value& x) {

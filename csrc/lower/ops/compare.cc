@@ -18,6 +18,7 @@ Value MaskedFill(const Value& x, const Value& mask, const Value& value) {
 }
 
 Value IsIn(const Value& elements, const Value& set, Unused /*assume_unique*/, bool invert) {
+  RequireDType(elements.dtype(), kReals);
   DType dtype = CommonDType({elements, set});
   Value matches = Equal(Unsqueeze(Convert(elements, dtype), -1), Flatten(Convert(set, dtype)));
   Value found = Max(matches, {elements.rank()});

@@ -16,11 +16,17 @@ Value Ramp(const Value& self, const Number& start, const Number& step) {
   return Reshape(Convert(start, dtype) + positions * Convert(step, dtype), self.shape());
 }
 
+// PyTorch resizes `out` only if it has another number of elements.
+Value Into(const Value& out, const Value& vector) {
+  Value result = Convert(vector, out.dtype());
+  return out.numel() == result.numel() ? Reshape(result, out.shape()) : result;
+}
+
 Value Linspace(const Number& start, const Number& end, int64_t steps, const Value& out) {
   TPU_REQUIRE(IsComplex(out) || !(IsComplex(start) || IsComplex(end)));
   DType dtype = IsInteger(out) ? DType::Double : WideDType(out.dtype());
   auto bound = [&](const Value& x) { return Convert(Convert(x, out.dtype()), dtype); };
-  return Convert(Spaced(bound(start), bound(end), steps), out.dtype());
+  return Into(out, Spaced(bound(start), bound(end), steps));
 }
 
 Value Logspace(const Number& start, const Number& end, int64_t steps, double base,
@@ -31,7 +37,7 @@ Value Logspace(const Number& start, const Number& end, int64_t steps, double bas
   auto bound = [&](const Value& x) { return Convert(Convert(x, out.dtype()), dtype); };
   Value exponents =
       steps == 1 ? Flatten(Convert(start, dtype)) : Spaced(bound(start), bound(end), steps);
-  return Convert(Pow(base, exponents), out.dtype());
+  return Into(out, Pow(base, exponents));
 }
 
 Value Eye(int64_t rows, int64_t columns, const Value& out) {

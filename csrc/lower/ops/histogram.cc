@@ -42,8 +42,8 @@ Value Histc(const Value& self, int64_t bins, double from, double to) {
   TPU_REQUIRE(bins > 0);
   Value x = IsFloat(self) ? Widen(self) : Convert(self, DType::Double);
   Values ends = Bounds(x, from == to ? std::nullopt : std::optional(std::pair(from, to)), 1);
-  Value bin = Minimum(
-      Convert(DivideExactly((x - ends[0]) * bins, ends[1] - ends[0]), IndexDType(bins)), bins - 1);
+  Value bin =
+      Minimum(Convert((x - ends[0]) * bins / (ends[1] - ends[0]), IndexDType(bins)), bins - 1);
   return Tally(Select((x >= ends[0]) & (x <= ends[1]), bin, -1), bins, {}, self.dtype());
 }
 

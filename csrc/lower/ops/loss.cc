@@ -91,6 +91,9 @@ Value SmoothL1Backward(const Value& grad, const Value& x, const Value& y, int64_
   return Shares(grad, x, reduction) * (beta == 0 ? Sign(x - y) : Clamp((x - y) / beta, -1, 1));
 }
 
+// Unlike a maximum, this is zero for the NaN of two infinite scores.
+Value Hinge(const Value& x) { return Select(x > 0, x, 0); }
+
 // How far each wrong class of each sample comes within the margin of the right one.
 struct Margins {
   Margins(const Value& self, const Value& target, double margin, const Optional& class_weights) {
@@ -101,7 +104,7 @@ struct Margins {
         CheckedIndex(Flatten(target), x.size(1), Negative::kRejected, Check::Raises::kRuntimeError),
         1);
     is_label = Equal(Iota(x.shape(), 1), classes);
-    excess = Select(is_label, 0, Maximum(margin - TakeAlong(x, 1, classes) + x, 0));
+    excess = Select(is_label, 0, Hinge(margin - TakeAlong(x, 1, classes) + x));
     TPU_REQUIRE(!class_weights ||
                 (class_weights->rank() <= 1 && class_weights->numel() == x.size(1)));
     weights = (class_weights ? Take(Flatten(*class_weights), 0, classes) : Constant(1, x.dtype())) /
@@ -136,7 +139,8 @@ Value TimesListed(const Value& x, const Value& target) {
 
 // For each listed class and each unlisted one, in the last two dimensions.
 Value HingeOfPairs(const Value& x, const Value& listed) {
-  return Select(Unsqueeze(listed, -2) > 0, 0, Maximum(1 - Unsqueeze(x, -1) + Unsqueeze(x, -2), 0));
+  Value is_pair = (Unsqueeze(listed, -1) > 0) & Equal(Unsqueeze(listed, -2), 0);
+  return Select(is_pair, Hinge(1 - Unsqueeze(x, -1) + Unsqueeze(x, -2)), 0);
 }
 
 Values MultilabelMargin(const Value& self, const Value& target, int64_t reduction) {

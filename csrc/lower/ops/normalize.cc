@@ -11,7 +11,7 @@ struct Moments {
 };
 
 Moments MomentsOver(const Value& x, const Dims& dims) {
-  Value mean = Mean(x, dims, kKeepDims);
+  Value mean = StableMean(x, dims);
   return {mean, Mean(Square(x - mean), dims, kKeepDims)};
 }
 

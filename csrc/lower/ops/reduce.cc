@@ -13,8 +13,7 @@ Value Terms(const Value& x) { return Widen(Convert(x, ResultType().dtype)); }
 Value Truth(const Value& x) { return Convert(x, DType::Bool); }
 
 Value Average(const Value& x, const MaybeDims& over) {
-  Dims dims = ReducedDims(x, over);
-  return DivideExactly(Sum(Terms(x), dims), Product(Pick(x.shape(), dims)));
+  return Mean(Terms(x), ReducedDims(x, over));
 }
 
 // For `all` and `any`, an empty list reduces nothing.
@@ -61,8 +60,11 @@ Values VarianceAndMean(const Value& self, const MaybeDims& over, std::optional<d
   Value x = Widen(self);
   Dims dims = ReducedDims(x, over);
   double freedom = static_cast<double>(Product(Pick(x.shape(), dims))) - correction.value_or(1);
-  Value mean = Mean(x, dims, kKeepDims);
-  Value variance = Sum(SquaredAbs(x - mean), dims, KeepDims{keep}) / std::max(freedom, 0.0);
+  Value mean = StableMean(x, dims);
+  // The second subtraction takes out what rounding the mean has left, as the CPU's doubles do.
+  Value centered = x - mean;
+  centered = centered - Mean(centered, dims, kKeepDims);
+  Value variance = Sum(SquaredAbs(centered), dims, KeepDims{keep}) / std::max(freedom, 0.0);
   return {variance, Reshape(mean, variance.shape())};
 }
 

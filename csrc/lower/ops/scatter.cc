@@ -132,7 +132,8 @@ const Table kOps = {
      }},
     {"index_reduce", kReals,
      [](Value x, int64_t dim, Value index, Value source, std::string reduction, bool include_self) {
-       return PutReduced(BySlices(x, dim, index), x, source, reduction, include_self);
+       return Convert(PutReduced(BySlices(x, dim, index), x, source, reduction, include_self),
+                      x.dtype());
      }},
     {"index_fill_.int_Scalar index_fill_.int_Tensor", kAll, IndexFill},
     {"_index_put_impl_", kStorable, IndexPut},

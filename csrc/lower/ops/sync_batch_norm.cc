@@ -21,7 +21,7 @@ Value Gain(const Value& x, const Value& rstd, const Optional& weight) {
 }
 
 Values Statistics(const Value& x, double eps) {
-  Value mean = Mean(Widen(x), AllButChannels(x));
+  Value mean = Flatten(StableMean(Widen(x), AllButChannels(x)));
   return {mean, Rsqrt(Mean(Square(Centered(x, mean)), AllButChannels(x)) + eps)};
 }
 
@@ -31,7 +31,9 @@ Values CombineStatistics(Unused /*x*/, const Value& means, const Value& rstds,
                          const Number& momentum, double eps, const Value& counts) {
   Value sizes = Unsqueeze(Convert(counts, means.dtype()), 1);
   Value total = Sum(sizes, {0});
-  Value mean = Sum(means * sizes, {0}) / total;
+  // Averaging the distances from one rank's mean is exact if all ranks have the same.
+  Value pivot = Max(Select(sizes > 0, means, -kInfinity), {0});
+  Value mean = pivot + Sum(Select(sizes > 0, (means - pivot) * sizes, 0), {0}) / total;
   Value spreads = Select(sizes > 0, 1 / Square(rstds) - eps + Square(means - mean), 0);
   Value squares = Sum(spreads * sizes, {0});
   auto blend = [&](const Optional& running, const Value& latest) {

@@ -163,6 +163,7 @@ class Analysis {
     kernel.id = IdOf(kernel);
     kernel.op = call_.overload.id;
     kernel.origin = std::make_shared<graph::Origin>(OriginOf(call_, states_, signature_));
+    kernel.exposure = hlo::ExposureOf(definition.body);
     kernel.body = std::move(definition.body);
     kernel.form = bucket::FormOf(kernel.body);
     kernel.derivations = DerivationsOf(kernel.body);

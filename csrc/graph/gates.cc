@@ -34,6 +34,7 @@ KernelRef Gated(const Kernel& plain, const Dims& results) {
   hlo::Function::Definition definition = function.Finish(
       hlo::EmitGated(plain.body, arguments, previous, plain.checks.size(), arguments.back()));
   kernel.definition = std::move(definition.text);
+  kernel.exposure = hlo::ExposureOf(definition.body);
   kernel.body = std::move(definition.body);
   kernel.form = bucket::FormOf(kernel.body);
   return std::make_shared<Kernel>(std::move(kernel));

@@ -103,7 +103,7 @@ class Assembler {
     types.reserve(kernel.results.size() + kernel.checks.size());
     for (const Kernel::Result& result : kernel.results) types.push_back(*result.type);
     types.insert(types.end(), kernel.checks.size(), {{2}, DType::Long});
-    hlo::Attributes attributes{"callee = " + Define(kernel)};
+    hlo::Attributes attributes{"callee = " + Define(kernel), kernel.exposure};
     if (locates_ && node.site)
       attributes.location =
           hlo::syntax::Location(kernel.origin->op, node.site->file, node.site->line);

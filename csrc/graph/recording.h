@@ -10,6 +10,7 @@
 #include "base/hash.h"
 #include "graph/data.h"
 #include "hlo/check.h"
+#include "hlo/guard.h"
 
 namespace torch_tpu::graph {
 
@@ -43,6 +44,8 @@ struct Kernel {
   Hash id;  // Of all the above.
   Hash op;  // Of the op's name alone.
   std::shared_ptr<const Origin> origin;
+  // Which guards a program needs around a call of the function.
+  hlo::ExposureRef exposure;
 
   // The same function, for padding it. A kernel that is padded already has none.
   hlo::Region body;

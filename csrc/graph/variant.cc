@@ -62,7 +62,8 @@ Variant Build(const Kernel& exact, const std::vector<PaddingRef>& paddings, Numb
                 .libraries = exact.libraries,
                 .id = Hash().Add(text).Add(exact.checks.size()),
                 .op = exact.op,
-                .origin = exact.origin};
+                .origin = exact.origin,
+                .exposure = hlo::ExposureOf(body)};
   kernel.id.Add(kernel.gate);
   for (size_t i = 0; i < exact.results.size(); ++i) {
     const Type& type = results[i].value.type;

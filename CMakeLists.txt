@@ -43,23 +43,42 @@ include_directories(SYSTEM "${GENERATED}" "${TORCH_HEADERS}" "${TORCH_DIR}/inclu
                     "${PLUGIN_DIR}/include")
 add_compile_options(-Wall -Wno-missing-field-initializers "-fmacro-prefix-map=${CMAKE_SOURCE_DIR}/=")
 
-# Each layer shares one precompiled header, because parsing PyTorch's takes most of the build.
+# Parsing PyTorch's headers takes most of a build. So each folder is compiled as one file, or else,
+# which is quicker after a small change, each layer shares one precompiled header.
+option(TORCH_TPU_UNITY "Compile each folder as one file" ON)
+
+function(share_headers target)
+  cmake_parse_arguments(PARSE_ARGV 1 layer "" TABLE HEADERS)
+  if(NOT TORCH_TPU_UNITY)
+    target_precompile_headers(${target} PRIVATE ${layer_HEADERS})
+    return()
+  endif()
+  # The files of a family all give their table the same name, which a macro then makes unique.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
+                                             UNITY_BUILD_UNIQUE_ID "${layer_TABLE}")
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 file(GLOB core_sources CONFIGURE_DEPENDS
      csrc/base/*.cc csrc/pjrt/*.cc csrc/hlo/*.cc csrc/bucket/*.cc csrc/bucket/rules/*.cc
      csrc/cache/*.cc csrc/graph/*.cc)
 add_library(core OBJECT ${core_sources})
-target_precompile_headers(core PRIVATE <c10/core/Scalar.h> <algorithm> <functional> <vector>)
+share_headers(core TABLE kRules HEADERS <c10/core/Scalar.h> <algorithm> <functional> <vector>)
 
 # Lowerings run once per shape, so the time to build them matters more than their speed.
 file(GLOB lower_sources CONFIGURE_DEPENDS csrc/lower/*.cc csrc/lower/ops/*.cc)
 add_library(lower OBJECT ${lower_sources})
 target_compile_options(lower PRIVATE -Og)
-target_precompile_headers(lower PRIVATE <c10/core/Scalar.h> <algorithm> <functional> <variant>)
+share_headers(lower TABLE kOps HEADERS <c10/core/Scalar.h> <algorithm> <functional> <variant>)
 
 file(GLOB torch_sources CONFIGURE_DEPENDS csrc/device/*.cc csrc/distributed/*.cc csrc/python/*.cc)
 python_add_library(_C MODULE WITH_SOABI ${torch_sources})
-target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>
-                          <torch/library.h>)
+share_headers(_C HEADERS <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
 target_compile_definitions(_C PRIVATE AT_PER_OPERATOR_HEADERS)
 # No search path is recorded: importing torch has loaded these libraries by the time we need them.
 target_link_directories(_C PRIVATE "${TORCH_DIR}/lib")

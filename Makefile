@@ -1,5 +1,6 @@
 PYTHON ?= python3
 RANKS ?= 2
+UNITY ?= ON
 JOBS ?= $(shell nproc)
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
@@ -29,7 +30,8 @@ SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_ma
         try-libtpu
 
 build: .venv/ready
-	$(PIP) --no-build-isolation --no-deps --config-settings build-dir=build --editable .
+	$(PIP) --no-build-isolation --no-deps --config-settings build-dir=build --editable . \
+	    --config-settings cmake.define.TORCH_TPU_UNITY=$(UNITY)
 
 demo: build
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -81,7 +83,8 @@ lint: build
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	find csrc -name '*.cc' | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p build --quiet
+	sed -n 's/^ *"file": "\([^"]*\)".*/\1/p' build/compile_commands.json | grep -v cmake_pch | tac | \
+	    xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p build --quiet
 	find tests benchmarks -name '*.cc' | xargs -P $(JOBS) -I FILE $(BIN)/clang-tidy --quiet FILE -- \
 	    -std=c++20 -isystem $(PJRT_HEADERS) -I csrc
 

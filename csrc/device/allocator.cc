@@ -104,7 +104,7 @@ c10::DataPtr Allocate(c10::DeviceIndex device, size_t bytes) {
   return {bytes > 0 ? allocation->address : nullptr, allocation, Free, {kTpu, device}};
 }
 
-void Report(const Gauge& gauge, c10::CachingAllocator::StatArray& stats) {
+void Fill(const Gauge& gauge, c10::CachingAllocator::StatArray& stats) {
   auto& all = stats[static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE)];
   all.current = gauge.current();
   all.peak = gauge.peak();
@@ -134,8 +134,8 @@ class Allocator final : public c10::DeviceAllocator {
     RequireDevice(device);
     device = Canonical(device);
     c10::CachingDeviceAllocator::DeviceStats stats;
-    Report(StorageBytes(device), stats.allocated_bytes);
-    Report(graph::BufferBytes(device), stats.reserved_bytes);
+    Fill(StorageBytes(device), stats.allocated_bytes);
+    Fill(graph::BufferBytes(device), stats.reserved_bytes);
     return stats;
   }
 

@@ -5,7 +5,7 @@ namespace torch_tpu::distributed {
 namespace {
 
 using at::Tensor;
-using Work = c10::intrusive_ptr<c10d::Work>;
+using GlooWork = c10::intrusive_ptr<c10d::Work>;
 
 c10d::ReduceOp ReduceOpOf(Collective::Reduction reduction) {
   using Op = c10d::ReduceOp;
@@ -42,7 +42,7 @@ class GlooTransport final : public Transport {
     std::array works = {hosts_.gloo->send(type, to, HeaderTag(tag)),
                         hosts_.gloo->send(bytes, to, TagFor(vector, tag))};
     return [hosts = hosts_, works] {
-      for (const Work& work : works) hosts.Await("send", [&] { return work; });
+      for (const GlooWork& work : works) hosts.Await("send", [&] { return work; });
     };
   }
 
@@ -76,7 +76,7 @@ class GlooTransport final : public Transport {
            1;
   }
 
-  Work Start(const Collective& collective, const Tensor& input, const Tensor& result) const {
+  GlooWork Start(const Collective& collective, const Tensor& input, const Tensor& result) const {
     // Gloo knows few dtypes, and those that only move data need none.
     Tensor from = input.view(at::kByte), to = result.view(at::kByte);
     std::vector<Tensor> numbers = {input}, bytes = {from};

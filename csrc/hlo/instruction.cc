@@ -6,7 +6,7 @@ namespace torch_tpu::hlo {
 namespace {
 
 template <typename T, typename Print>
-std::string Join(const std::vector<T>& items, const Print& print) {
+std::string CommaSeparated(const std::vector<T>& items, const Print& print) {
   std::string text;
   for (const T& item : items) text.append(text.empty() ? "" : ", ").append(print(item));
   return text;
@@ -15,7 +15,7 @@ std::string Join(const std::vector<T>& items, const Print& print) {
 std::string Name(const Value& value) { return "%" + std::to_string(value.id); }
 
 std::string Nested(const Region& region) {
-  return "{\n  ^body(" + Join(region.arguments, Declaration) + "):\n" +
+  return "{\n  ^body(" + CommaSeparated(region.arguments, Declaration) + "):\n" +
          Listing(region, "stablehlo.return") + "  }";
 }
 
@@ -33,21 +33,23 @@ std::string Declaration(const Value& value) {
 }
 
 std::string TypeList(const Values& values) {
-  return "(" + Join(values, [](const Value& value) { return syntax::TypeName(value.type); }) + ")";
+  return "(" +
+         CommaSeparated(values, [](const Value& value) { return syntax::TypeName(value.type); }) +
+         ")";
 }
 
 std::string Listing(const Region& region, std::string_view return_op) {
   std::string text;
   for (const auto& [op, operands, results, attributes, regions] : region.instructions) {
-    text.append("  ").append(Join(results, Name)).append(" = \"").append(op);
-    text.append("\"(").append(Join(operands, Name)).append(")");
-    if (!regions.empty()) text.append(" (").append(Join(regions, Nested)).append(")");
+    text.append("  ").append(CommaSeparated(results, Name)).append(" = \"").append(op);
+    text.append("\"(").append(CommaSeparated(operands, Name)).append(")");
+    if (!regions.empty()) text.append(" (").append(CommaSeparated(regions, Nested)).append(")");
     if (!attributes.text.empty()) text.append(" {").append(attributes.text).append("}");
     text.append(" : ").append(TypeList(operands)).append(" -> ").append(TypeList(results));
     if (!attributes.location.empty()) text.append(" ").append(attributes.location);
     text += '\n';
   }
-  text.append("  \"").append(return_op).append("\"(").append(Join(region.results, Name));
+  text.append("  \"").append(return_op).append("\"(").append(CommaSeparated(region.results, Name));
   return text + ") : " + TypeList(region.results) + " -> ()\n";
 }
 

@@ -55,6 +55,10 @@ Value Pivot(const Value& x, const Dims& dims) {
 
 Value ZeroOf(const Value& x) { return Constant(0, x.dtype()); }
 
+Value Truth(const Value& x) { return Convert(x, DType::Bool); }
+
+Value Terms(const Value& x) { return Widen(Convert(x, ResultType().dtype)); }
+
 Value AtLeast1D(const Value& x) { return x.rank() == 0 ? Flatten(x) : x; }
 
 Value Square(const Value& x) { return x * x; }

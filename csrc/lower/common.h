@@ -13,6 +13,9 @@ Value Both(const Value& a, const Value& b) {
 }
 
 Value ZeroOf(const Value& x);
+Value Truth(const Value& x);
+// What a sum or a product combines: `x` in the dtype of the result, and widened.
+Value Terms(const Value& x);
 Value AtLeast1D(const Value& x);
 Value Square(const Value& x);
 // |x|^2, which is real for complex x too.

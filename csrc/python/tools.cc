@@ -18,7 +18,7 @@ namespace {
 
 namespace py = pybind11;
 using graph::Planner;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
+using ReleasesGil = py::call_guard<py::gil_scoped_release>;
 
 py::list EntriesOf(const Journal& journal) {
   py::list entries;
@@ -31,7 +31,7 @@ py::list EntriesOf(const Journal& journal) {
   return entries;
 }
 
-py::dict ToPython(const Planner::Census& census) {
+py::dict AsDict(const Planner::Census& census) {
   py::dict counts;
   for (const auto& [type, count] : census)
     counts[py::make_tuple(py::tuple(py::cast(type.shape)), type.dtype)] = count;
@@ -41,7 +41,7 @@ py::dict ToPython(const Planner::Census& census) {
 py::list LaunchesOf(const Planner& planner) {
   py::list launches;
   for (const auto& [program, before, arguments, added, flops] : planner.launches())
-    launches.append(py::make_tuple(program, ToPython(before), ToPython(arguments), ToPython(added),
+    launches.append(py::make_tuple(program, AsDict(before), AsDict(arguments), AsDict(added),
                                    flops.once, flops.repeated));
   return launches;
 }
@@ -63,9 +63,9 @@ void DefineTools(py::module_& module) {
       .def("programs", &Planner::programs)
       .def("launches", LaunchesOf)
       .def("launch_count", [](const Planner& planner) { return planner.launches().size(); })
-      .def("census", [](const Planner& planner) { return ToPython(planner.Count()); });
-  module.def("begin_plan", device::BeginPlan, WithoutGil());
-  module.def("end_plan", device::EndPlan, WithoutGil());
+      .def("census", [](const Planner& planner) { return AsDict(planner.Count()); });
+  module.def("begin_plan", device::BeginPlan, ReleasesGil());
+  module.def("end_plan", device::EndPlan, ReleasesGil());
   module.def("is_planning", device::IsPlanning);
   module.def("type_name", [](Dims shape, DType dtype) {
     return hlo::syntax::TypeName({std::move(shape), dtype});
@@ -73,7 +73,7 @@ void DefineTools(py::module_& module) {
   py::class_<pjrt::Topology>(module, "Topology")
       .def(py::init<std::string, std::string>())
       .def("memory_bytes", &pjrt::Topology::MemoryBytes)
-      .def("compile", &pjrt::Topology::Compile, WithoutGil());
+      .def("compile", &pjrt::Topology::Compile, ReleasesGil());
 
   py::class_<pjrt::Profiler>(module, "Profiler")
       .def(py::init([](const std::string& plugin) { return pjrt::Profiler(pjrt::Plugin(plugin)); }))
@@ -88,7 +88,7 @@ void DefineTools(py::module_& module) {
         const pjrt::Client& client = pjrt::client();
         return client.platform() + ", " + client.Version();
       },
-      WithoutGil());
+      ReleasesGil());
 }
 
 }  // namespace torch_tpu::python

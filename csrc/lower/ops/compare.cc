@@ -5,8 +5,6 @@
 namespace torch_tpu::lower {
 namespace {
 
-Value Truth(const Value& x) { return Convert(x, DType::Bool); }
-
 Value Where(const Value& condition, const Value& a, const Value& b) {
   DType dtype = CommonDType({a, b});
   return Select(condition, Convert(a, dtype), Convert(b, dtype));

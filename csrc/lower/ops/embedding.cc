@@ -37,7 +37,7 @@ Value Renormalize(const Value& table, const Value& index, double max_norm, doubl
   return Scatter(table, {0}, {positions}, Convert(rows, table.dtype()), Overwrite);
 }
 
-enum BagMode : uint8_t { kSum, kMean, kMax };
+enum BagMode : uint8_t { kSumMode, kMeanMode, kMaxMode };
 
 // The last three results are for the backward pass: each index's bag (or -1 for padding), each
 // bag's size, and the row that each maximum came from.
@@ -47,7 +47,7 @@ Values EmbeddingBag(const Value& table, const Value& index, const Value& offsets
   int64_t count = index.numel();
   int64_t bags = offsets.numel() - include_last_offset;
   TPU_REQUIRE(index.rank() == 1 && offsets.rank() == 1 && IsInteger(offsets) && bags >= 0);
-  TPU_REQUIRE(!weights || (mode == kSum && weights->type == Type({{count}, table.dtype()})));
+  TPU_REQUIRE(!weights || (mode == kSumMode && weights->type == Type({{count}, table.dtype()})));
   CheckRange(offsets, 0, count, "offset {} is outside the indices");
   Value starts = Convert(offsets, IndexDType(count));
   if (starts.numel() > 0) {
@@ -63,8 +63,8 @@ Values EmbeddingBag(const Value& table, const Value& index, const Value& offsets
   if (weights) rows = rows * Unsqueeze(Widen(*weights), 1);
   Value pooled = SumIntoRows(rows, bag, bags);
   Value sources = FullLike(sizes, 0);
-  if (mode == kMean) pooled = pooled / Unsqueeze(Convert(Maximum(sizes, 1), rows.dtype()), 1);
-  if (mode == kMax) {
+  if (mode == kMeanMode) pooled = pooled / Unsqueeze(Convert(Maximum(sizes, 1), rows.dtype()), 1);
+  if (mode == kMaxMode) {
     pooled = Scatter(FullLike(pooled, -kInfinity), {0}, {bag}, rows, Both<Maximum>);
     Value candidates = Select(rows < Take(pooled, 0, bag), count, Unsqueeze(order, 1));
     Value first = Scatter(Constant(count, order.dtype(), pooled.shape()), {0}, {bag}, candidates,
@@ -86,12 +86,12 @@ Value EmbeddingBagBackward(const Value& bag_grad, const Value& index, Unused /*o
                            const Optional& weights) {
   TPU_REQUIRE(!sparse);
   Value grad = Widen(bag_grad);
-  if (mode == kMax) {
+  if (mode == kMaxMode) {
     Value zeros = Constant(0, grad.dtype(), {rows, grad.size(1)});
     return Convert(PutAlong(zeros, 0, Convert(sources, IndexDType(rows)), grad, std::plus<>()),
                    bag_grad.dtype());
   }
-  if (mode == kMean) grad = grad / Unsqueeze(Convert(Maximum(sizes, 1), grad.dtype()), 1);
+  if (mode == kMeanMode) grad = grad / Unsqueeze(Convert(Maximum(sizes, 1), grad.dtype()), 1);
   grad = RowsOfBags(grad, bag);
   if (weights) grad = grad * Unsqueeze(Widen(*weights), 1);
   return Convert(EmbeddingBackward(grad, index, rows, -1, scale_by_frequency), bag_grad.dtype());

@@ -8,7 +8,7 @@ namespace {
 constexpr int64_t kTileRows = 256;
 
 // Consecutive rows from `start` on, of which `is_inside` marks those to be done for `group`.
-struct Tile {
+struct RowTile {
   Value group, start, is_inside;
 
   Value Of(const Value& x) const {
@@ -20,7 +20,7 @@ struct Tile {
 // Covers every group with tiles of one size, so that neither the shapes nor the amount of work
 // depend much on where the groups end.
 Value ForEachTile(int64_t rows, const Value& ends, const Value& initial,
-                  const std::function<Value(const Tile&, const Value&)>& update) {
+                  const std::function<Value(const RowTile&, const Value&)>& update) {
   TPU_REQUIRE(ends.rank() == 1 && ends.dtype() == DType::Int);
   if (rows == 0 || ends.numel() == 0 || initial.numel() == 0) return initial;
   Value begins = PadDim(ends, ZeroOf(ends), 0, 1, -1);
@@ -47,7 +47,7 @@ Value ForEachTile(int64_t rows, const Value& ends, const Value& initial,
 Value ByRows(const Value& a, const Value& b, const Value& ends) {
   TPU_REQUIRE(b.size(0) == ends.numel());
   Value zeros = Constant(0, WideDType(a.dtype()), {a.size(0), b.size(2)});
-  return ForEachTile(a.size(0), ends, zeros, [&](const Tile& tile, const Value& result) {
+  return ForEachTile(a.size(0), ends, zeros, [&](const RowTile& tile, const Value& result) {
     Value matrix = Squeeze(DynamicSlice(b, tile.MatrixStart(), WithSize(b.shape(), 0, 1)), 0);
     Value rows = Select(tile.is_inside, Matmul(tile.Of(a), matrix), tile.Of(result));
     return DynamicUpdateSlice(result, rows, {tile.start, ZeroOf(tile.start)});
@@ -58,7 +58,7 @@ Value ByRows(const Value& a, const Value& b, const Value& ends) {
 Value SummedByGroup(const Value& a, const Value& b, const Value& ends) {
   TPU_REQUIRE(a.size(0) == b.size(0));
   Value zeros = Constant(0, WideDType(a.dtype()), {ends.numel(), a.size(1), b.size(1)});
-  return ForEachTile(a.size(0), ends, zeros, [&](const Tile& tile, const Value& sums) {
+  return ForEachTile(a.size(0), ends, zeros, [&](const RowTile& tile, const Value& sums) {
     auto inside = [&](const Value& x) { return Select(tile.is_inside, tile.Of(x), 0); };
     Value sum = DynamicSlice(sums, tile.MatrixStart(), WithSize(sums.shape(), 0, 1)) +
                 Contract(inside(a), {{}, {0}}, inside(b), {{}, {0}});

@@ -95,8 +95,9 @@ Value SmoothL1Backward(const Value& grad, const Value& x, const Value& y, int64_
 Value Hinge(const Value& x) { return Select(x > 0, x, 0); }
 
 // How far each wrong class of each sample comes within the margin of the right one.
-struct Margins {
-  Margins(const Value& self, const Value& target, double margin, const Optional& class_weights) {
+struct MarginViolations {
+  MarginViolations(const Value& self, const Value& target, double margin,
+                   const Optional& class_weights) {
     TPU_REQUIRE(self.rank() <= 2 && AtLeast1D(self).size(-1) > 0 && target.rank() <= 1 &&
                 target.dtype() == DType::Long);
     Value x = Reshape(self, {target.numel(), AtLeast1D(self).size(-1)});
@@ -117,14 +118,14 @@ struct Margins {
 Value MultiMargin(const Value& x, const Value& target, double power, double margin,
                   const Optional& class_weights, int64_t reduction) {
   TPU_REQUIRE(power == 1 || power == 2);
-  Margins margins(x, target, margin, class_weights);
+  MarginViolations margins(x, target, margin, class_weights);
   Value losses = Sum((power == 1 ? margins.excess : Square(margins.excess)) * margins.weights, {1});
   return Reduced(Reshape(losses, target.shape()), reduction);
 }
 
 Value MultiMarginBackward(const Value& grad, const Value& x, const Value& target, double power,
                           double margin, const Optional& class_weights, int64_t reduction) {
-  Margins margins(x, target, margin, class_weights);
+  MarginViolations margins(x, target, margin, class_weights);
   Value slopes = (power == 1 ? Sign(margins.excess) : 2 * margins.excess) * margins.weights;
   slopes = Select(margins.is_label, -Sum(slopes, {1}, kKeepDims), slopes);
   return Reshape(slopes * Unsqueeze(Shares(grad, target, reduction), -1), x.shape());

@@ -6,7 +6,7 @@ namespace torch_tpu::lower {
 namespace {
 
 // beta * x + alpha * product. A beta of zero ignores x, even where that is NaN.
-Value Accumulate(const Value& x, const Value& product, const Factor& beta, const Factor& alpha) {
+Value ScaleAndAdd(const Value& x, const Value& product, const Factor& beta, const Factor& alpha) {
   TPU_REQUIRE(WideDType(x.dtype()) == product.dtype());
   Value scaled = beta.Times(Widen(x));
   if (beta.defined()) scaled = Select(Equal(Convert(beta, product.dtype()), 0), 0, scaled);
@@ -15,18 +15,19 @@ Value Accumulate(const Value& x, const Value& product, const Factor& beta, const
 
 Value AddMatmul(const Value& x, const Value& a, const Value& b, const Factor& beta,
                 const Factor& alpha) {
-  return Accumulate(x, Matmul(a, b), beta, alpha);
+  return ScaleAndAdd(x, Matmul(a, b), beta, alpha);
 }
 
 Value AddMv(const Value& x, const Value& matrix, const Value& vector, const Factor& beta,
             const Factor& alpha) {
-  return Accumulate(x, Contract(matrix, {{}, {1}}, vector, {{}, {0}}), beta, alpha);
+  return ScaleAndAdd(x, Contract(matrix, {{}, {1}}, vector, {{}, {0}}), beta, alpha);
 }
 
 Value AddBmm(const Value& x, const Value& a, const Value& b, const Factor& beta,
              const Factor& alpha) {
   TPU_REQUIRE(a.rank() == 3 && b.rank() == 3);
-  return Convert(Accumulate(x, Contract(a, {{}, {0, 2}}, b, {{}, {0, 1}}), beta, alpha), x.dtype());
+  return Convert(ScaleAndAdd(x, Contract(a, {{}, {0, 2}}, b, {{}, {0, 1}}), beta, alpha),
+                 x.dtype());
 }
 
 Value VectorDot(const Value& a, const Value& b) {

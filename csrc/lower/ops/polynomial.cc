@@ -6,10 +6,10 @@ namespace torch_tpu::lower {
 namespace {
 
 // Gives the polynomial of degree k + 1 from those of degrees k - 1 and k.
-using Step = std::function<Value(const Value& k, const Value& previous, const Value& latest)>;
+using Recurrence = std::function<Value(const Value& k, const Value& previous, const Value& latest)>;
 
 // The polynomial of degree 0 is 1, and `linear` is that of degree 1.
-Value Recur(const Value& degree, const Value& linear, const Step& step) {
+Value Recur(const Value& degree, const Value& linear, const Recurrence& step) {
   Value wanted = Select(Abs(degree) < kInfinity, Convert(degree, DType::Int), -1);
   Value highest = Max(wanted, AllDims(wanted));
   Value start = Broadcast({linear, degree})[0];

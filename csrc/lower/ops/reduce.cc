@@ -7,11 +7,6 @@ namespace {
 
 using MaybeDims = std::optional<Dims>;
 
-// The input in the dtype that it is accumulated in.
-Value Terms(const Value& x) { return Widen(Convert(x, ResultType().dtype)); }
-
-Value Truth(const Value& x) { return Convert(x, DType::Bool); }
-
 Value Average(const Value& x, const MaybeDims& over) {
   return Mean(Terms(x), ReducedDims(x, over));
 }

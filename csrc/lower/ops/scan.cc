@@ -5,8 +5,6 @@
 namespace torch_tpu::lower {
 namespace {
 
-Value Terms(const Value& x) { return Widen(Convert(x, ResultType().dtype)); }
-
 Value Cumprod(const Value& self, int64_t dim) {
   Value x = Terms(self);
   return Scan(x, Constant(1, x.dtype()), dim, std::multiplies<>());

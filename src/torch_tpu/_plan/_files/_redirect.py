@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import glob
 import importlib
 import importlib.util
 import os
@@ -93,16 +94,36 @@ def _redirected(function: Function, locate: Locator, keyword: str, position: int
     return redirected
 
 
+class _Entry:
+    """An entry of the scratch folder, under the path that the job knows it by."""
+
+    def __init__(self, entry: os.DirEntry[Any], path: str) -> None:
+        self._entry, self.path = entry, path
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._entry, name)
+
+
+def _as_seen_from(folder: Any, entry: os.DirEntry[Any]) -> Any:
+    if not isinstance(folder, str | os.PathLike):
+        return entry
+    path = os.path.join(folder, entry.name)  # noqa: PTH118
+    return entry if path == entry.path else _Entry(entry, path)
+
+
 class _Listing:
     """What `os.scandir` returns: an iterator that is also a context."""
 
-    def __init__(self, entries: list[os.DirEntry[Any]]) -> None:
+    def __init__(self, entries: list[Any]) -> None:
         self._entries = iter(entries)
 
     def __iter__(self) -> "_Listing":
         return self
 
-    def __next__(self) -> os.DirEntry[Any]:
+    def __next__(self) -> Any:
         return next(self._entries)
 
     def __enter__(self) -> "_Listing":
@@ -121,8 +142,11 @@ def _listing(function: Function, present: Function) -> Function:
         with Overlay.suspended() as overlay:
             if not (overlay and overlay.changed):
                 return function(path)
-            folder = path_of_descriptor(path) if isinstance(path, int) else path
-            return present(overlay.entries_of("." if folder is None else folder))
+            path = "." if path is None else path
+            entries = overlay.entries_of(
+                path_of_descriptor(path) if isinstance(path, int) else path
+            )
+            return present([_as_seen_from(path, entry) for entry in entries])
 
     return listing
 
@@ -215,6 +239,15 @@ def _methods() -> Iterator[tuple[type, str, Locator, str, int]]:
         yield safetensors.safe_open, "__new__", _read, "filename", 1
 
 
+def _pathlibs_copies(functions: dict[Function, Function]) -> Iterator[tuple[Any, str, Function]]:
+    """In Python 3.10 and 3.13, pathlib keeps some functions of `os` as attributes of a class."""
+    holders = [(pathlib, "_NormalAccessor"), (glob, "_StringGlobber")]
+    for owner in filter(None, (getattr(module, name, None) for module, name in holders)):
+        for name in vars(owner):
+            if callable(function := getattr(owner, name)) and function in functions:
+                yield owner, name, staticmethod(functions[function])
+
+
 @contextmanager
 def redirect_calls() -> Iterator[None]:
     functions = _functions()
@@ -222,11 +255,8 @@ def redirect_calls() -> Iterator[None]:
         for owner, name, locate, keyword, position in _methods():
             method = _redirected(getattr(owner, name), locate, keyword, position)
             stack.enter_context(mock.patch.object(owner, name, method))
-        # In Python 3.10, pathlib keeps the functions of `os` on this object.
-        accessor = getattr(pathlib, "_normal_accessor", None)
-        for name in dir(accessor) if accessor else ():
-            if callable(function := getattr(accessor, name)) and function in functions:
-                stack.enter_context(mock.patch.object(accessor, name, functions[function]))
+        for owner, name, function in list(_pathlibs_copies(functions)):
+            stack.enter_context(mock.patch.object(owner, name, function))
         stack.callback(rebind, [(new, old) for old, new in functions.items()])
         rebind(functions.items())
         yield

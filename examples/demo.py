@@ -1,15 +1,17 @@
-"""Fine-tunes a pretrained language model and generates from it, on "tpu" and on the CPU."""
+"""Fine-tunes a language model on ragged batches and generates from it, on "tpu" and on the CPU."""
 
 import argparse
 import copy
 import math
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
@@ -21,6 +23,9 @@ DEVICES = ("tpu", "cpu")
 PROMPT_TOKENS = 8
 # The first steps compile, so speeds leave them out.
 WARMUP_STEPS = 2
+# How far a loss may be from the CPU's in float32, as a fraction. bfloat16 has two or three digits.
+TOLERANCES = {"bfloat16": 2e-2, "float32": 1e-3}
+NO_LABEL = -100
 
 
 @dataclass
@@ -31,15 +36,24 @@ class Run:
     generation_seconds: list[float] = field(default_factory=list)
 
 
-def fine_tune(model: PreTrainedModel, batches: torch.Tensor, run: Run) -> None:
+def draw_batch(ids: torch.Tensor, size: int, longest: int) -> torch.Tensor:
+    """Passages of half to all of `longest` tokens, padded with NO_LABEL to the longest of them."""
+    lengths = torch.randint(max(longest // 2, 2), longest + 1, [size]).tolist()
+    starts = torch.randint(len(ids) - longest + 1, [size]).tolist()
+    rows = [ids[start : start + length] for start, length in zip(starts, lengths, strict=True)]
+    return pad_sequence(rows, batch_first=True, padding_value=NO_LABEL)
+
+
+def fine_tune(model: PreTrainedModel, batches: list[torch.Tensor], dtype: str, run: Run) -> None:
     # Dropout stays off, because each device draws its own random numbers.
     model.eval()
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
     progress = tqdm(batches, desc=f"fine-tuning on {model.device.type}", unit="step")
     for batch in progress:
         start = time.perf_counter()
-        ids = batch.to(model.device)
-        loss = model(ids, labels=ids).loss
+        labels = batch.to(model.device)
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=dtype == "bfloat16"):
+            loss = model(labels.clamp(min=0), attention_mask=labels != NO_LABEL, labels=labels).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -65,23 +79,28 @@ def generate(model: PreTrainedModel, prompt: torch.Tensor, count: int, run: Run)
         run.generation_seconds.append(time.perf_counter() - start)
 
 
-def print_table(runs: list[Run], tokens_per_step: int, new_tokens: int) -> None:
+def print_table(runs: list[Run], batches: list[torch.Tensor], dtype: str, new_tokens: int) -> None:
     def row(label: str, cells: list[str]) -> None:
-        print(f"{label:<32}" + "".join(f"{cell:>10}" for cell in cells))
+        print(f"{label:<36}" + "".join(f"{cell:>10}" for cell in cells))
 
     def training_speed(run: Run) -> float:
         seconds = run.step_seconds[WARMUP_STEPS:] or run.step_seconds
-        return tokens_per_step * len(seconds) / sum(seconds)
+        tokens = sum(int((batch != NO_LABEL).sum()) for batch in batches[-len(seconds) :])
+        return tokens / sum(seconds)
 
     row("", list(DEVICES))
-    for step in range(len(runs[0].losses)):
-        row(f"loss at step {step + 1}", [f"{run.losses[step]:.5f}" for run in runs])
+    row("fine-tuned in", [dtype, "float32"])
+    for step, batch in enumerate(batches):
+        row(
+            f"loss at step {step + 1}, {batch.shape[1]} tokens long",
+            [f"{run.losses[step]:.5f}" for run in runs],
+        )
     row("training, tokens/s", [f"{training_speed(run):.0f}" for run in runs])
     for index, label in enumerate(["first generation, tokens/s", "next generation, tokens/s"]):
         row(label, [f"{new_tokens / run.generation_seconds[index]:.1f}" for run in runs])
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
@@ -90,13 +109,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--text", type=Path, default=license_file, help="a file to learn from")
     parser.add_argument("--steps", type=at_least(1), default=8, help="of fine-tuning")
     parser.add_argument("--batch-size", type=at_least(1), default=2, help="passages per step")
-    parser.add_argument("--length", type=at_least(1), default=64, help="tokens per passage")
+    parser.add_argument("--length", type=at_least(2), default=64, help="a passage's most tokens")
+    parser.add_argument(
+        "--dtype", choices=TOLERANCES, default="bfloat16", help="of fine-tuning on tpu"
+    )
     parser.add_argument("--new-tokens", type=at_least(1), default=20, help="to generate")
-    return parser.parse_args()
+    return parser.parse_args(words)
 
 
-def main() -> None:
-    arguments = parse_arguments()
+def main(words: Sequence[str] | None = None) -> None:
+    arguments = parse_arguments(words)
     text = " ".join(read_text(arguments.text).split())
     transformers.logging.set_verbosity_error()
     try:
@@ -108,18 +130,23 @@ def main() -> None:
     ids = torch.tensor(tokenizer(text).input_ids)
     if len(ids) < arguments.length:
         sys.exit(f"--text has {len(ids)} tokens, fewer than --length {arguments.length}")
-    passages = ids.unfold(0, arguments.length, 1)
     torch.manual_seed(0)
-    batches = passages[torch.randint(len(passages), (arguments.steps, arguments.batch_size))]
+    batches = [
+        draw_batch(ids, arguments.batch_size, arguments.length) for _ in range(arguments.steps)
+    ]
+    prompt = batches[0][0, :PROMPT_TOKENS]
 
     print(f"{arguments.model} on {torch.tpu.get_device_name()}")
     tpu, cpu = runs = [Run(), Run()]
+    learner = copy.deepcopy(model).to("tpu")
+    fine_tune(learner, batches, arguments.dtype, tpu)
+    # On a processor without bfloat16 instructions, PyTorch would take a minute for each step.
+    fine_tune(model, batches, "float32", cpu)
+    # Rounding has moved the two models apart, so both devices generate from the one, in float32.
     for device, run in zip(DEVICES, runs, strict=True):
-        learner = copy.deepcopy(model).to(device)
-        fine_tune(learner, batches, run)
-        generate(learner, batches[0, 0, :PROMPT_TOKENS], arguments.new_tokens, run)
+        generate(learner.to(device), prompt[prompt != NO_LABEL], arguments.new_tokens, run)
 
-    print_table(runs, batches[0].numel(), arguments.new_tokens)
+    print_table(runs, batches, arguments.dtype, arguments.new_tokens)
     for device, run in zip(DEVICES, runs, strict=True):
         print(f"text on {device}: {tokenizer.decode(run.tokens)!r}")
     metrics = torch.tpu.metrics()
@@ -128,7 +155,8 @@ def main() -> None:
     print(f"fallbacks: {metrics['cpu_fallbacks'] or 'none'}")
 
     pairs = zip(tpu.losses, cpu.losses, strict=True)
-    if not all(math.isclose(a, b, rel_tol=1e-3) for a, b in pairs) or tpu.tokens != cpu.tokens:
+    losses_agree = all(math.isclose(a, b, rel_tol=TOLERANCES[arguments.dtype]) for a, b in pairs)
+    if not losses_agree or tpu.tokens != cpu.tokens:
         sys.exit("The devices disagree.")
     print("The losses agree and the tokens are equal.")
 

@@ -1,4 +1,4 @@
-"""The flags, the training loop and the checkpoints that all the examples have."""
+"""The flags, the training loop and the checkpoints that the examples share."""
 
 import argparse
 import os

@@ -3,14 +3,17 @@
 import re
 from pathlib import Path
 
+import demo
 import dlrm
 import llama
+import lora
 import mingpt
 import pytest
 import qwen
 import resnet
 import torch
 import unet
+from accelerate.state import AcceleratorState
 from PIL import Image
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -88,6 +91,31 @@ def test_fine_tuning_and_generation_match_the_cpu(example, kind, tmp_path, text)
     flags = f"--model {tmp_path} --text {text} --steps 3 --length 8 --new-tokens 3 --prompt one"
     (job, answers), (_, expected) = on_both(example, flags)
     assert answers == expected and len(job.losses) == 3
+
+
+def test_lora_resumes_and_follows_the_cpu(tmp_path, capsys):
+    save_decoder(tmp_path, "llama")
+    paragraphs = ["one two three four five " + "six " * count for count in range(4, 12)]
+    (tmp_path / "text").write_text("\n\n".join(paragraphs))
+
+    def losses(flags):
+        try:
+            return run(lora, f"--model {tmp_path} --text {tmp_path}/text --batch-size 2 {flags}")
+        finally:
+            AcceleratorState._reset_state(reset_partial_state=True)
+
+    losses(f"--steps 2 --checkpoint {tmp_path}/run")
+    resumed = losses(f"--steps 4 --checkpoint {tmp_path}/run")
+    assert re.search(r"resuming from .*checkpoint-2\n(.*\n)*losses on tpu", capsys.readouterr().out)
+    assert resumed == pytest.approx(losses("--steps 4 --cpu"), rel=1e-3)
+
+
+@slow
+def test_the_demo_agrees_with_the_cpu(tmp_path, text, capsys):
+    save_decoder(tmp_path, "llama")
+    run(demo, f"--model {tmp_path} --text {text} --steps 3 --length 12 --new-tokens 2")
+    printed = capsys.readouterr().out
+    assert len(set(re.findall(r"(\d+) tokens long", printed))) > 1 and "The losses agree" in printed
 
 
 def test_mingpt_learns_a_text_and_resumes_exactly(tmp_path, text, capsys):

@@ -17,13 +17,11 @@ def adapt(state: ModuleType) -> None:
     @functools.wraps(choose)
     def prepare_backend(self: Any, *arguments: Any, **options: Any) -> Any:
         backend, kind = choose(self, *arguments, **options)
-        local_rank = int(os.environ.get("LOCAL_RANK", -1))
-        if kind != alone or local_rank < 0:
+        if kind != alone or int(os.environ.get("LOCAL_RANK", -1)) < 0:
             return backend, kind
         # With the device chosen, all that MULTI_GPU means is torch.distributed and DDP.
         if self.device is None:
-            self.device = torch.device("tpu", local_rank % _tpu.device_count())
-            _tpu.set_device(self.device)
+            self.device = torch.device("tpu", _tpu.current_device())
         return backend or "tpu_dist", data_parallel
 
     state.PartialState._prepare_backend = prepare_backend

@@ -40,4 +40,5 @@ nav:
       - docs/operators.md
       - docs/performance.md
       - docs/architecture.md
+      - CHANGELOG.md
       - CONTRIBUTING.md

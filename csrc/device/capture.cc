@@ -116,7 +116,20 @@ std::string Export(const TensorFunction& function, const TensorList& examples,
     Type type{examples[i].sizes().vec(), examples[i].scalar_type()};
     arguments.push_back(trace.function().AddParameter({.type = type, .name = names.at(i)}));
   }
-  Values results = Read(function(Placeholders(arguments)));
+  TensorList placeholders = Placeholders(arguments);
+  auto version_of = [](const at::Tensor& placeholder) {
+    const std::unique_ptr<Value>& contents = StateOf(placeholder).traced;
+    return contents ? contents->id : -1;
+  };
+  std::vector<int> versions;
+  std::ranges::transform(placeholders, std::back_inserter(versions), version_of);
+
+  Values results = Read(function(placeholders));
+  for (size_t i = 0; i < placeholders.size(); ++i) {
+    if (version_of(placeholders[i]) == versions[i]) continue;
+    trace.function().Alias(arguments[i], results.size());
+    results.push_back(trace.Read(placeholders[i]));
+  }
   TORCH_CHECK(context.draws == 0, "it draws random numbers, as dropout does before model.eval()");
   return "func.func @main" + trace.function().Finish(results).text +
          c10::Join("", context.libraries);

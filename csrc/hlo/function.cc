@@ -99,10 +99,13 @@ Function::Definition Function::Finish(const Values& results) {
     parameters.push_back(parameter);
     body.arguments.push_back({id, parameter.type});
     text += Declaration(body.arguments.back());
+    std::vector<std::pair<std::string_view, std::string>> attributes;
     if (aliased_result) {
-      text += " {tf.aliasing_output = " + std::to_string(*aliased_result) + " : i32}";
+      attributes.emplace_back("tf.aliasing_output", std::to_string(*aliased_result) + " : i32");
     }
-    if (!parameter.name.empty()) text += " {torch.name = " + syntax::String(parameter.name) + "}";
+    if (!parameter.name.empty())
+      attributes.emplace_back("torch.name", syntax::String(parameter.name));
+    if (!attributes.empty()) text += " {" + syntax::Fields(attributes) + "}";
   }
   text += ") -> " + TypeList(results) + " {\n" + Listing(Guarded(body), "func.return") + "}\n";
   return definition;

@@ -21,8 +21,7 @@ def network():
     return nn.Sequential(*layers).eval()
 
 
-def test_jax_runs_an_exported_model():
-    model, x = network(), torch.randn(5, 2, 8)
+def run_in_jax(model, x):
     text = torch.tpu.export_stablehlo(model, (x,))
     tensors = model.state_dict() | {"args.0": x}
     names = re.findall(r'torch.name = "(.*?)"', text)
@@ -31,8 +30,18 @@ def test_jax_runs_an_exported_model():
     backend = get_backend("cpu")
     executable = backend.compile_and_load(text, backend.devices()[:1], get_compile_options(1, 1))
     with jax.enable_x64(True):
-        (result,) = executable.execute([jax.device_put(tensors[name].numpy()) for name in names])
-    torch.testing.assert_close(torch.tensor(np.asarray(result)), model(x))
+        inputs = [jax.device_put(tensors[name].numpy().copy()) for name in names]
+        return [torch.tensor(np.asarray(result)) for result in executable.execute(inputs)]
+
+
+def test_jax_runs_an_exported_model():
+    model, x = network(), torch.randn(5, 2, 8)
+    torch.testing.assert_close(run_in_jax(model, x), [model(x)])
+
+
+def test_an_export_returns_the_buffers_that_it_updates():
+    model, x = nn.BatchNorm1d(2), torch.randn(5, 2)
+    torch.testing.assert_close(run_in_jax(model, x), [model(x), *model.buffers()])
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,9 @@ SAVERS = {
         state, str(folder / "last.pt"), _use_new_zipfile_serialization=False
     ),
     "safetensors": lambda state, folder: safetensors.torch.save_file(state, folder / "last.st"),
-    "distributed": lambda state, folder: dcp.save(state, checkpoint_id=folder),
+    "distributed": lambda state, folder: dcp.save(
+        state, storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    ),
 }
 
 

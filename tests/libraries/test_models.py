@@ -10,6 +10,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, LlamaConfig, pipeline
 
+from support import hidden
+
 IDS = torch.arange(12).view(2, 6)
 
 
@@ -87,3 +89,15 @@ def test_a_diffusers_pipeline():
 
     torch.testing.assert_close(images("tpu", "cpu"), images("cpu", "cpu"), rtol=0, atol=1e-4)
     assert (images("tpu", "tpu") == images("tpu", "tpu")).all()
+
+
+def test_a_pending_error_leaves_every_shard_of_a_saved_model(tmp_path):
+    model = small_llama().to("tpu").requires_grad_(False)
+    model.save_pretrained(tmp_path, max_shard_size=1024)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for weight in model.parameters():
+        weight += 1
+    model.model.norm.weight += model.model.norm.weight[hidden([16])]
+    with pytest.raises(IndexError):
+        model.save_pretrained(tmp_path, max_shard_size=1024)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -17,6 +17,8 @@ ADAPTERS = {
     f"lightning.pytorch.{LIGHTNING}": "_lightning",
     f"pytorch_lightning.{LIGHTNING}": "_lightning",
     "safetensors": "_safetensors",
+    "torch.distributed.checkpoint.default_planner": "_checkpoint",
+    "transformers.modeling_utils": "_pretrained",
     "transformers.pipelines.base": "_pipeline",
     "transformers.trainer": "_trainer",
     "transformers.training_args": "_trainer_device",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_tpu import _tpu
-from torch_tpu._integrations._default_device import yields_to_cuda
+from torch_tpu._integrations._default_device import trainer_yields_to_cuda
 
 
 def _local_ranks() -> int:
@@ -67,7 +67,7 @@ def adapt(module: ModuleType) -> None:
     )
 
     def auto_accelerator() -> Any:
-        return choose_accelerator() if yields_to_cuda() else "tpu"
+        return choose_accelerator() if trainer_yields_to_cuda() else "tpu"
 
     def strategy(self: Any) -> Any:
         if not isinstance(self.accelerator, _Accelerator):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch_tpu._integrations._default_device import yields_to_cuda
+from torch_tpu._integrations._default_device import trainer_yields_to_cuda
 
 
 def adapt(training_args: Any) -> None:
@@ -12,6 +12,6 @@ def adapt(training_args: Any) -> None:
     is_available = training_args.is_torch_tpu_available
 
     def is_the_default(*arguments: Any, **options: Any) -> bool:
-        return not yields_to_cuda() and is_available(*arguments, **options)
+        return not trainer_yields_to_cuda() and is_available(*arguments, **options)
 
     training_args.is_torch_tpu_available = is_the_default

@@ -47,7 +47,8 @@ def export_stablehlo(module_or_function: Callable[..., Any], example_args: Seque
 
     Its `main` takes the parameters, the buffers, and then the tensors among the arguments. Each has
     a `torch.name` attribute: its name in the module, or "args.0" and so on. It returns the tensors
-    among the results. Nothing runs, so the module and the examples may be on any device.
+    among the results, and then the new value of each argument that is updated in place. Nothing
+    runs, so the module and the examples may be on any device.
     """
     weights: dict[str, torch.Tensor] = {}
     if isinstance(module_or_function, torch.nn.Module):

@@ -1,0 +1,20 @@
+"""save_pretrained overwrites one shard at a time, so a tensor's pending error must come first."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+from torch_tpu._saving import require_intact
+
+
+def adapt(modeling: ModuleType) -> None:
+    save = modeling.PreTrainedModel.save_pretrained
+
+    @functools.wraps(save)
+    def save_if_intact(self: Any, *arguments: Any, **options: Any) -> Any:
+        tensors = [*self.parameters(), *self.buffers()]
+        shards = [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
+        require_intact([shard.detach() for shard in shards if shard.device.type == "tpu"])
+        return save(self, *arguments, **options)
+
+    modeling.PreTrainedModel.save_pretrained = save_if_intact

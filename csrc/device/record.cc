@@ -149,6 +149,18 @@ void CheckOverlaps(const Call& call) {
   }
 }
 
+// A backward pass that has raised leaves lost gradients, where the CPU, which raises earlier, leaves
+// none. The next pass accumulates into them as if they were zero.
+void ForgetLostGradients(const Call& call) {
+  for (const Call::Operand& operand : call.operands) {
+    if (!operand.written) continue;
+    graph::DataRef& data = StateOf(*operand.tensor).data;
+    if (!data || !data->is_lost()) continue;
+    graph::FaultRef fault = data->FaultFor(graph::CurrentThread());
+    if (fault->stops_training && fault->is_reported) data = nullptr;
+  }
+}
+
 // Returns null once the call is on the tape, or else the signature that says what is in the way.
 SignatureRef TryAppend(const Call& call, Tensors& fresh) {
   graph::Phase phase = EnterPhase(call.device);
@@ -160,6 +172,7 @@ SignatureRef TryAppend(const Call& call, Tensors& fresh) {
     std::vector<OperandState> states;
     {
       Tape::Access tape = Tape::Lock(call.device);
+      if (phase == graph::Phase::kBackward) ForgetLostGradients(call);
       key = KeyOf(call, tape);
       if (const SignatureRef* found = Signatures(call.device).Find(key)) {
         const Signature& signature = **found;

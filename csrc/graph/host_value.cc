@@ -1,6 +1,7 @@
 #include "graph/host_value.h"
 
 #include <atomic>
+#include <utility>
 
 #include "graph/recording.h"
 
@@ -17,11 +18,14 @@ constexpr int kMostDepth = 64;
 
 HostValueRef HostValue::OfUpload(const Type& type, const void* host) {
   int64_t most = type.dtype == DType::Long ? kMostInt64Elements : kMostNarrowElements;
-  if (!hlo::IntArray::Supports(type.dtype) || Product(type.shape) > most) return nullptr;
+  int64_t count = Product(type.shape);
+  if (!hlo::IntArray::Supports(type.dtype) || count == 0 || count > most) return nullptr;
   static std::atomic<uint64_t> uploads = 0;
   auto value = std::make_shared<HostValue>();
   value->id_.Add(++uploads);
-  value->array_ = hlo::IntArray::Read(type, host);
+  value->type_ = type;
+  const auto* bytes = static_cast<const char*>(host);
+  value->bytes_.assign(bytes, bytes + type.bytes());
   return value;
 }
 
@@ -50,6 +54,7 @@ HostValueRef HostValue::Snapshot() {
 }
 
 const hlo::IntArray& HostValue::Get() {
+  if (!bytes_.empty()) array_ = hlo::IntArray::Read(type_, std::exchange(bytes_, {}).data());
   if (!kernel_) return array_;
   std::vector<hlo::IntArray> arguments;
   arguments.reserve(arguments_.size());

@@ -34,7 +34,9 @@ class HostValue {
   Hash id_;
   hlo::IntArray array_;
 
-  // How to compute `array_`, until that has been done.
+  // Until `array_` is asked for: an upload's bytes, or else how to compute it.
+  Type type_;
+  std::vector<char> bytes_;
   std::shared_ptr<const Kernel> kernel_;
   const hlo::Derivation* derivation_ = nullptr;
   std::vector<HostValueRef> arguments_;

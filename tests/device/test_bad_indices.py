@@ -201,11 +201,11 @@ def test_training_skips_bad_batches_as_on_the_cpu(host_knows, optimizer, closure
             ids = torch.tensor(tokens).to(device) if host_knows else hidden(tokens, device)
 
             def backward(ids=ids):
-                step.zero_grad()
                 model(ids).square().mean().backward()
 
             try:
                 step.step(backward if closure else backward())
+                step.zero_grad()
             except IndexError:
                 skipped += 1
         return skipped, model.state_dict(), step.state_dict()["state"]

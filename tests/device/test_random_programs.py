@@ -89,11 +89,11 @@ def overlaps_itself(x):
     return addresses.unique().numel() < x.numel()
 
 
-def run(seed, device):
-    """Returns every value that the program read on its way, and all that it holds at the end."""
+def tensors_of(seed, device, dtype):
+    """Returns every value that the program read on its way, and the tensors that it ends with."""
     rng = random.Random(seed)
     shapes = [(24,), (4, 6), (2, 3, 4), (3, 1, 5)]
-    pool = [torch.arange(float(torch.Size(s).numel())).view(s).to(device) for s in shapes]
+    pool = [torch.arange(torch.Size(s).numel(), dtype=dtype).view(s).to(device) for s in shapes]
     seen = []
     for _ in range(STEPS):
         x, y, kind = rng.choice(pool), rng.choice(pool), rng.random()
@@ -112,6 +112,11 @@ def run(seed, device):
             seen.append(rng.choice(pool).tolist())
         elif event < 0.3 and len(pool) > 3:
             pool.pop(rng.randrange(len(pool)))
+    return seen, pool
+
+
+def run(seed, device):
+    seen, pool = tensors_of(seed, device, torch.float32)
     return seen, [(t.tolist(), t.dtype) for t in pool]
 
 
@@ -132,6 +137,16 @@ def test_a_random_program_matches_the_cpu(seed, name):
 def test_padding_never_shows_in_a_random_program(seed):
     with buckets("poisoned"):
         assert run(seed, "tpu") == run(seed, "cpu")
+
+
+@pytest.mark.parametrize("seed", seeds(0, 50))
+def test_the_host_follows_the_integers_of_a_random_program(seed):
+    (_, found), (_, expected) = (tensors_of(seed, device, torch.int64) for device in ("tpu", "cpu"))
+    table = torch.ones(1, device="tpu")
+    for ours, theirs in zip(found, expected, strict=True):
+        # Any element that the host has wrong is then an index out of range.
+        index = (ours.long() - theirs.long().to("tpu")).flatten()
+        assert table.index_select(0, index).sum().item() == ours.numel()
 
 
 @pytest.mark.parametrize("seed", seeds(0, 50))

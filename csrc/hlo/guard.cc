@@ -22,6 +22,7 @@ class Analysis {
       if (IsInexact(argument)) sources_[argument.id] = {argument.id};
     }
     Visit(function);
+    for (const Value& result : function.results) GuardSmallSources(result);
   }
 
   bool NeedsGuard(const Value& value) const { return guarded_.contains(value.id); }
@@ -74,17 +75,16 @@ class Analysis {
     // The callee was analyzed without knowing of constants, which can make any of its ops vanish.
     bool has_constant = HasConstant(call);
     for (size_t i = 0; i < call.operands.size(); ++i) {
-      Protect(call.operands[i], callee.merges[i] | (has_constant ? kSumWithConstant : 0));
+      Protect(call.operands[i], callee.merges[i] | (has_constant ? kAnyComputed : 0));
     }
+    bool folds = has_constant && AreAllConstant(call.operands);
     for (size_t i = 0; i < call.results.size(); ++i) {
       const auto& [patterns, arguments] = callee.results[i];
-      for (size_t j = 0; j < call.operands.size(); ++j) {
-        bool shows_through = has_constant || arguments.contains(j);
-        if (shows_through && !IsConstant(call.operands[j])) {
-          ShowThrough(call.operands[j], call.results[i]);
-        }
+      for (size_t argument : arguments) {
+        const Value& operand = call.operands[argument];
+        if (!IsConstant(operand)) ShowThrough(operand, call.results[i]);
       }
-      bool is_constant = patterns == kConstant || (has_constant && AreAllConstant(call.operands));
+      bool is_constant = folds || (patterns == kConstant && arguments.empty());
       if (is_constant) constants_.insert(call.results[i].id);
       Define(call.results[i], is_constant ? kConstant : patterns);
     }
@@ -102,6 +102,15 @@ class Analysis {
     constants_.insert(result.id);
     if (!OnlyMoves(instruction)) return Define(result, kConstant);
     for (const Value& operand : instruction.operands) ShowThrough(operand, result);
+  }
+
+  // A caller could guard only the whole result, and XLA would then store that array where it could
+  // have recomputed it from a few numbers.
+  void GuardSmallSources(const Value& result) {
+    if (IsConstant(result)) return;
+    for (int source : sources_[result.id]) {
+      if (sizes_.contains(source) && sizes_[source] < result.numel()) guarded_.insert(source);
+    }
   }
 
   bool Folds(const Instruction& instruction) const {
@@ -122,6 +131,7 @@ class Analysis {
   void Define(const Value& value, Patterns patterns) {
     if (patterns == 0 || !IsInexact(value)) return;
     patterns_[value.id] = patterns;
+    sizes_[value.id] = value.numel();
     sources_[value.id].insert(value.id);
   }
 
@@ -145,6 +155,7 @@ class Analysis {
   // All of these go by the ids of values.
   std::unordered_map<int, size_t> positions_;
   std::unordered_map<int, Patterns> patterns_;
+  std::unordered_map<int, int64_t> sizes_;
   std::unordered_map<int, std::set<int>> sources_;
   std::unordered_set<int> constants_;
   std::unordered_set<int> guarded_;

@@ -96,6 +96,8 @@ bool OnlyMoves(const Instruction& instruction) { return kMoves.contains(instruct
 Patterns PatternsOf(const Instruction& instruction, bool has_constant) {
   std::string_view op = SimplifiedOp(instruction);
   if (op == "stablehlo.convert") return IsBool(instruction.operands[0]) ? kConvertedMask : 0;
+  // The sum of a broadcast value becomes a multiple of it.
+  if (op == "stablehlo.reduce" && Accumulates(instruction)) return kProduct;
   if (op == "stablehlo.abs") return kMagnitude;
   if (has_constant && IsSum(op)) return kSumWithConstant;
   if (has_constant && op == "stablehlo.multiply") return kProduct | kProductWithConstant;

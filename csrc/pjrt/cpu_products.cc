@@ -37,9 +37,10 @@ bool IsNarrower(std::string_view operand, std::string_view result) {
 // `line` holds one product, in the generic syntax or in that of StableHLO. `converted` counts the
 // conversions, which need names.
 std::string Widened(std::string_view line, int& converted) {
-  size_t signature = line.rfind(" : (");
+  size_t op = line.find("stablehlo.dot");
+  size_t signature = line.find(" : (", op);
   if (signature == kNowhere) return std::string(line);
-  std::string_view rest = line.substr(line.find("stablehlo.dot"));
+  std::string_view rest = line.substr(op, signature - op);
   std::array names = {TakeName(rest), TakeName(rest)};
   rest = line.substr(signature);
   std::array types = {TakeType(rest), TakeType(rest)};

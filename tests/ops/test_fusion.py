@@ -18,6 +18,7 @@ FORMULAS = {
     "a product written into a slice": lambda a, b, c: c.slice_scatter((a * b)[3:], 0, 3) + a,
     "an outer product and a sum": lambda a, b, c: a[:9, None] @ b[None] + c,
     "a product that cancels in a sum": lambda a, b, c: torch.stack([a * b, -a * b]).sum(0),
+    "a sum of copies and a sum": lambda a, b, c: a.expand(3, -1).sum(0) + c,
     "a product and log1p": lambda a, b, c: (a * b).log1p(),
     "a quotient divided": lambda a, b, c: a / b / c,
     "a quotient, zeros and a division": lambda a, b, c: (a / b + torch.zeros_like(a)) / c,

@@ -76,10 +76,10 @@ const Arithmetic* FindArithmetic(std::string_view op) {
 
 bool IsSum(std::string_view op) { return op == "stablehlo.add" || op == "stablehlo.subtract"; }
 
-bool IsAtLeastOrAtMost(const Instruction& instruction) {
-  const std::string& direction = instruction.attributes.text;
+// True of `a` in `a >= b` and in `b <= a`.
+bool IsComparedAsAtLeast(const Instruction& instruction, size_t operand) {
   return instruction.op == "stablehlo.compare" &&
-         (direction.ends_with(" GE>") || direction.ends_with(" LE>"));
+         instruction.attributes.text.ends_with(operand == 0 ? " GE>" : " LE>");
 }
 
 // True of a reduction or a scatter that adds.
@@ -115,7 +115,7 @@ Use UseOf(const Instruction& instruction, size_t operand, bool has_constant) {
     // The constant may be the op's identity, and the maximum of a value and itself is that value.
     return {merges, has_constant || op == "stablehlo.maximum" || op == "stablehlo.minimum"};
   }
-  if (has_constant && IsAtLeastOrAtMost(instruction)) return {kNeverNegative};
+  if (has_constant && IsComparedAsAtLeast(instruction, operand)) return {kNeverNegative};
   const Value& result = instruction.results[0];
   // Rounding to 16 bits or fewer is a step that XLA keeps.
   if (op == "stablehlo.convert") return {0, c10::elementSize(result.dtype()) >= 4};

@@ -70,14 +70,15 @@ def _(torch):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    A wrong shape raises at its line. A wrong *value* is found when the program runs, so it raises
-    at the next read. `TORCH_TPU_MODE=blocking` makes it raise at the line.
+    A wrong shape raises at its line, and so does a bad index that came from the host. One that the
+    device computes is found when the program runs, so it raises when its result is read.
+    `TORCH_TPU_MODE=blocking` makes it raise at the line.
     """)
 
 
 @app.cell
-def _(torch, x):
-    _picked = x[torch.tensor([7], device="tpu")]
+def _(x):
+    _picked = x[x.argmax(0, keepdim=True) + 7]
     try:
         _picked.item()
     except IndexError as error:

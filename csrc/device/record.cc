@@ -149,8 +149,8 @@ void CheckOverlaps(const Call& call) {
   }
 }
 
-// A backward pass that has raised leaves lost gradients, where the CPU, which raises earlier, leaves
-// none. The next pass accumulates into them as if they were zero.
+// A backward pass that has raised leaves lost gradients, where the CPU, which raises earlier,
+// leaves none. The next pass accumulates into them as if they were zero.
 void ForgetLostGradients(const Call& call) {
   for (const Call::Operand& operand : call.operands) {
     if (!operand.written) continue;

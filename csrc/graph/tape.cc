@@ -144,6 +144,7 @@ void Tape::Cut(const char* reason, Discarded discarded) {
   recording_.nodes.reserve(recording.nodes.size());
   recording_.operands.reserve(recording.operands.size());
   recording_.slots.reserve(recording.slots.size());
+  recording_.previous.reserve(recording.slots.size());
   if (planner_) return planner_->Run(recording);
   executor_.Run(std::move(recording), discarded);
 }

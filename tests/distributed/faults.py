@@ -85,7 +85,10 @@ def check_a_device_that_does_not_come():
         for _ in range(2):
             x, start = multiply(5)
             x.cpu()
-        multiply(int(5 * 4 * PATIENCE / (time.monotonic() - start)))
+        count = int(5 * 3 * PATIENCE / (time.monotonic() - start))
+        # The host would wait for a program's first run.
+        multiply(count)[0].cpu()
+        multiply(count)
     dist.all_reduce(torch.zeros(1))
     dist.all_reduce(large, group=group)
     if get_rank() == 0:

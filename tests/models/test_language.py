@@ -31,7 +31,7 @@ def assert_learns_and_generates_as_on_the_cpu(model, ids):
     tpu, cpu = runs = demo.Run(), demo.Run()
     for device, run in zip(("tpu", "cpu"), runs, strict=True):
         learner = copy.deepcopy(model).to(device)
-        demo.fine_tune(learner, ids.expand(3, 1, -1), run)
+        demo.fine_tune(learner, [ids[None]] * 3, "float32", run)
         demo.generate(learner, ids[:6], 6, run)
     assert tpu.losses == pytest.approx(cpu.losses, rel=1e-4) and tpu.losses[-1] < tpu.losses[0]
     assert tpu.tokens == cpu.tokens

@@ -1,7 +1,7 @@
 """Values at the edges of their dtypes, and arguments of an unusual kind."""
 
 from functools import partial
-from math import inf, nan
+from math import inf, log, nan
 
 import pytest
 import torch
@@ -78,6 +78,15 @@ def test_a_subnormal_number_still_guards(dtype, eps, prepare):
 
     torch.compiler.reset()
     assert prepare(guarded)(torch.zeros(2, dtype=dtype).tpu()).isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_a_subnormal_number_that_changes_still_guards_when_compiled(dtype):
+    torch.compiler.reset()
+    guarded = torch.compile(lambda x, eps: (x + eps).log())
+    for eps in (1e-39, 2e-39, 3e-39):
+        found = guarded(torch.zeros(1, dtype=dtype).tpu(), eps).item()
+        assert found == pytest.approx(log(eps), abs=1e-9 if dtype == torch.float64 else 3)
 
 
 def test_a_number_that_is_small_only_for_float32_is_exact_in_float64():

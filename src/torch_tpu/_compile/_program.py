@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch_tpu import _C
 
 Body = Callable[..., Any]
+LEAST_NORMAL = torch.finfo(torch.float32).tiny
 LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/"
 
 
@@ -80,6 +81,8 @@ class Program(torch.nn.Module):
         super().__init__()
         self.module, self.device, self.mutated = module, device, mutated
         self.function: _C.Function | None = None
+        values = filter(torch.is_tensor, (node.meta.get("val") for node in module.graph.nodes))
+        self.uses_float64 = any(x.dtype == torch.float64 and not x.is_cpu for x in values)
 
     def run(self, *arguments: Any) -> Sequence[Tensor]:
         if self.function is None:
@@ -87,7 +90,7 @@ class Program(torch.nn.Module):
         assert self.function is not None
         # As data, a CPU tensor such as an optimizer's step count can change without a compilation.
         inputs = [arguments[i] for i in self.resident]
-        inputs += [arguments[i].to(self.device) for i in self.uploaded]
+        inputs += [self._upload(arguments[i]) for i in self.uploaded]
         mutated = [arguments[i] for i in self.mutated]
 
         with torch.accelerator.device_index(self.device.index):
@@ -96,6 +99,14 @@ class Program(torch.nn.Module):
             reason, results = results, _run(self.module, arguments)
             warnings.warn(f"torch_tpu: a compiled graph runs op by op: {reason}", stacklevel=1)
         return results
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        # Dynamo passes a float that changes as a float64 tensor. An epsilon that is subnormal in
+        # float32 has to become the least normal number, as in eager code, or it would be flushed.
+        is_number = tensor.dtype == torch.float64 and tensor.dim() == 0
+        if is_number and not self.uses_float64 and 0 < tensor.float().abs() < LEAST_NORMAL:
+            tensor = tensor.sign() * LEAST_NORMAL
+        return tensor.to(self.device)
 
     def _sort_arguments(self, arguments: Sequence[Any]) -> None:
         others = [i for i in range(len(arguments)) if i not in self.mutated]

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <vector>
 
 namespace torch_tpu::graph {
@@ -27,6 +28,8 @@ struct Fault {
   bool is_reported = false;
   // Other faults that reporting this one covers, because they have spoiled the same values.
   std::vector<std::weak_ptr<Fault>> covers;
+  // For a check that has failed, the value that it found.
+  std::optional<int64_t> offender;
 
   std::string Message() const;
   void MarkReported();

@@ -118,6 +118,18 @@ void Outcomes::BlameAll(std::span<const Node> nodes, const std::exception_ptr& e
   for (const Node& node : nodes) Fail(node, fault);
 }
 
+FaultRef Outcomes::AddFailedCheck(const Node& node, const hlo::Check& check, int64_t offender) {
+  FaultRef fault = faults_.Add(ErrorOf(check, offender), node.thread);
+  fault->offender = offender;
+  // A backward pass meets the bad index of its forward pass again, and that is one error.
+  if (node.phase == Phase::kBackward || node.recomputes()) {
+    for (const FaultRef& earlier : faults_.Unreported()) {
+      if (earlier->offender == offender) Cover(fault, earlier);
+    }
+  }
+  return fault;
+}
+
 void Outcomes::ApplyVerdicts(const Piece& piece, const Demand& demand, const Dims& verdicts,
                              const std::vector<bool>& is_gated) {
   auto verdict = verdicts.begin();
@@ -127,7 +139,7 @@ void Outcomes::ApplyVerdicts(const Piece& piece, const Demand& demand, const Dim
     FaultRef fault = FaultOfOperands(node);
     for (size_t k = 0; demand.checks[i] && k < node.kernel->checks.size(); ++k, verdict += 2) {
       if (fault || verdict[0]) continue;
-      fault = faults_.Add(ErrorOf(node.kernel->checks[k], verdict[1]), node.thread);
+      fault = AddFailedCheck(node, node.kernel->checks[k], verdict[1]);
     }
     if (!fault) continue;
     fault = Adopt(node, fault);

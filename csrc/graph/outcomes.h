@@ -31,6 +31,7 @@ class Outcomes {
   bool FailIfBlocked(const Node& node);
   FaultRef FaultOfOperands(const Node& node) const;
   bool IsWantedUpdate(int slot) const;
+  FaultRef AddFailedCheck(const Node& node, const hlo::Check& check, int64_t offender);
   // The fault for this node's results, given the one that has reached it.
   FaultRef Adopt(const Node& node, const FaultRef& fault);
   void Fail(const Node& node, const FaultRef& fault);

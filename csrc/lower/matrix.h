@@ -26,7 +26,7 @@ Value ExactMatmul(const Value& a, const Value& b);
 // The first `columns` columns of Q, from the results of Householder.
 Value OrthogonalFactor(const Value& vectors, const Value& scales, int64_t columns);
 
-// Raises torch.linalg.LinAlgError by the next read unless all of `info` is zero.
+// Raises torch.linalg.LinAlgError unless all of `info` is zero.
 void CheckInfo(const Value& info, const std::string& message);
 
 }  // namespace torch_tpu::lower

@@ -213,6 +213,12 @@ def test_training_skips_bad_batches_as_on_the_cpu(host_knows, optimizer, closure
     assert_close(train("tpu"), train("cpu"), check_device=False)
 
 
+def test_a_bad_index_that_both_passes_meet_is_one_error():
+    weight = torch.ones(3, device="tpu", requires_grad=True)
+    assert raises(weight[hidden([5])].sum().backward)
+    torch.tpu.synchronize()
+
+
 def test_good_batches_with_checks_on_the_device_stop_compiling():
     model = nn.Embedding(5, 4).to("tpu")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -13,7 +13,6 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch_tpu import _C
 
 Body = Callable[..., Any]
-LEAST_NORMAL = torch.finfo(torch.float32).tiny
 LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/"
 
 
@@ -74,6 +73,15 @@ def _capture(module: GraphModule, places: Sequence[Sequence[int]]) -> _C.Functio
     return _C.Function(body)
 
 
+def _as_normal(tensor: Tensor) -> Tensor:
+    """Dynamo passes a float that changes as a CPU tensor. As in eager code, a subnormal one becomes
+    the least normal number, or the device would flush it to zero."""
+    if tensor.dim() > 0 or tensor.dtype not in (torch.float32, torch.bfloat16, torch.float64):
+        return tensor
+    least = torch.finfo(tensor.dtype).tiny
+    return tensor.sign() * least if 0 < abs(tensor.item()) < least else tensor
+
+
 class Program(torch.nn.Module):
     """A graph on one device. It is lowered once for each combination of shapes and numbers."""
 
@@ -81,8 +89,6 @@ class Program(torch.nn.Module):
         super().__init__()
         self.module, self.device, self.mutated = module, device, mutated
         self.function: _C.Function | None = None
-        values = filter(torch.is_tensor, (node.meta.get("val") for node in module.graph.nodes))
-        self.uses_float64 = any(x.dtype == torch.float64 and not x.is_cpu for x in values)
 
     def run(self, *arguments: Any) -> Sequence[Tensor]:
         if self.function is None:
@@ -90,7 +96,7 @@ class Program(torch.nn.Module):
         assert self.function is not None
         # As data, a CPU tensor such as an optimizer's step count can change without a compilation.
         inputs = [arguments[i] for i in self.resident]
-        inputs += [self._upload(arguments[i]) for i in self.uploaded]
+        inputs += [_as_normal(arguments[i]).to(self.device) for i in self.uploaded]
         mutated = [arguments[i] for i in self.mutated]
 
         with torch.accelerator.device_index(self.device.index):
@@ -99,14 +105,6 @@ class Program(torch.nn.Module):
             reason, results = results, _run(self.module, arguments)
             warnings.warn(f"torch_tpu: a compiled graph runs op by op: {reason}", stacklevel=1)
         return results
-
-    def _upload(self, tensor: Tensor) -> Tensor:
-        # Dynamo passes a float that changes as a float64 tensor. An epsilon that is subnormal in
-        # float32 has to become the least normal number, as in eager code, or it would be flushed.
-        is_number = tensor.dtype == torch.float64 and tensor.dim() == 0
-        if is_number and not self.uses_float64 and 0 < tensor.float().abs() < LEAST_NORMAL:
-            tensor = tensor.sign() * LEAST_NORMAL
-        return tensor.to(self.device)
 
     def _sort_arguments(self, arguments: Sequence[Any]) -> None:
         others = [i for i in range(len(arguments)) if i not in self.mutated]

@@ -60,6 +60,8 @@ void Flush::Divide() {
   for (int round : std::views::reverse(discarded_rounds_)) {
     if (round + 1 < count) ends_.push_back(round + 1);
   }
+  // Ctrl-C may have ended an earlier call after it had padded the recording.
+  if (!exact_nodes_.empty()) return;
   bool is_whole = ends_.size() == 1;
   bool can_run_exact = !Padder::IsNeeded(recording_);
   if (can_run_exact && (!is_whole || Begin({recording_, 0, count}))) return;

@@ -193,7 +193,7 @@ void CopyWithinDevice(const at::Tensor& self, const at::Tensor& source) {
   Record("assign_", {self, source});
 }
 
-// PyTorch's own works on addresses. A plain clone is already as lazy as that.
+// PyTorch's kernel needs real addresses. Sharing the storage's data copies just as lazily.
 at::Tensor LazyClone(const at::Tensor& self) {
   at::Tensor clone = SameView(self, NewStorage(self.device().index(), self.storage().nbytes()));
   TORCH_CHECK(!Trace::Current(), "it clones a whole storage");

@@ -64,7 +64,7 @@ void Flush::Divide() {
   if (!exact_nodes_.empty()) return;
   bool is_whole = ends_.size() == 1;
   bool can_run_exact = !Padder::IsNeeded(recording_);
-  if (can_run_exact && (!is_whole || Begin({recording_, 0, count}))) return;
+  if (can_run_exact && (!is_whole || NewStep({recording_, 0, count}))) return;
 
   Piece exact = step_ ? std::move(step_->piece) : Piece(recording_, 0, count);
   step_.reset();
@@ -73,7 +73,7 @@ void Flush::Divide() {
   if (buckets) {
     exact_nodes_ = std::move(exact_nodes);
     liveness_.Update(recording_);
-    if (!is_whole || Begin({recording_, 0, count})) return;
+    if (!is_whole || NewStep({recording_, 0, count})) return;
     step_.reset();
   }
   ends_ = state_.splitter.Split(recording_, buckets.value_or(Hash()));
@@ -91,7 +91,7 @@ bool Flush::RunPieces(Waiting waiting) {
       if (step_ && step_->launched) {
         Conclude();
       } else {
-        Start();
+        TryLaunch();
       }
     } catch (const c10::DistBackendError&) {
       throw;
@@ -114,7 +114,7 @@ void Flush::Finish() {
   }
 }
 
-bool Flush::Begin(Piece piece) {
+bool Flush::NewStep(Piece piece) {
   step_.reset();
   LoseFailedInputs(piece);
   Demand demand = outcomes_.DemandOf(piece);
@@ -124,21 +124,22 @@ bool Flush::Begin(Piece piece) {
   return step_->compiled.program != nullptr;
 }
 
-void Flush::Start() {
+void Flush::TryLaunch() {
   if (!step_ || step_->known_failures != state_.queue.failures()) {
-    Begin({recording_, begin_, ends_.back()});
+    NewStep({recording_, begin_, ends_.back()});
   }
   Step& step = *step_;
-  if (step.demand.IsEmpty()) return Next();
+  if (step.demand.IsEmpty()) return EndStep();
   if (!step.compiled.program) {
     step.compiled = state_.programs.Compile(recording_, step.piece, step.demand);
   }
 
   state_.queue.MakeRoom();
   if (step.known_failures != state_.queue.failures()) return;
-  bool donates = KeptArguments().size() < step.compiled.program->donated.size();
+  std::vector<int64_t> kept = KeptArguments();
+  bool donates = kept.size() < step.compiled.program->donated.size();
   waits_for_device_ = donates && !state_.queue.IsEmpty();
-  if (!waits_for_device_) Launch();
+  if (!waits_for_device_) Launch(std::move(kept));
 }
 
 std::vector<int64_t> Flush::KeptArguments() const {
@@ -154,11 +155,11 @@ std::vector<int64_t> Flush::KeptArguments() const {
   return kept;
 }
 
-void Flush::Launch() {
+void Flush::Launch(std::vector<int64_t> kept_arguments) {
   Step& step = *step_;
   const Piece& piece = step.piece;
   const Program& program = *step.compiled.program;
-  Request request{.kept = KeptArguments(), .verdicts = program.verdicts};
+  Request request{.kept = std::move(kept_arguments), .verdicts = program.verdicts};
   request.arguments.reserve(program.arguments.size());
   for (int input : program.arguments) {
     request.arguments.push_back(DataOf(piece.inputs[input]).buffer()->get());
@@ -184,7 +185,7 @@ void Flush::Launch() {
     waits_for_device_ = true;
   } else {
     Watch(*launched);
-    Next();
+    EndStep();
   }
 }
 
@@ -216,10 +217,10 @@ void Flush::Conclude() {
   if (program.verdicts > 0) {
     outcomes_.ApplyVerdicts(step.piece, step.demand, step.launched->verdicts, is_gated_);
   }
-  Next();
+  EndStep();
 }
 
-void Flush::Next() {
+void Flush::EndStep() {
   const Piece& piece = step_->piece;
   for (int slot : piece.inputs) {
     if (!liveness_.IsNeededFrom(slot, piece.end)) DataOf(slot).DropBuffer();
@@ -261,7 +262,7 @@ void Flush::Salvage(c10::Error& error) {
     outcomes_.Blame(piece.nodes[0], error);
     has_blamed_ = true;
     step_ = std::move(failed);
-    Next();
+    EndStep();
   }
 }
 
@@ -282,7 +283,7 @@ bool Flush::LoseFailedInputs(const Piece& piece) {
     auto failure = [&] { return input.buffer() ? input.buffer()->Failure() : nullptr; };
     if (!failure()) continue;
     has_found = true;
-    // The queue deals with the outputs of executions, which leaves the uploads.
+    // Waiting gives a fault to each output of a failed execution. What still fails is an upload.
     state_.queue.Wait();
     if (!failure()) continue;
     if (input.number) {

@@ -62,13 +62,16 @@ class Flush {
   bool RunPieces(Waiting waiting);
   void Finish();
 
-  // Starts a step, and returns whether that needs no compiling.
-  bool Begin(Piece piece);
-  void Start();
-  void Launch();
+  // Makes the piece the next step, and returns whether that needs no compiling.
+  bool NewStep(Piece piece);
+  // Compiles the step if need be, and launches it unless it has to wait for the device.
+  void TryLaunch();
+  void Launch(std::vector<int64_t> kept_arguments);
   void Watch(Launched& launched);
+  // Reads the outcome of a step that the flush has waited for.
   void Conclude();
-  void Next();
+  // Frees what only the step needed, and moves on to the next piece.
+  void EndStep();
 
   void Salvage(c10::Error& error);
   // These four return whether they have changed anything.

@@ -74,7 +74,7 @@ void Gates::GateNode(Recording& recording, Node& node, const Dims& results) {
       operands.push_back(recording.previous[node.first_result + index]);
     }
   }
-  // This only holds the gate's place. The program puts the outcome of its checks there.
+  // This `true` is a placeholder. The assembler passes the outcome of the earlier checks instead.
   operands.push_back(recording.AddSlot(numbers_.Get(Encode(true, DType::Bool), DType::Bool)));
   recording.Replace(node, *gated, operands);
 }

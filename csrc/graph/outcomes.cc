@@ -18,6 +18,7 @@ std::exception_ptr ErrorOf(const hlo::Check& check, int64_t offender) {
   }
 }
 
+// Makes raising `first` count as raising `second` too.
 void Cover(const FaultRef& first, const FaultRef& second) {
   if (first == second || first->thread != second->thread || second->is_reported) return;
   if (first->covers.empty() || first->covers.back().lock() != second) {
@@ -44,13 +45,16 @@ bool Outcomes::IsWantedUpdate(int slot) const {
          (!recording_.slots[previous]->is_lost() || last_good_.contains(previous));
 }
 
+bool Outcomes::HasWantedUpdate(const Node& node) const {
+  return std::ranges::any_of(node.results(), [&](int slot) { return IsWantedUpdate(slot); });
+}
+
 FaultRef Outcomes::Adopt(const Node& node, const FaultRef& fault) {
   bool trains = node.phase != Phase::kOther;
-  bool updates =
-      std::ranges::any_of(node.results(), [&](int slot) { return IsWantedUpdate(slot); });
-  if (!trains && !updates) return fault;
+  if (!trains && !HasWantedUpdate(node)) return fault;
 
-  // Leaving out an update is news to this thread, even if the fault is not.
+  // This thread must hear that its update or its step was left out. So a fault that has been
+  // raised already, or that is another thread's, is made anew.
   FaultRef adopted = fault;
   if (fault->is_reported || fault->thread != node.thread) {
     FaultRef& renewed = renewed_[{fault, node.thread}];
@@ -81,8 +85,7 @@ void Outcomes::Fail(const Node& node, const FaultRef& fault) {
 bool Outcomes::FailIfBlocked(const Node& node) {
   FaultRef fault = FaultOfOperands(node);
   // An optimizer's step is all or nothing, so even weight decay, which reads no gradient, stops.
-  if (!fault && node.phase == Phase::kOptimizer &&
-      std::ranges::any_of(node.results(), [&](int slot) { return IsWantedUpdate(slot); })) {
+  if (!fault && node.phase == Phase::kOptimizer && HasWantedUpdate(node)) {
     fault = faults_.StopperOf(node.thread);
   }
   if (fault) Fail(node, fault);

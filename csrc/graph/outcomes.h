@@ -30,7 +30,9 @@ class Outcomes {
  private:
   bool FailIfBlocked(const Node& node);
   FaultRef FaultOfOperands(const Node& node) const;
+  // Whether the slot is an update in place whose tensor has a good value to go back to.
   bool IsWantedUpdate(int slot) const;
+  bool HasWantedUpdate(const Node& node) const;
   FaultRef AddFailedCheck(const Node& node, const hlo::Check& check, int64_t offender);
   // The fault for this node's results, given the one that has reached it.
   FaultRef Adopt(const Node& node, const FaultRef& fault);

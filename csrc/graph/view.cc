@@ -18,12 +18,6 @@ struct Run {
 
 int64_t Width(DType dtype) { return static_cast<int64_t>(c10::elementSize(dtype)); }
 
-Dims StridesOf(const Dims& shape) {
-  Dims strides(shape.size(), 1);
-  for (int64_t i = std::ssize(shape) - 2; i >= 0; --i) strides[i] = strides[i + 1] * shape[i + 1];
-  return strides;
-}
-
 // Crops or pads to `count` elements.
 Value Resize(const Value& x, int64_t count) {
   if (x.numel() == count) return x;

@@ -1,13 +1,9 @@
 #include "hlo/int_array.h"
 
-#include <c10/util/strides.h>
-
 #include <algorithm>
 
 namespace torch_tpu::hlo {
 namespace {
-
-Dims StridesOf(const Dims& shape) { return c10::IntArrayRef(c10::contiguous_strides(shape)).vec(); }
 
 // Visits the offset of each element of a strided array, in row-major order.
 template <typename Visit>

@@ -55,6 +55,12 @@ Dims Inverse(const Dims& permutation) {
   return inverse;
 }
 
+Dims StridesOf(const Dims& shape) {
+  Dims strides(shape.size(), 1);
+  for (int64_t i = std::ssize(shape) - 2; i >= 0; --i) strides[i] = strides[i + 1] * shape[i + 1];
+  return strides;
+}
+
 Dims BroadcastShapes(const Dims& a, const Dims& b) {
   if (a.size() < b.size()) return BroadcastShapes(b, a);
   Dims shape = a;

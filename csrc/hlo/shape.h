@@ -14,6 +14,8 @@ Dims Pick(const Dims& shape, const Dims& dims);
 Dims Join(Dims first, const Dims& second);
 Dims WithSize(Dims shape, int64_t dim, int64_t size);
 Dims Inverse(const Dims& permutation);
+// The strides of a row-major array.
+Dims StridesOf(const Dims& shape);
 Dims BroadcastShapes(const Dims& a, const Dims& b);
 
 Value Iota(const Dims& shape, int64_t dim, DType dtype = DType::Int);

@@ -65,8 +65,8 @@ function(share_headers target)
 endfunction()
 
 file(GLOB core_sources CONFIGURE_DEPENDS
-     csrc/base/*.cc csrc/pjrt/*.cc csrc/hlo/*.cc csrc/bucket/*.cc csrc/bucket/rules/*.cc
-     csrc/cache/*.cc csrc/graph/*.cc)
+     csrc/base/*.cc csrc/pjrt/*.cc csrc/hlo/*.cc csrc/cache/*.cc csrc/padding/*.cc
+     csrc/padding/rules/*.cc csrc/tape/*.cc csrc/padding_policy/*.cc csrc/execute/*.cc)
 add_library(core OBJECT ${core_sources})
 share_headers(core TABLE kRules HEADERS <c10/core/Scalar.h> <algorithm> <functional> <vector>)
 
@@ -76,7 +76,9 @@ add_library(lower OBJECT ${lower_sources})
 target_compile_options(lower PRIVATE -Og)
 share_headers(lower TABLE kOps HEADERS <c10/core/Scalar.h> <algorithm> <functional> <variant>)
 
-file(GLOB torch_sources CONFIGURE_DEPENDS csrc/device/*.cc csrc/distributed/*.cc csrc/python/*.cc)
+file(GLOB torch_sources CONFIGURE_DEPENDS
+     csrc/device/*.cc csrc/trace/*.cc csrc/dispatch/*.cc csrc/distributed/*.cc csrc/tools/*.cc
+     csrc/python/*.cc)
 python_add_library(_C MODULE WITH_SOABI ${torch_sources})
 share_headers(_C HEADERS <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
 target_compile_definitions(_C PRIVATE AT_PER_OPERATOR_HEADERS)

@@ -7,12 +7,12 @@
 
 #include "base/settings.h"
 #include "cache/executables.h"
-#include "device/plan.h"
 #include "device/runtime.h"
-#include "graph/memory.h"
-#include "graph/tape.h"
+#include "execute/memory.h"
 #include "lower/context.h"
 #include "pjrt/client.h"
+#include "tape/tape.h"
+#include "tools/plan.h"
 
 namespace torch_tpu::device {
 namespace {

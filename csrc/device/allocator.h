@@ -3,7 +3,7 @@
 #include <c10/core/Storage.h>
 
 #include "base/metrics.h"
-#include "graph/data.h"
+#include "tape/data.h"
 
 // Storages on the device. Allocating one takes no device memory: that comes with the first write.
 namespace torch_tpu::device {

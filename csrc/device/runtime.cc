@@ -10,9 +10,9 @@
 #include "device/allocator.h"
 #include "device/generator.h"
 #include "device/pinned.h"
-#include "graph/tape.h"
 #include "hlo/syntax.h"
 #include "pjrt/client.h"
+#include "tape/tape.h"
 
 namespace torch_tpu::device {
 namespace {

@@ -3,7 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "device/allocator.h"
-#include "graph/view.h"
+#include "trace/view.h"
 
 // Tensors on the device are plain TensorImpls with real strides, and views are PyTorch's own.
 namespace torch_tpu::device {

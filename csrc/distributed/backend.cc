@@ -4,7 +4,7 @@
 
 #include "device/runtime.h"
 #include "distributed/exchange.h"
-#include "graph/tape.h"
+#include "tape/tape.h"
 
 namespace torch_tpu::distributed {
 namespace {
@@ -200,7 +200,7 @@ class TpuBackend final : public c10d::Backend {
 
   WorkRef barrier(const c10d::BarrierOptions& /*options*/) override {
     graph::Tape::Lock(device::CurrentDevice())->Synchronize("a barrier");
-    exchange_.hosts().Meet("barrier");
+    exchange_.hosts().Rendezvous("barrier");
     return Done({});
   }
 

@@ -1,5 +1,5 @@
 #include "distributed/transport.h"
-#include "graph/tape.h"
+#include "tape/tape.h"
 
 namespace torch_tpu::distributed {
 namespace {

@@ -4,9 +4,9 @@
 #include <random>
 
 #include "base/settings.h"
-#include "device/plan.h"
-#include "device/record.h"
+#include "dispatch/record.h"
 #include "pjrt/client.h"
+#include "tools/plan.h"
 
 namespace torch_tpu::distributed {
 namespace {
@@ -64,7 +64,7 @@ void RequireAlike(const std::string& name, const Tensors& tensors, const Tensor&
 // Ranks have to agree only on the number of elements, which a mistake may leave the same.
 void CompareShapesIfDebugging(const std::string& name, const Tensor& tensor, const Hosts& hosts) {
   if (c10d::debug_level() == c10d::DebugLevel::Detail)
-    hosts.Meet(c10::str(name, " on the shape ", tensor.sizes()));
+    hosts.Rendezvous(c10::str(name, " on the shape ", tensor.sizes()));
 }
 
 // The room that each rank has in the vector of all. `own` is this rank's part.
@@ -130,11 +130,11 @@ void RequireCounts(Dims& counts, const Tensor& tensor, int64_t ranks) {
 
 Exchange::Exchange(Hosts hosts)
     : hosts_(std::move(hosts)),
-      gloo_(hosts_.AreImagined() ? NewEchoTransport(hosts_.size()) : NewGlooTransport(hosts_)),
-      xla_(!hosts_.AreImagined() && UsesXla(hosts_) ? NewXlaTransport(hosts_) : nullptr) {}
+      gloo_(hosts_.AreSimulated() ? NewEchoTransport(hosts_.size()) : NewGlooTransport(hosts_)),
+      xla_(!hosts_.AreSimulated() && UsesXla(hosts_) ? NewXlaTransport(hosts_) : nullptr) {}
 
 Transport& Exchange::TransportFor(const Tensor& tensor) const {
-  TORCH_CHECK(!device::IsPlanning() || hosts_.AreImagined(),
+  TORCH_CHECK(!device::IsPlanning() || hosts_.AreSimulated(),
               "a plan cannot use a real process group. Give it a world_size instead");
   return xla_ && !tensor.is_cpu() ? *xla_ : *gloo_;
 }
@@ -202,9 +202,9 @@ void Exchange::AllToAll(const Tensor& out, const Tensor& in, Dims out_counts, Di
 }
 
 int64_t Exchange::AgreeOnCounts(const Dims& out_counts, const Dims& in_counts) const {
-  if (hosts_.AreImagined())
+  if (hosts_.AreSimulated())
     return std::max(std::ranges::max(in_counts), std::ranges::max(out_counts));
-  hosts_.Meet("all_to_all");
+  hosts_.Rendezvous("all_to_all");
   // Each rank tells each: the rows that it sends there, and the most and fewest that it sends
   // anywhere.
   auto [fewest, most] = std::ranges::minmax(in_counts);
@@ -215,7 +215,7 @@ int64_t Exchange::AgreeOnCounts(const Dims& out_counts, const Dims& in_counts) c
   hosts_.Await("all_to_all", [&] { return hosts_.gloo->alltoall_base(told, sent, even, even); });
 
   bool is_wrong = !told.select(1, 0).equal(at::tensor(out_counts));
-  int64_t culprit = hosts_.Meet("all_to_all", is_wrong ? hosts_.rank() : -1);
+  int64_t culprit = hosts_.Rendezvous("all_to_all", is_wrong ? hosts_.rank() : -1);
   TORCH_CHECK_WITH(DistBackendError, culprit < 0, "all_to_all: rank ", culprit,
                    " expects other numbers of rows than the ranks send it");
   most = told.select(1, 2).max().item<int64_t>();

@@ -23,7 +23,7 @@ class GlooTransport final : public Transport {
   Tensor Run(const Collective& collective, const Tensor& vector) override {
     Tensor host = HostCopy(vector);
     std::string call = collective.Describe(TypeOf(vector));
-    hosts_.Meet(call);
+    hosts_.Rendezvous(call);
     if (host.numel() == 0) return vector;
 
     Tensor result = host;

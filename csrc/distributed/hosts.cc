@@ -50,8 +50,8 @@ at::Tensor Swap(const Hosts& hosts, const std::string& call, const at::Tensor& o
 
 }  // namespace
 
-int64_t Hosts::Meet(const std::string& call, int64_t number) const {
-  if (AreImagined()) return number;
+int64_t Hosts::Rendezvous(const std::string& call, int64_t number) const {
+  if (AreSimulated()) return number;
   auto hash = static_cast<int64_t>(Hash::Bucket()(Hash().Add(call)));
   // The greatest complement is that of the least hash. Each round doubles the ranks heard from.
   at::Tensor greatest = at::tensor({number, hash, ~hash});
@@ -65,7 +65,7 @@ int64_t Hosts::Meet(const std::string& call, int64_t number) const {
   return found[0];
 }
 
-void Hosts::MeetPeer(const std::string& call, int peer) const {
+void Hosts::RendezvousWith(const std::string& call, int peer) const {
   std::string theirs = AsText(Swap(*this, call, AsTensor(call), peer, peer, kPeerTag));
   if (theirs != call) ThrowMismatch(rank(), call, peer, theirs);
 }

@@ -11,9 +11,9 @@ namespace torch_tpu::distributed {
 struct Hosts {
   // Returns once every rank has called it with the same `call`, and gives them the greatest of
   // their numbers. A device would hang on an absent rank or a mismatch, where this throws.
-  int64_t Meet(const std::string& call, int64_t number = 0) const;
+  int64_t Rendezvous(const std::string& call, int64_t number = 0) const;
   // The same between this rank and one other.
-  void MeetPeer(const std::string& call, int peer) const;
+  void RendezvousWith(const std::string& call, int peer) const;
 
   // Waits for Gloo's work, and names `call` in its errors.
   void Await(const std::string& call,
@@ -26,7 +26,7 @@ struct Hosts {
   int rank() const { return gloo->getRank(); }
   int size() const { return gloo->getSize(); }
   // In a plan, only this rank exists, and the others are taken to do just as it does.
-  bool AreImagined() const { return !store; }
+  bool AreSimulated() const { return !store; }
 
   c10::intrusive_ptr<c10d::Backend> gloo;
   c10::intrusive_ptr<c10d::Store> store;

@@ -2,9 +2,9 @@
 
 #include <ATen/ops/empty_like.h>
 
-#include "device/record.h"
 #include "device/tensor.h"
-#include "graph/tape.h"
+#include "dispatch/record.h"
+#include "tape/tape.h"
 
 namespace torch_tpu::distributed {
 

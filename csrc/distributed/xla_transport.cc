@@ -4,12 +4,12 @@
 #include <set>
 
 #include "cache/executables.h"
-#include "device/record.h"
 #include "device/tensor.h"
+#include "dispatch/record.h"
 #include "distributed/transport.h"
-#include "graph/tape.h"
 #include "hlo/shape.h"
 #include "pjrt/client.h"
+#include "tape/tape.h"
 
 namespace torch_tpu::distributed {
 namespace {
@@ -39,8 +39,8 @@ std::string FlatteningOf(const graph::Data& data) {
   hlo::Value x = function.AddParameter({data.buffer_type()});
   if (data.padding()) {
     Dims bounds, sizes;
-    bucket::Axis all = bucket::Merged(data.padding()->layout);
-    for (const bucket::Axis::Factor& factor : all.factors()) {
+    padding::Axis all = padding::Merged(data.padding()->layout);
+    for (const padding::Axis::Factor& factor : all.factors()) {
       bounds.push_back(factor.bound);
       sizes.push_back(factor.size);
     }
@@ -69,7 +69,7 @@ class XlaTransport final : public Transport {
 
   Tensor Run(const Collective& collective, const Tensor& vector) override {
     return RunAmong(Range(0, hosts_.size()), collective, vector,
-                    [&](const std::string& call) { hosts_.Meet(call); });
+                    [&](const std::string& call) { hosts_.Rendezvous(call); });
   }
 
   Completion Send(const Tensor& vector, int to, int tag) override {
@@ -91,7 +91,7 @@ class XlaTransport final : public Transport {
         .name = c10::str("send or recv with tag ", tag), .kind = Collective::kSend, .root = from};
     int peer = from == hosts_.rank() ? to : from;
     return RunAmong({from, to}, send, vector,
-                    [&](const std::string& call) { hosts_.MeetPeer(call, peer); });
+                    [&](const std::string& call) { hosts_.RendezvousWith(call, peer); });
   }
 
   Tensor RunAmong(const Dims& ranks, const Collective& collective, const Tensor& vector,

@@ -89,7 +89,7 @@ Value Operand::Beside(const Operand& other) const {
 
 Value Convert(const Value& x, DType dtype, Overflow overflow) {
   Function& function = Function::Current();
-  if (const Parameter* from = function.FindParameter(x); from && from->host_number) {
+  if (const Parameter* from = function.FindParameter(x); from && from->runtime_scalar) {
     Value number = function.AddParameter({{{}, dtype}, from->source, overflow});
     // A new value, so that converting it again starts from this rounding.
     return Map("stablehlo.convert", {number}, dtype);

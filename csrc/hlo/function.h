@@ -16,11 +16,11 @@ struct Parameter {
   int source = 0;
   // Set for a number that the host supplies. Converting one asks the host for it again in the
   // new dtype, which keeps Python's doubles off the device.
-  std::optional<Overflow> host_number;
+  std::optional<Overflow> runtime_scalar;
   // A parameter with a name is part of an interface, and stays even if it is not used.
   std::string name;
   // Set for a number that is known already, but should stay out of the function's text.
-  std::optional<ElementBytes> given;
+  std::optional<ElementBytes> known_value;
 };
 
 using RegionBody = std::function<Values(const Values&)>;

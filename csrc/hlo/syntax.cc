@@ -35,7 +35,7 @@ const char* ElementName(DType dtype) {
   }
 }
 
-std::string Numbers(const Dims& numbers) {
+std::string RuntimeScalars(const Dims& numbers) {
   std::string text;
   for (int64_t number : numbers) text += (text.empty() ? "" : ", ") + std::to_string(number);
   return text;
@@ -104,10 +104,10 @@ std::string Location(std::string_view op, std::string_view file, int line) {
   return c10::str("loc(", String(op), "(", String(file), ":", line, ":0))");
 }
 
-std::string List(const Dims& numbers) { return "[" + Numbers(numbers) + "]"; }
+std::string List(const Dims& numbers) { return "[" + RuntimeScalars(numbers) + "]"; }
 
 std::string Array(const Dims& numbers) {
-  return numbers.empty() ? "array<i64>" : "array<i64: " + Numbers(numbers) + ">";
+  return numbers.empty() ? "array<i64>" : "array<i64: " + RuntimeScalars(numbers) + ">";
 }
 
 std::string Padding(const Dims& low, const Dims& high) {

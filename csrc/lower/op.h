@@ -14,8 +14,9 @@
 // ones may be left out), and whose parameter types say how each argument is passed:
 //
 //   Value, Optional, Values    tensors; a number in this place becomes a run-time value
-//   Number, Factor             a number that is a run-time value, but no part of type promotion
-//   int64_t, double, bool, DType, Dims, std::string, c10::Scalar, or a std::optional of one
+//   RuntimeScalar, Factor             a number that is a run-time value, but no part of type
+//   promotion int64_t, double, bool, DType, Dims, std::string, c10::Scalar, or a std::optional of
+//   one
 //                              a constant: each new value is a new program
 //
 // It returns the op's fresh results, then the new values of the arguments that the op mutates.
@@ -28,7 +29,7 @@ using namespace hlo;  // NOLINT(google-build-using-namespace)
 
 using Optional = std::optional<Value>;
 
-struct Number : Value {};
+struct RuntimeScalar : Value {};
 
 // A coefficient such as `alpha`, which costs nothing when it is 1.
 struct Factor : Value {
@@ -42,7 +43,7 @@ using Argument = std::variant<std::monostate, Value, Values, c10::Scalar, Dims, 
                               std::string>;
 using Arguments = std::vector<Argument>;
 
-enum class Binding : uint8_t { kConstant, kOperand, kNumber, kFactor };
+enum class Binding : uint8_t { kConstant, kOperand, kScalar, kFactor };
 
 // The dtypes that an op accepts in its first tensor.
 enum DTypes : uint8_t {
@@ -65,7 +66,26 @@ enum DTypes : uint8_t {
 void RequireDType(DType dtype, int accepted);
 
 // The strides of an op's results, where PyTorch has no C++ meta function to give them.
-enum class Layout : uint8_t { kContiguous, kPointwise, kLikeFirst, kMemoryFormat, kColumnMajor };
+enum class Strides : uint8_t { kContiguous, kPointwise, kLikeFirst, kMemoryFormat, kColumnMajor };
+
+// What the layers above need to know about an op, beyond its schema. Most ops need none of it.
+struct Traits {
+  Strides strides = Strides::kContiguous;
+  // The arguments that the op mutates although its schema does not say so.
+  std::vector<size_t> hidden_writes;
+  // PyTorch raises if a tensor that the op writes shares memory with one that it reads.
+  bool forbids_overlap = false;
+  // The op may write to an expanded tensor, several of whose elements have one address.
+  bool writes_expanded = false;
+  // An out= tensor may have another dtype than the result, as it may for every pointwise op.
+  bool casts_out = false;
+  bool takes_complex32 = false;
+  // Given one mask as the index and a scalar as the value, the lowering takes the mask as it is.
+  bool selects_by_mask = false;
+  // PyTorch's meta function disagrees with the op's real kernels: always, or if `index` is empty.
+  bool has_wrong_meta = false;
+  bool meta_fails_on_empty_index = false;
+};
 
 struct Lowering {
   template <typename Function>
@@ -81,9 +101,7 @@ struct Op {
   std::string names;
   int dtypes;
   Lowering lowering;
-  Layout layout = Layout::kContiguous;
-  // Arguments that it mutates although the schema does not say so.
-  std::vector<size_t> hidden_writes;
+  Traits traits;
 };
 
 // Defining one adds its ops to the device.

@@ -11,17 +11,17 @@ namespace adapter {
 
 template <typename T>
 struct Parameter {
-  static constexpr Binding kBinding = std::is_same_v<T, Value>    ? Binding::kOperand
-                                      : std::is_same_v<T, Number> ? Binding::kNumber
-                                      : std::is_same_v<T, Factor> ? Binding::kFactor
-                                                                  : Binding::kConstant;
+  static constexpr Binding kBinding = std::is_same_v<T, Value>           ? Binding::kOperand
+                                      : std::is_same_v<T, RuntimeScalar> ? Binding::kScalar
+                                      : std::is_same_v<T, Factor>        ? Binding::kFactor
+                                                                         : Binding::kConstant;
 
   static T From(const Argument& argument) {
     if constexpr (std::is_same_v<T, Unused>) {
       return {};
     } else if constexpr (std::is_same_v<T, Factor>) {
       return std::holds_alternative<Value>(argument) ? Factor{std::get<Value>(argument)} : Factor{};
-    } else if constexpr (std::is_same_v<T, Number>) {
+    } else if constexpr (std::is_same_v<T, RuntimeScalar>) {
       return {std::get<Value>(argument)};
     } else if constexpr (std::is_same_v<T, DType>) {
       return static_cast<DType>(std::get<c10::Scalar>(argument).toLong());

@@ -90,7 +90,7 @@ Op Pointwise(std::string names, int dtypes, Lowering lowering, Promotion promoti
   promoted.call = [inner = std::move(lowering), dtypes, promotion](const Arguments& arguments) {
     return CallPromoted(inner, arguments, dtypes, promotion);
   };
-  return {std::move(names), kStorable, std::move(promoted), Layout::kPointwise};
+  return {std::move(names), kStorable, std::move(promoted), {.strides = Strides::kPointwise}};
 }
 
 Op FloatPointwise(std::string names, int dtypes, Lowering lowering) {

@@ -6,7 +6,7 @@
 #include <pybind11/complex.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "device/call.h"
+#include "trace/call.h"
 
 namespace torch_tpu::python {
 namespace {
@@ -15,8 +15,8 @@ py::object ToPython(const c10::IValue& value) {
   if (value.isTensor()) {
     const at::Tensor& tensor = value.toTensor();
     if (!tensor.defined()) return py::none();
-    bool is_number = tensor.unsafeGetTensorImpl()->is_wrapped_number();
-    return is_number ? ToPython(device::NumberIn(value)) : py::cast(tensor);
+    bool is_scalar = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+    return is_scalar ? ToPython(device::ScalarIn(value)) : py::cast(tensor);
   }
   if (value.isList()) {
     py::list list;

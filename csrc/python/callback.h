@@ -2,8 +2,8 @@
 
 #include <pybind11/pytypes.h>
 
-#include "device/capture.h"
-#include "device/overload.h"
+#include "trace/capture.h"
+#include "trace/overload.h"
 
 namespace torch_tpu::python {
 

@@ -7,8 +7,8 @@
 #include <set>
 
 #include "cache/executables.h"
-#include "graph/tape.h"
 #include "pjrt/client.h"
+#include "tape/tape.h"
 
 namespace torch_tpu::python {
 namespace {

@@ -6,28 +6,28 @@
 #include "base/settings.h"
 #include "cache/executables.h"
 #include "device/allocator.h"
-#include "device/autocast.h"
-#include "device/composites.h"
-#include "device/copy.h"
-#include "device/fallback.h"
 #include "device/generator.h"
-#include "device/overload.h"
-#include "device/phase.h"
-#include "device/plan.h"
-#include "device/profiler.h"
-#include "device/record.h"
 #include "device/runtime.h"
 #include "device/tensor.h"
-#include "device/trace.h"
-#include "device/transformer.h"
+#include "dispatch/autocast.h"
+#include "dispatch/composites.h"
+#include "dispatch/copy.h"
+#include "dispatch/fallback.h"
+#include "dispatch/phase.h"
+#include "dispatch/record.h"
+#include "dispatch/transformer.h"
 #include "distributed/backend.h"
 #include "distributed/launch.h"
 #include "distributed/store.h"
-#include "graph/tape.h"
 #include "pjrt/client.h"
 #include "python/callback.h"
 #include "python/interpreter.h"
 #include "python/tools.h"
+#include "tape/tape.h"
+#include "tools/plan.h"
+#include "tools/profiler.h"
+#include "trace/overload.h"
+#include "trace/trace.h"
 
 namespace torch_tpu::python {
 namespace {
@@ -241,7 +241,7 @@ void Define(py::module_& module) {
 
   module.def("unused_part", waiting(distributed::UnusedPart));
   module.def("new_backend", waiting(NewBackend));
-  module.def("new_imagined_backend", [](c10::intrusive_ptr<c10d::Backend> ranks) {
+  module.def("new_simulated_backend", [](c10::intrusive_ptr<c10d::Backend> ranks) {
     return distributed::NewBackend({std::move(ranks)});
   });
 

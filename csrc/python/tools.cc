@@ -5,13 +5,13 @@
 
 #include "base/activity.h"
 #include "base/settings.h"
-#include "device/plan.h"
 #include "device/runtime.h"
-#include "graph/busy.h"
+#include "execute/timeline.h"
 #include "hlo/syntax.h"
 #include "pjrt/client.h"
 #include "pjrt/profiler.h"
 #include "pjrt/topology.h"
+#include "tools/plan.h"
 
 namespace torch_tpu::python {
 namespace {

@@ -11,7 +11,7 @@ from torch_tpu import _C
 
 def new_group(store: Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
     if _C.is_planning():
-        backend = _C.new_imagined_backend(FakeProcessGroup._create_internal(rank, size))
+        backend = _C.new_simulated_backend(FakeProcessGroup._create_internal(rank, size))
     else:
         # Gloo would hang on the addresses of dead ranks.
         store = _C.unused_part(store, rank, size, timeout)

@@ -44,7 +44,8 @@ Value MishBackward(const Value& grad, const Value& x) {
   return grad * (tanh + x * Logistic(x) * (1 - tanh * tanh));
 }
 
-Value Elu(const Value& x, const Number& alpha, const Number& scale, const Number& input_scale) {
+Value Elu(const Value& x, const RuntimeScalar& alpha, const RuntimeScalar& scale,
+          const RuntimeScalar& input_scale) {
   return scale * Select(x > 0, x, alpha * Expm1(x * input_scale));
 }
 
@@ -54,12 +55,12 @@ Value EluBackward(const Value& grad, double alpha, double scale, double input_sc
   return grad * Select(x <= 0, input_scale * below, scale);
 }
 
-Value Softplus(const Value& x, const Number& beta, const Number& threshold) {
+Value Softplus(const Value& x, const RuntimeScalar& beta, const RuntimeScalar& threshold) {
   return Select(x * beta > threshold, x, Log1p(Exp(x * beta)) / beta);
 }
 
-Value SoftplusBackward(const Value& grad, const Value& x, const Number& beta,
-                       const Number& threshold) {
+Value SoftplusBackward(const Value& grad, const Value& x, const RuntimeScalar& beta,
+                       const RuntimeScalar& threshold) {
   return Select(x * beta > threshold, grad, grad * Logistic(x * beta));
 }
 
@@ -99,9 +100,10 @@ Value GluBackward(const Value& grad, const Value& x, int64_t dim) {
 
 const Table kOps = {
     ExactPointwise("relu", kReals, [](Value x) { return Maximum(x, 0); }),
-    ExactPointwise(
-        "threshold", kReals,
-        [](Value x, Number limit, Number value) { return Select(x <= limit, value, x); }),
+    ExactPointwise("threshold", kReals,
+                   [](Value x, RuntimeScalar limit, RuntimeScalar value) {
+                     return Select(x <= limit, value, x);
+                   }),
     ExactPointwise("threshold_backward", kReals,
                    [](Value grad, Value x, double limit) { return Select(x <= limit, 0, grad); }),
     Pointwise("leaky_relu", kFloats,
@@ -146,11 +148,12 @@ const Table kOps = {
     Pointwise("hardswish", kFloats, [](Value x) { return x * HardSigmoid(x); }),
     Pointwise("hardswish_backward", kFloats, HardswishBackward),
     ExactPointwise("hardshrink", kFloats,
-                   [](Value x, Number lambda) { return Select(Abs(x) <= lambda, 0, x); }),
+                   [](Value x, RuntimeScalar lambda) { return Select(Abs(x) <= lambda, 0, x); }),
     Pointwise("softshrink", kFloats, Softshrink),
-    ExactPointwise(
-        "hardshrink_backward softshrink_backward", kFloats,
-        [](Value grad, Value x, Number lambda) { return Select(Abs(x) <= lambda, 0, grad); }),
+    ExactPointwise("hardshrink_backward softshrink_backward", kFloats,
+                   [](Value grad, Value x, RuntimeScalar lambda) {
+                     return Select(Abs(x) <= lambda, 0, grad);
+                   }),
     {"glu", kFloats, Glu},
     {"glu_backward", kFloats, GluBackward},
 };

@@ -98,10 +98,12 @@ Value FractionalMaxPoolBackward(const Value& grad, const Value& x, const Dims& s
 }
 
 const Table kOps = {
-    {"_adaptive_avg_pool2d", kFloats, AdaptiveAveragePool<2>, Layout::kMemoryFormat},
+    {"_adaptive_avg_pool2d", kFloats, AdaptiveAveragePool<2>, {.strides = Strides::kMemoryFormat}},
     {"_adaptive_avg_pool3d", kFloats, AdaptiveAveragePool<3>},
-    {"_adaptive_avg_pool2d_backward", kFloats, AdaptiveAveragePoolBackward<2>,
-     Layout::kMemoryFormat},
+    {"_adaptive_avg_pool2d_backward",
+     kFloats,
+     AdaptiveAveragePoolBackward<2>,
+     {.strides = Strides::kMemoryFormat}},
     {"_adaptive_avg_pool3d_backward", kFloats, AdaptiveAveragePoolBackward<3>},
     {"adaptive_max_pool2d adaptive_max_pool3d", kFloats, AdaptiveMaxPool},
     {"adaptive_max_pool2d_backward", kFloats, AdaptiveMaxPoolBackward<2>},

@@ -46,15 +46,16 @@ const Table kOps = {
     ExactPointwise("isposinf", kOrdered, [](Value x) { return IsInfinity(x, kInfinity); }),
     ExactPointwise("isneginf", kOrdered, [](Value x) { return IsInfinity(x, -kInfinity); }),
     ExactPointwise("signbit", kOrdered, SignBit),
-    {"isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor", kReals, IsIn},
+    {"isin.Tensor_Tensor isin.Tensor_Scalar", kReals, IsIn},
+    {"isin.Scalar_Tensor", kReals, IsIn, {.has_wrong_meta = true}},
 
     ExactPointwise("logical_not", kAll, [](Value x) { return ~Truth(x); }),
     ExactPointwise("logical_and", kAll, [](Value a, Value b) { return Truth(a) & Truth(b); }),
     ExactPointwise("logical_or", kAll, [](Value a, Value b) { return Truth(a) | Truth(b); }),
     ExactPointwise("logical_xor", kAll, [](Value a, Value b) { return Truth(a) ^ Truth(b); }),
 
-    {"where.self", kBools, Where, Layout::kPointwise},
-    {"masked_fill.Scalar masked_fill.Tensor", kStorable, MaskedFill},
+    {"where.self", kBools, Where, {.strides = Strides::kPointwise}},
+    {"masked_fill.Scalar masked_fill.Tensor", kStorable, MaskedFill, {.writes_expanded = true}},
     ExactPointwise("heaviside", kOrdered,
                    [](Value x, Value at_zero) {
                      return Select(Equal(x, 0), at_zero, Convert(x > 0, x.dtype()));

@@ -174,8 +174,8 @@ Values ConvolutionBackward(const Value& grad, const Value& x, const Value& weigh
 
 const Table kOps = {
     // `convolution` calls this one, which is also the one that torch.jit.trace records.
-    {"_convolution", kFloats, ConvolutionForward, Layout::kMemoryFormat},
-    {"convolution_backward", kFloats, ConvolutionBackward, Layout::kMemoryFormat},
+    {"_convolution", kFloats, ConvolutionForward, {.strides = Strides::kMemoryFormat}},
+    {"convolution_backward", kFloats, ConvolutionBackward, {.strides = Strides::kMemoryFormat}},
 };
 
 }  // namespace

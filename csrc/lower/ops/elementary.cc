@@ -105,11 +105,12 @@ const Table kOps = {
 
     FloatPointwise("angle", kInexact, Angle),
     ExactPointwise("_conj_physical conj_physical.out", kAll, Conj),
-    {"complex", kWideFloats, FromParts, Layout::kPointwise},
-    {"polar", kWideFloats,
+    {"complex", kWideFloats, FromParts, {.strides = Strides::kPointwise}},
+    {"polar",
+     kWideFloats,
      [](Value r, Value angle) { return FromParts(r * Cos(angle), r * Sin(angle)); },
-     Layout::kPointwise},
-    {"frexp.Tensor", kFloats, Frexp, Layout::kPointwise},
+     {.strides = Strides::kPointwise}},
+    {"frexp.Tensor", kFloats, Frexp, {.strides = Strides::kPointwise}},
 };
 
 }  // namespace

@@ -10,7 +10,7 @@ Value Fill(const Value& self, const Value& value) {
   return BroadcastTo(Convert(value, self.dtype(), Overflow::kRaise), self.shape());
 }
 
-Value Ramp(const Value& self, const Number& start, const Number& step) {
+Value Ramp(const Value& self, const RuntimeScalar& start, const RuntimeScalar& step) {
   DType dtype = WideDType(self.dtype());
   Value positions = Convert(Iota({self.numel()}, 0, IndexDType(self.numel())), dtype);
   return Reshape(Convert(start, dtype) + positions * Convert(step, dtype), self.shape());
@@ -22,14 +22,15 @@ Value Into(const Value& out, const Value& vector) {
   return out.numel() == result.numel() ? Reshape(result, out.shape()) : result;
 }
 
-Value Linspace(const Number& start, const Number& end, int64_t steps, const Value& out) {
+Value Linspace(const RuntimeScalar& start, const RuntimeScalar& end, int64_t steps,
+               const Value& out) {
   TPU_REQUIRE(IsComplex(out) || !(IsComplex(start) || IsComplex(end)));
   DType dtype = IsInteger(out) ? DType::Double : WideDType(out.dtype());
   auto bound = [&](const Value& x) { return Convert(Convert(x, out.dtype()), dtype); };
   return Into(out, Spaced(bound(start), bound(end), steps));
 }
 
-Value Logspace(const Number& start, const Number& end, int64_t steps, double base,
+Value Logspace(const RuntimeScalar& start, const RuntimeScalar& end, int64_t steps, double base,
                const Value& out) {
   TPU_REQUIRE(IsComplex(out) || !(IsComplex(start) || IsComplex(end)));
   // A rounding error in the exponent grows with the power, so this takes double precision.
@@ -45,8 +46,8 @@ Value Eye(int64_t rows, int64_t columns, const Value& out) {
 }
 
 const Table kOps = {
-    {"fill_.Scalar fill_.Tensor", kStorable, Fill},
-    {"zero_", kStorable, [](Value self) { return FullLike(self, 0); }},
+    {"fill_.Scalar fill_.Tensor", kStorable, Fill, {.writes_expanded = true}},
+    {"zero_", kStorable, [](Value self) { return FullLike(self, 0); }, {.writes_expanded = true}},
     {"ramp_(Tensor(a!) self, Scalar start, Scalar step) -> Tensor(a!)", kReals, Ramp},
     {"linspace.out", kNumbers, Linspace},
     {"logspace.out", kNumbers, Logspace},

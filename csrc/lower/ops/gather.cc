@@ -83,13 +83,13 @@ Value TrianglePositions(int64_t rows, int64_t columns, int64_t offset, std::opti
 }
 
 const Table kOps = {
-    {"index_select", kStorable, IndexSelect},
-    {"gather", kStorable, GatherAlong},
-    {"take", kAll, TakeFlat},
+    {"index_select", kStorable, IndexSelect, {.forbids_overlap = true}},
+    {"gather", kStorable, GatherAlong, {.forbids_overlap = true}},
+    {"take", kAll, TakeFlat, {.forbids_overlap = true}},
     {"index.Tensor", kStorable, Index},
     {"nonzero_static", kAll, NonzeroStatic},
-    {"nonzero", kAll, Nonzero, Layout::kColumnMajor},
-    {"masked_select", kAll, MaskedSelect},
+    {"nonzero", kAll, Nonzero, {.strides = Strides::kColumnMajor}},
+    {"masked_select", kAll, MaskedSelect, {.forbids_overlap = true}},
     {"repeat_interleave.Tensor", kInts, RepeatedPositions},
     {"tril_indices", kAll, TrianglePositions<Half::kLower>},
     {"triu_indices", kAll, TrianglePositions<Half::kUpper>},

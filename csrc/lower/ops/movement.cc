@@ -82,10 +82,13 @@ Value Trace(const Value& self) {
 }
 
 const Table kOps = {
-    {"assign_(Tensor(a!) self, Tensor source) -> Tensor(a!)", kStorable, Assign},
-    {"cat", kStorable, Cat},
-    {"flip", kStorable, Flip, Layout::kLikeFirst},
-    {"roll", kStorable, Roll, Layout::kMemoryFormat},
+    {"assign_(Tensor(a!) self, Tensor source) -> Tensor(a!)",
+     kStorable,
+     Assign,
+     {.takes_complex32 = true}},
+    {"cat", kStorable, Cat, {.forbids_overlap = true, .casts_out = true}},
+    {"flip", kStorable, Flip, {.strides = Strides::kLikeFirst}},
+    {"roll", kStorable, Roll, {.strides = Strides::kMemoryFormat}},
     {"repeat", kStorable, Repeat},
     {"slice_backward", kStorable, SliceBackward},
     {"unfold_backward", kAll, UnfoldBackward},

@@ -87,7 +87,7 @@ Values LayerNormBackward(const Value& grad, const Value& self, const Dims& shape
 
 Dims ChannelShape(const Value& x) { return WithSize(Dims(x.rank(), 1), 1, x.size(1)); }
 
-Value Blend(const Optional& running, const Value& latest, const Number& momentum) {
+Value Blend(const Optional& running, const Value& latest, const RuntimeScalar& momentum) {
   if (!running) return {};
   Value share = Convert(momentum, latest.dtype());
   return (1 - share) * Widen(*running) + share * Flatten(latest);
@@ -95,7 +95,7 @@ Value Blend(const Optional& running, const Value& latest, const Number& momentum
 
 Values BatchNorm(const Value& self, const Optional& weight, const Optional& bias,
                  const Optional& running_mean, const Optional& running_variance, bool training,
-                 const Number& momentum, double eps) {
+                 const RuntimeScalar& momentum, double eps) {
   TPU_REQUIRE(training ? self.numel() > 0 : running_mean && running_variance);
   Value x = Widen(self);
   Dims shape = ChannelShape(x);
@@ -115,7 +115,7 @@ Values BatchNorm(const Value& self, const Optional& weight, const Optional& bias
 }
 
 Values BatchNormWithoutState(const Value& x, const Optional& weight, const Optional& bias,
-                             bool training, const Number& momentum, double eps) {
+                             bool training, const RuntimeScalar& momentum, double eps) {
   Values results = BatchNorm(x, weight, bias, {}, {}, training, momentum, eps);
   results.resize(3);
   return results;
@@ -123,7 +123,7 @@ Values BatchNormWithoutState(const Value& x, const Optional& weight, const Optio
 
 // Its fourth result is scratch space for cuDNN.
 Values BatchNormWithUpdate(const Value& x, const Optional& weight, const Optional& bias,
-                           const Value& mean, const Value& variance, const Number& momentum,
+                           const Value& mean, const Value& variance, const RuntimeScalar& momentum,
                            double eps) {
   Values results = BatchNorm(x, weight, bias, mean, variance, /*training=*/true, momentum, eps);
   results.insert(results.begin() + 3, Constant(0, DType::Byte, {0}));
@@ -184,14 +184,22 @@ Values WeightNormBackward(const Value& grad, const Value& direction, const Value
 const Table kOps = {
     {"native_layer_norm", kFloats, LayerNorm},
     {"native_layer_norm_backward", kFloats, LayerNormBackward},
-    {"native_batch_norm", kFloats, BatchNorm, Layout::kMemoryFormat, /*hidden_writes=*/{3, 4}},
-    {"_native_batch_norm_legit", kFloats, BatchNorm, Layout::kMemoryFormat},
-    {"_native_batch_norm_legit.no_stats", kFloats, BatchNormWithoutState, Layout::kMemoryFormat},
-    {"_batch_norm_with_update", kFloats, BatchNormWithUpdate, Layout::kMemoryFormat},
-    {"native_batch_norm_backward batch_norm_backward", kFloats, BatchNormBackward,
-     Layout::kMemoryFormat},
-    {"native_group_norm", kFloats, GroupNorm, Layout::kMemoryFormat},
-    {"native_group_norm_backward", kFloats, GroupNormBackward, Layout::kMemoryFormat},
+    {"native_batch_norm",
+     kFloats,
+     BatchNorm,
+     {.strides = Strides::kMemoryFormat, .hidden_writes = {3, 4}}},
+    {"_native_batch_norm_legit", kFloats, BatchNorm, {.strides = Strides::kMemoryFormat}},
+    {"_native_batch_norm_legit.no_stats",
+     kFloats,
+     BatchNormWithoutState,
+     {.strides = Strides::kMemoryFormat}},
+    {"_batch_norm_with_update", kFloats, BatchNormWithUpdate, {.strides = Strides::kMemoryFormat}},
+    {"native_batch_norm_backward batch_norm_backward",
+     kFloats,
+     BatchNormBackward,
+     {.strides = Strides::kMemoryFormat}},
+    {"native_group_norm", kFloats, GroupNorm, {.strides = Strides::kMemoryFormat}},
+    {"native_group_norm_backward", kFloats, GroupNormBackward, {.strides = Strides::kMemoryFormat}},
     {"_weight_norm_interface_backward", kFloats, WeightNormBackward},
 };
 

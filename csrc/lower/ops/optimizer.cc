@@ -56,9 +56,9 @@ enum class Decay : bool { kInGradient, kDecoupled };
 template <Decay kDecay>
 Values Adam(const Values& parameters, const Values& grads, const Values& means,
             const Values& squares, const Values& max_squares, const Values& counts,
-            const Number& lr, const Number& beta1, const Number& beta2, const Number& decay,
-            const Number& eps, bool amsgrad, bool maximize, const Optional& grad_scale,
-            const Optional& found_inf) {
+            const RuntimeScalar& lr, const RuntimeScalar& beta1, const RuntimeScalar& beta2,
+            const RuntimeScalar& decay, const RuntimeScalar& eps, bool amsgrad, bool maximize,
+            const Optional& grad_scale, const Optional& found_inf) {
   Step step({parameters, grads, means, squares, max_squares}, maximize, grad_scale, found_inf);
   Value rate1 = OneMinus(beta1);
   Value rate2 = OneMinus(beta2);
@@ -85,9 +85,9 @@ Values Adam(const Values& parameters, const Values& grads, const Values& means,
 }
 
 Values Sgd(const Values& parameters, const Values& grads, const Values& velocities,
-           const Number& decay, const Number& momentum, const Number& lr, const Number& dampening,
-           bool nesterov, bool maximize, bool is_first_step, const Optional& grad_scale,
-           const Optional& found_inf) {
+           const RuntimeScalar& decay, const RuntimeScalar& momentum, const RuntimeScalar& lr,
+           const RuntimeScalar& dampening, bool nesterov, bool maximize, bool is_first_step,
+           const Optional& grad_scale, const Optional& found_inf) {
   Step step({parameters, grads, velocities}, maximize, grad_scale, found_inf);
   for (size_t i = 0; i < parameters.size(); ++i) {
     Value p = step.Get(0, i);
@@ -108,9 +108,9 @@ enum class Counts : bool { kRead, kDeclaredMutable };
 
 template <Counts kCounts>
 Values Adagrad(const Values& parameters, const Values& grads, const Values& sums,
-               const Values& counts, const Number& lr, const Number& lr_decay, const Number& decay,
-               const Number& eps, bool maximize, const Optional& grad_scale,
-               const Optional& found_inf) {
+               const Values& counts, const RuntimeScalar& lr, const RuntimeScalar& lr_decay,
+               const RuntimeScalar& decay, const RuntimeScalar& eps, bool maximize,
+               const Optional& grad_scale, const Optional& found_inf) {
   Step step({parameters, grads, sums, kCounts == Counts::kRead ? Values{} : counts}, maximize,
             grad_scale, found_inf);
   for (size_t i = 0; i < parameters.size(); ++i) {

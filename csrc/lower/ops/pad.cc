@@ -5,7 +5,7 @@
 namespace torch_tpu::lower {
 namespace {
 
-Value ConstantPad(const Value& x, const Dims& pads, const Number& value) {
+Value ConstantPad(const Value& x, const Dims& pads, const RuntimeScalar& value) {
   TPU_REQUIRE(pads.size() % 2 == 0 && std::ssize(pads) <= 2 * x.rank());
   Dims low(x.rank(), 0);
   Dims high(x.rank(), 0);
@@ -80,14 +80,18 @@ Value Reflect2D(const Value& x, const Dims& pads) {
 }
 
 const Table kOps = {
-    {"constant_pad_nd", kStorable, ConstantPad, Layout::kMemoryFormat},
+    {"constant_pad_nd", kStorable, ConstantPad, {.strides = Strides::kMemoryFormat}},
     {"reflection_pad1d reflection_pad3d", kNumbers, EdgePad<Edge::kReflect>},
-    {"reflection_pad2d", kNumbers, Reflect2D, Layout::kMemoryFormat},
+    {"reflection_pad2d", kNumbers, Reflect2D, {.strides = Strides::kMemoryFormat}},
     {"replication_pad1d replication_pad2d replication_pad3d", kNumbers, EdgePad<Edge::kReplicate>},
-    {"reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward", kInexact,
-     EdgePadBackward<Edge::kReflect>, Layout::kMemoryFormat},
-    {"replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward", kInexact,
-     EdgePadBackward<Edge::kReplicate>, Layout::kMemoryFormat},
+    {"reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward",
+     kInexact,
+     EdgePadBackward<Edge::kReflect>,
+     {.strides = Strides::kMemoryFormat}},
+    {"replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward",
+     kInexact,
+     EdgePadBackward<Edge::kReplicate>,
+     {.strides = Strides::kMemoryFormat}},
 };
 
 }  // namespace

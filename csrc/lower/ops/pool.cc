@@ -108,14 +108,17 @@ Value MaxUnpool(const Value& x, const Value& positions, const Dims& sizes) {
 
 const Table kOps = {
     {"max_pool2d_with_indices", kReals, MaxPool<2>},
-    {"max_pool3d_with_indices", kReals, MaxPool<3>, Layout::kMemoryFormat},
+    {"max_pool3d_with_indices", kReals, MaxPool<3>, {.strides = Strides::kMemoryFormat}},
     {"max_pool2d_with_indices_backward", kFloats, MaxPoolBackward<2>},
-    {"max_pool3d_with_indices_backward", kFloats, MaxPoolBackward<3>, Layout::kMemoryFormat},
+    {"max_pool3d_with_indices_backward",
+     kFloats,
+     MaxPoolBackward<3>,
+     {.strides = Strides::kMemoryFormat}},
     {"avg_pool2d", kReals, AveragePool<2>},
     {"avg_pool3d", kReals, AveragePool<3>},
     {"avg_pool2d_backward", kFloats, AveragePoolBackward<2>},
     {"avg_pool3d_backward", kFloats, AveragePoolBackward<3>},
-    {"max_unpool2d", kFloats, MaxUnpool<2>, Layout::kMemoryFormat},
+    {"max_unpool2d", kFloats, MaxUnpool<2>, {.strides = Strides::kMemoryFormat}},
     {"max_unpool3d", kFloats, MaxUnpool<3>},
 };
 

@@ -149,7 +149,7 @@ const Table kOps = {
     {"bernoulli_.float", kOrdered, [](Value self, double p) { return Coins(self.shape(), p); }},
     {"bernoulli_.Tensor", kOrdered, Bernoulli},
     {"bernoulli", kFloats, [](Value p) { return Bernoulli(p, p); }},
-    {"native_dropout", kFloats, Dropout, Layout::kLikeFirst},
+    {"native_dropout", kFloats, Dropout, {.strides = Strides::kLikeFirst}},
     FloatPointwise("native_dropout_backward", kFloats,
                    [](Value grad, Value kept, double scale) { return grad * kept * scale; }),
     {"random_.from", kOrdered, Integers},
@@ -157,7 +157,7 @@ const Table kOps = {
     {"random_", kOrdered, [](Value self) { return Integers(self, 0, std::nullopt); }},
     {"randperm.generator_out", kReals, Permutation},
     {"multinomial", kFloats, Multinomial},
-    {"rrelu_with_noise", kFloats, RandomRelu, Layout::kLikeFirst},
+    {"rrelu_with_noise", kFloats, RandomRelu, {.strides = Strides::kLikeFirst}},
 };
 
 }  // namespace

@@ -112,32 +112,42 @@ Value MaskedScatter(const Value& x, const Value& mask, const Value& source) {
 }
 
 const Table kOps = {
-    {"scatter.src scatter.value", kStorable, ScatterValues},
-    {"scatter.reduce scatter.value_reduce", kAll, ScatterWith},
-    {"scatter_add", kAll,
+    {"scatter.src scatter.value", kStorable, ScatterValues, {.forbids_overlap = true}},
+    {"scatter.reduce scatter.value_reduce", kAll, ScatterWith, {.forbids_overlap = true}},
+    {"scatter_add",
+     kAll,
      [](Value x, int64_t dim, Value index, Value source) {
        return ScatterWith(x, dim, index, source, "sum");
-     }},
-    {"scatter_reduce.two", kAll,
+     },
+     {.forbids_overlap = true}},
+    {"scatter_reduce.two",
+     kAll,
      [](Value x, int64_t dim, Value index, Value source, std::string reduction, bool include_self) {
        return PutReduced(AlongDim(x, dim, index), x, source, reduction, include_self);
-     }},
-    {"index_add", kAll,
+     },
+     {.forbids_overlap = true}},
+    {"index_add",
+     kAll,
      [](Value x, int64_t dim, Value index, Value source, Factor alpha) {
        return Accumulate(BySlices(x, dim, index), x, alpha.Times(Widen(source)));
-     }},
-    {"index_copy", kStorable,
+     },
+     {.forbids_overlap = true, .meta_fails_on_empty_index = true}},
+    {"index_copy",
+     kStorable,
      [](Value x, int64_t dim, Value index, Value source) {
        return BySlices(x, dim, index)(x, source, Overwrite);
-     }},
-    {"index_reduce", kReals,
+     },
+     {.forbids_overlap = true}},
+    {"index_reduce",
+     kReals,
      [](Value x, int64_t dim, Value index, Value source, std::string reduction, bool include_self) {
        return Convert(PutReduced(BySlices(x, dim, index), x, source, reduction, include_self),
                       x.dtype());
-     }},
-    {"index_fill_.int_Scalar index_fill_.int_Tensor", kAll, IndexFill},
-    {"_index_put_impl_", kStorable, IndexPut},
-    {"put_", kAll, PutFlat},
+     },
+     {.meta_fails_on_empty_index = true}},
+    {"index_fill_.int_Scalar index_fill_.int_Tensor", kAll, IndexFill, {.writes_expanded = true}},
+    {"_index_put_impl_", kStorable, IndexPut, {.writes_expanded = true, .selects_by_mask = true}},
+    {"put_", kAll, PutFlat, {.forbids_overlap = true}},
     {"masked_scatter_", kAll, MaskedScatter},
 };
 

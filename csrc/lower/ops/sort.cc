@@ -101,7 +101,7 @@ const Table kOps = {
        return Sorted(x, dim, descending);
      }},
     {"topk", kReals, Top},
-    {"kthvalue", kReals, KthValue},
+    {"kthvalue", kReals, KthValue, {.forbids_overlap = true}},
     {"median.dim", kReals, Median<Nans::kPropagate>},
     {"nanmedian.dim", kReals, Median<Nans::kIgnore>},
     {"median", kReals, MedianOfAll<Nans::kPropagate>},

@@ -28,7 +28,7 @@ Values Statistics(const Value& x, double eps) {
 // `means` and `rstds` have a row for each rank.
 Values CombineStatistics(Unused /*x*/, const Value& means, const Value& rstds,
                          const Optional& running_mean, const Optional& running_variance,
-                         const Number& momentum, double eps, const Value& counts) {
+                         const RuntimeScalar& momentum, double eps, const Value& counts) {
   Value sizes = Unsqueeze(Convert(counts, means.dtype()), 1);
   Value total = Sum(sizes, {0});
   // Averaging the distances from one rank's mean is exact if all ranks have the same.
@@ -72,11 +72,10 @@ Value InputGradient(const Value& grad, const Value& x, const Value& mean, const 
 
 const Table kOps = {
     {"batch_norm_stats", kFloats, Statistics},
-    {"batch_norm_gather_stats_with_counts", kFloats, CombineStatistics, Layout::kContiguous,
-     /*hidden_writes=*/{3, 4}},
-    {"batch_norm_elemt", kFloats, Normalize, Layout::kMemoryFormat},
+    {"batch_norm_gather_stats_with_counts", kFloats, CombineStatistics, {.hidden_writes = {3, 4}}},
+    {"batch_norm_elemt", kFloats, Normalize, {.strides = Strides::kMemoryFormat}},
     {"batch_norm_backward_reduce", kFloats, GradientSums},
-    {"batch_norm_backward_elemt", kFloats, InputGradient, Layout::kMemoryFormat},
+    {"batch_norm_backward_elemt", kFloats, InputGradient, {.strides = Strides::kMemoryFormat}},
 };
 
 }  // namespace

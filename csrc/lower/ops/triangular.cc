@@ -88,17 +88,22 @@ Value MultiplyByQ(const Value& vectors, const Value& scales, const Value& b, boo
 }
 
 const Table kOps = {
-    {"linalg_solve_triangular", kSolvable, SolveTriangular, Layout::kColumnMajor},
+    {"linalg_solve_triangular", kSolvable, SolveTriangular, {.strides = Strides::kColumnMajor}},
     {"triangular_solve", kSolvable, SolveAndKeepMatrix},
     {"linalg_cholesky_ex", kSolvable, CholeskyFactor},
-    {"cholesky", kSolvable, [](Value a, bool upper) { return CholeskyFactor(a, upper, true)[0]; },
-     Layout::kColumnMajor},
-    {"_cholesky_solve_helper", kSolvable, CholeskySolve, Layout::kColumnMajor},
-    {"cholesky_inverse", kSolvable, CholeskyInverse, Layout::kColumnMajor},
+    {"cholesky",
+     kSolvable,
+     [](Value a, bool upper) { return CholeskyFactor(a, upper, true)[0]; },
+     {.strides = Strides::kColumnMajor}},
+    {"_cholesky_solve_helper", kSolvable, CholeskySolve, {.strides = Strides::kColumnMajor}},
+    {"cholesky_inverse", kSolvable, CholeskyInverse, {.strides = Strides::kColumnMajor}},
     {"linalg_qr", kSolvable, Qr},
-    {"geqrf", kSolvable, Householder, Layout::kColumnMajor},
-    {"linalg_householder_product", kSolvable, ProductOfReflectors, Layout::kColumnMajor},
-    {"ormqr", kSolvable, MultiplyByQ, Layout::kColumnMajor},
+    {"geqrf", kSolvable, Householder, {.strides = Strides::kColumnMajor}},
+    {"linalg_householder_product",
+     kSolvable,
+     ProductOfReflectors,
+     {.strides = Strides::kColumnMajor}},
+    {"ormqr", kSolvable, MultiplyByQ, {.strides = Strides::kColumnMajor}},
 };
 
 }  // namespace

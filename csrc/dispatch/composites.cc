@@ -1,0 +1,204 @@
+#include "dispatch/composites.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/ScalarOps.h>
+#include <ATen/native/RangeUtils.h>
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_ctc_loss.h>
+#include <ATen/ops/_ctc_loss_backward.h>
+#include <ATen/ops/_efficientzerotensor_ops.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/mvlgamma_native.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
+
+#include "device/library.h"
+#include "device/tensor.h"
+#include "dispatch/record.h"
+#include "lower/attention.h"
+#include "trace/call.h"
+
+namespace torch_tpu::device {
+namespace {
+
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+bool IsMask(const Tensor& index) {
+  return index.scalar_type() == DType::Bool || index.scalar_type() == DType::Byte;
+}
+
+bool Equal(const Tensor& a, const Tensor& b) {
+  TORCH_CHECK(a.device() == b.device(),
+              "Cannot compare two tensors on different devices. Got: ", a.device(), " and ",
+              b.device());
+  return a.sizes() == b.sizes() && (a.numel() == 0 || a.eq(b).all().item<bool>());
+}
+
+// The bounds settle the size on the host, and reach the device as run-time values.
+Tensor& Ramp(const c10::Scalar& start, const c10::Scalar& step, int64_t size, Tensor& out) {
+  if (out.numel() != size) ResizeOutput(out, {size}, {1});
+  Record("ramp_", {out, start, step});
+  return out;
+}
+
+Tensor& Arange(const c10::Scalar& start, const c10::Scalar& end, const c10::Scalar& step,
+               Tensor& out) {
+  int64_t size = out.scalar_type() == DType::Long
+                     ? at::native::compute_arange_size<int64_t>(start, end, step)
+                     : at::native::compute_arange_size<double>(start, end, step);
+  return Ramp(start, step, size, out);
+}
+
+Tensor& InclusiveRange(const c10::Scalar& start, const c10::Scalar& end, const c10::Scalar& step,
+                       Tensor& out) {
+  at::native::arange_check_bounds(start, end, step);
+  auto size = static_cast<int64_t>((end.toDouble() - start.toDouble()) / step.toDouble() + 1);
+  return Ramp(start, step, size, out);
+}
+
+// PyTorch's own is an out= call, which takes a new buffer. Adam would hold its state twice.
+Tensor& Scale(Tensor& self, const c10::Scalar& factor) {
+  return self.mul_(at::native::wrapped_scalar_tensor(factor));
+}
+
+// Lengths change with every batch, so they go to the device as data and stay out of the program.
+Tensor Lengths(c10::IntArrayRef lengths, const Tensor& like) {
+  return at::tensor(lengths).to(like.device());
+}
+
+std::tuple<Tensor, Tensor> CtcLoss(const Tensor& log_probs, const Tensor& targets,
+                                   c10::IntArrayRef input_lengths, c10::IntArrayRef target_lengths,
+                                   int64_t blank, bool zero_infinity) {
+  return at::_ctc_loss(log_probs, targets, Lengths(input_lengths, log_probs),
+                       Lengths(target_lengths, log_probs), blank, zero_infinity);
+}
+
+Tensor CtcLossBackward(const Tensor& grad, const Tensor& log_probs, const Tensor& targets,
+                       c10::IntArrayRef input_lengths, c10::IntArrayRef target_lengths,
+                       const Tensor& losses, const Tensor& alphas, int64_t blank,
+                       bool zero_infinity) {
+  return at::_ctc_loss_backward(grad, log_probs, targets, Lengths(input_lengths, grad),
+                                Lengths(target_lengths, grad), losses, alphas, blank,
+                                zero_infinity);
+}
+
+// Attention stays one op, unless an odd shape, or dropout on a short one, needs PyTorch's own
+// composition.
+int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& value,
+                        const OptionalTensor& mask, double dropout, bool /*is_causal*/,
+                        std::optional<double> /*scale*/, bool enable_gqa) {
+  // Sizes are symbolic when torch.compile asks.
+  auto fits = [&](const Tensor& t) { return t.dim() == 4 && t.sym_numel() > 0; };
+  auto q = query.sym_sizes(), k = key.sym_sizes(), v = value.sym_sizes();
+  bool is_plain = at::globalContext().userEnabledOverrideableSDP() && query.is_floating_point() &&
+                  fits(query) && fits(key) && fits(value) && k[0] == q[0] && k[3] == q[3] &&
+                  k.slice(0, 3) == v.slice(0, 3) && (enable_gqa ? q[1] % k[1] == 0 : q[1] == k[1]);
+  if (is_plain && dropout > 0) {
+    is_plain =
+        dropout < 1 && q[2] > lower::kLongestWholeAttention && k[2] > lower::kLongestWholeAttention;
+  }
+  if (is_plain && mask && mask->defined()) {
+    is_plain = at::is_expandable_to(mask->sym_sizes(), {q[0], q[1], q[2], k[2]});
+  }
+  return static_cast<int64_t>(is_plain ? at::SDPBackend::overrideable : at::SDPBackend::math);
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor, Tensor, Tensor>
+Attention(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& bias,
+          double dropout, bool is_causal, bool /*return_debug_mask*/, std::optional<double> scale) {
+  // The result is laid out as [batch, position, head, width], as on the CPU and on CUDA.
+  std::vector<Tensor> results =
+      Record("attention", {query, key, value, bias, dropout, is_causal, scale});
+  Tensor no_offset = query.new_empty({}, c10::kLong);
+  return {results[0].transpose(1, 2),
+          results[1],
+          {},
+          {},
+          query.size(2),
+          key.size(2),
+          results[2],
+          no_offset,
+          {}};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> AttentionBackward(
+    const Tensor& grad, const Tensor& query, const Tensor& key, const Tensor& value,
+    const Tensor& bias, std::array<bool, 4> wanted, const Tensor& out, const Tensor& logsumexp,
+    const Tensor& /*query_starts*/, const Tensor& /*key_starts*/, c10::SymInt /*max_query*/,
+    c10::SymInt /*max_key*/, double dropout, bool is_causal, const Tensor& seed,
+    const Tensor& /*offset*/, std::optional<double> scale) {
+  std::vector<Tensor> grads = Record(
+      "attention_backward", {grad, query, key, value, bias, out, logsumexp,
+                             dropout > 0 ? seed : Tensor(), dropout, is_causal, scale, wanted[3]});
+  return {grads[0], grads[1], grads[2], grads[3]};
+}
+
+// `x[mask] = number` is a selection, which needs no look at the mask.
+bool IsMaskedFill(const Overload& overload, c10::ArrayRef<c10::IValue> arguments) {
+  std::vector<Tensor> indices = TensorsIn(arguments[1]);
+  return overload.implementation->traits().selects_by_mask && indices.size() == 1 &&
+         IsMask(indices[0]) && arguments[2].toTensor().dim() == 0;
+}
+
+}  // namespace
+
+void PrepareIndices(const Overload& overload, Stack& stack) {
+  c10::ArrayRef<c10::IValue> arguments =
+      torch::jit::last(stack, overload.schema.arguments().size());
+  const Tensor& self = arguments[0].toTensor();
+  TORCH_CHECK(IsTpu(self),
+              "indices should be either on cpu or on the same device as the indexed "
+              "tensor (",
+              self.device(), ")");
+  bool keeps_mask = IsMaskedFill(overload, arguments);
+
+  c10::List<OptionalTensor> prepared;
+  int64_t dim = 0;
+  for (const c10::IValue& entry : arguments[1].toListRef()) {
+    Tensor index = entry.isTensor() ? entry.toTensor() : Tensor();
+    bool is_mask = index.defined() && IsMask(index);
+    int64_t covered = is_mask ? index.dim() : 1;
+    TORCH_CHECK_INDEX(dim + covered <= self.dim(), "too many indices for tensor of dimension ",
+                      self.dim());
+    TORCH_CHECK_INDEX(!is_mask || index.sizes() == self.sizes().slice(dim, covered),
+                      "The shape of the mask ", index.sizes(),
+                      " does not match the shape of the indexed tensor ", self.sizes(),
+                      " at index ", dim);
+    dim += covered;
+    if (!index.defined()) {
+      prepared.push_back(std::nullopt);
+    } else if (is_mask && !keeps_mask) {
+      for (const Tensor& along : index.nonzero().to(self.device()).unbind(1))
+        prepared.push_back(along);
+    } else {
+      prepared.push_back(index.to(self.device()));
+    }
+  }
+  stack[stack.size() - arguments.size() + 1] = prepared;
+}
+
+void RegisterComposites() {
+  auto& aten = NewLibrary();
+  aten.impl("arange.start_out", Arange);
+  aten.impl("range.out", InclusiveRange);
+  aten.impl("equal", Equal);
+  aten.impl("mvlgamma.out", at::native::mvlgamma_out);
+  aten.impl("_efficientzerotensor",
+            static_cast<at::_ops::_efficientzerotensor::schema*>(at::zeros_symint));
+  aten.impl("rsub.Tensor", [](const Tensor& a, const Tensor& b, const c10::Scalar& alpha) {
+    return b.sub(a, alpha);
+  });
+
+  aten.impl("mul_.Scalar", Scale);
+  aten.impl("_ctc_loss", CtcLoss);
+  aten.impl("_ctc_loss_backward", CtcLossBackward);
+
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(ChooseAttention);
+  aten.impl("_fused_sdp_choice", ChooseAttention);
+  aten.impl("_scaled_dot_product_fused_attention_overrideable", Attention);
+  aten.impl("_scaled_dot_product_fused_attention_overrideable_backward", AttentionBackward);
+}
+
+}  // namespace torch_tpu::device

@@ -1,0 +1,131 @@
+#include "dispatch/fallback.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include <set>
+
+#include "base/activity.h"
+#include "base/metrics.h"
+#include "base/settings.h"
+#include "device/generator.h"
+#include "device/library.h"
+#include "device/runtime.h"
+#include "device/tensor.h"
+#include "trace/call.h"
+#include "trace/trace.h"
+
+namespace torch_tpu::device {
+namespace {
+
+c10::Device DeviceOf(c10::ArrayRef<c10::IValue> arguments) {
+  for (const at::Tensor& tensor : TensorsIn(arguments)) {
+    if (IsTpu(tensor)) return tensor.device();
+  }
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isDevice() && argument.toDevice().has_index()) return argument.toDevice();
+  }
+  return {kTpu, CurrentDevice()};
+}
+
+// Seeded from the device's generator, so that its seed and state govern these draws too.
+at::Generator CpuGenerator(const c10::IValue& given, c10::Device device) {
+  auto [seed, offset] = Reserve(given.toOptional<at::Generator>(), device.index(), 4);
+  return at::detail::createCPUGenerator(Hash::Bucket()(Hash().Add(seed).Add(offset)));
+}
+
+Stack OnCpu(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments,
+            c10::Device device) {
+  Stack copies = MapTensors(arguments, [](const at::Tensor& tensor) { return tensor.cpu(); });
+  auto generator_type = c10::OptionalType::create(c10::GeneratorType::get());
+  for (size_t i = 0; i < copies.size(); ++i) {
+    if (copies[i].isDevice()) copies[i] = c10::Device(c10::kCPU);
+    if (*schema.arguments()[i].type() == *generator_type)
+      copies[i] = CpuGenerator(copies[i], device);
+  }
+  return copies;
+}
+
+void Report(const std::string& name, const std::string& reason) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      settings().fallback != Fallback::kError, name,
+      " would run on the CPU, which TORCH_TPU_FALLBACK=error forbids: ", reason);
+  std::unique_lock lock(metrics().fallbacks_mutex);
+  ++metrics().cpu_fallbacks[name];
+  static auto& warned = *new std::set<std::string>;
+  if (settings().fallback == Fallback::kAllow || !warned.insert(name).second) return;
+  lock.unlock();
+  TORCH_WARN("torch_tpu: ", name, " runs on the CPU, which is slow: ", reason,
+             ". TORCH_TPU_FALLBACK=allow silences this, and TORCH_TPU_FALLBACK=error raises.");
+}
+
+void CopyBack(const c10::IValue& original, const c10::IValue& copy) {
+  std::vector<at::Tensor> targets = TensorsIn(original);
+  std::vector<at::Tensor> sources = TensorsIn(copy);
+  for (size_t i = 0; i < targets.size(); ++i) {
+    if (!IsTpu(targets[i])) continue;
+    ResizeOutput(targets[i], sources[i].sizes(), DenseStrides(sources[i]));
+    targets[i].copy_(sources[i]);
+  }
+}
+
+void MissingOp(const c10::OperatorHandle& op, Stack* stack) {
+  RunOnCpu(op, *stack, "the tpu device has no lowering for it");
+}
+
+}  // namespace
+
+void RunOnCpu(const c10::OperatorHandle& op, Stack& stack, const std::string& reason,
+              const std::vector<size_t>& also_written) {
+  const c10::FunctionSchema& schema = op.schema();
+  TORCH_CHECK(!Trace::Current(), "it needs ", schema.name(), ", and ", reason);
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
+                              schema.name(),
+                              " has no kernel for the tpu device, nor for the CPU. "
+                              "docs/custom-ops.md shows how to write one");
+  for (const c10::Argument& result : schema.returns()) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!result.alias_info() || result.alias_info()->isWrite(),
+                                schema.name(), " is a view that the tpu device does not support");
+  }
+  Span span("tpu::fallback", [&] {
+    return Note{schema.name() + ": " + reason, "use another op or dtype, or write a custom op"};
+  });
+  at::AutoDispatchBelowADInplaceOrView below_autograd;
+  Stack arguments = torch::jit::pop(stack, schema.arguments().size());
+  c10::Device device = DeviceOf(arguments);
+  Stack copies = OnCpu(schema, arguments, device);
+
+  // First, so that bad input gets the CPU's own error and is not taken for a missing op.
+  Stack results = copies;
+  op.callBoxed(results);
+  for (const at::Tensor& tensor : TensorsIn(results)) {
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        tensor.layout() == c10::kStrided && !tensor.is_quantized() && !tensor.is_nested(),
+        schema.name(), ": the tpu device has no sparse, quantized or nested tensors");
+  }
+  Report(schema.name(), reason);
+
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    bool is_declared = schema.is_mutable({c10::SchemaArgType::input, i});
+    if (is_declared || std::ranges::count(also_written, i) > 0) CopyBack(arguments[i], copies[i]);
+  }
+  std::vector<at::Tensor> originals = TensorsIn(arguments);
+  std::vector<at::Tensor> stand_ins = TensorsIn(copies);
+  for (size_t i = 0; i < results.size(); ++i) {
+    bool is_argument = schema.returns()[i].alias_info() != nullptr;
+    Stack moved = MapTensors(results[i], [&](const at::Tensor& tensor) {
+      for (size_t j = 0; is_argument && j < stand_ins.size(); ++j) {
+        if (tensor.is_same(stand_ins[j])) return originals[j];
+      }
+      return tensor.to(device);
+    });
+    stack.push_back(std::move(moved[0]));
+  }
+}
+
+void RegisterFallback() {
+  auto& all = NewLibrary("_");
+  all.fallback(torch::CppFunction::makeFromBoxedFunction<MissingOp>());
+}
+
+}  // namespace torch_tpu::device

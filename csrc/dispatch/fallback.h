@@ -1,0 +1,15 @@
+#pragma once
+
+#include "trace/overload.h"
+
+namespace torch_tpu::device {
+
+// Makes the CPU the last resort for ops that the device has no kernel for.
+void RegisterFallback();
+
+// Runs the call at the top of `stack` on CPU copies, and counts that. `also_written` are
+// arguments that it mutates beyond those that its schema declares.
+void RunOnCpu(const c10::OperatorHandle& op, Stack& stack, const std::string& reason,
+              const std::vector<size_t>& also_written = {});
+
+}  // namespace torch_tpu::device

@@ -1,0 +1,33 @@
+#include "dispatch/phase.h"
+
+#include <c10/core/AutogradState.h>
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include "tape/tape.h"
+
+namespace torch_tpu::device {
+
+using graph::Phase;
+
+Phase EnterPhase(c10::DeviceIndex device) {
+  int task = torch::autograd::get_current_graph_task_id();
+  if (task < 0) {
+    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+    return IsInOptimizerStep() ? Phase::kOptimizer : Phase::kOther;
+  }
+  thread_local std::pair<int, c10::DeviceIndex> arranged(-1, -1);
+  if (arranged != std::pair(task, device)) {
+    arranged = {task, device};
+    torch::autograd::Engine::get_default_engine().queue_callback(
+        [device] { graph::Tape::Lock(device)->EndPhase("a backward pass ends"); });
+  }
+  return c10::GradMode::is_enabled() ? Phase::kRecomputation : Phase::kBackward;
+}
+
+bool& IsInOptimizerStep() {
+  thread_local bool is_in_step = false;
+  return is_in_step;
+}
+
+}  // namespace torch_tpu::device

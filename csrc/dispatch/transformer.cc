@@ -1,0 +1,96 @@
+#include "dispatch/transformer.h"
+
+#include <ATen/NestedTensorImpl.h>
+#include <ATen/ops/_native_multi_head_attention_native.h>
+#include <ATen/ops/_nested_tensor_from_mask_left_aligned_native.h>
+#include <ATen/ops/_nested_tensor_size_native.h>
+#include <ATen/ops/_nested_tensor_storage_offsets_native.h>
+#include <ATen/ops/_nested_tensor_strides_native.h>
+#include <ATen/ops/_transformer_encoder_layer_fwd_native.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/stack.h>
+
+#include "device/library.h"
+#include "device/tensor.h"
+
+namespace torch_tpu::device {
+namespace {
+
+using at::Tensor;
+
+// An encoder that is given a padding mask passes a nested tensor through its layers. Ours keeps
+// the padding as gaps in its storage, so that the shapes do not depend on the lengths.
+struct Sequences {
+  Tensor padded;   // [batch, position, width]
+  Tensor lengths;  // On the CPU.
+
+  static Sequences From(const Tensor& nested) {
+    const auto* impl = at::native::get_nested_tensor_impl(nested);
+    TORCH_CHECK_NOT_IMPLEMENTED(nested.dim() == 3, "the tpu device has no nested tensors");
+    Sequences sequences{
+        impl->get_unsafe_storage_as_tensor().view({nested.size(0), -1, nested.size(2)}),
+        impl->get_nested_sizes().select(1, 0)};
+    TORCH_CHECK_NOT_IMPLEMENTED(impl->get_storage_offsets().equal(sequences.Offsets()),
+                                "the tpu device has no nested tensors");
+    return sequences;
+  }
+
+  Tensor Offsets() const { return at::arange(padded.size(0)).mul(padded.size(1) * padded.size(2)); }
+
+  Tensor Nested() const {
+    Tensor widths = lengths.new_full(lengths.sizes(), padded.size(2));
+    return at::detail::make_tensor<at::native::NestedTensorImpl>(
+        padded.flatten().clone(), at::stack({lengths, widths}, 1),
+        at::stack({widths, widths.new_ones(widths.sizes())}, 1), Offsets());
+  }
+
+  Tensor IsPadding() const {
+    return at::arange(padded.size(1)).ge(lengths.unsqueeze(1)).to(padded.device());
+  }
+};
+
+Tensor NestedFromMask(const Tensor& x, const Tensor& mask, bool /*check*/) {
+  return Sequences{x, mask.cumprod(1).sum(1).cpu()}.Nested();
+}
+
+void NestedEncoderLayer(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  Sequences sequences =
+      Sequences::From(torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor());
+  torch::jit::peek(*stack, 0, op.schema().arguments().size()) = sequences.padded;
+  // The last two arguments are a mask and its type, which is 1 for padding.
+  torch::jit::drop(*stack, 2);
+  torch::jit::push(*stack, sequences.IsPadding(), 1);
+  op.callBoxed(stack);
+  stack->back() = Sequences{stack->back().toTensor(), sequences.lengths}.Nested();
+}
+
+Tensor ToPadded(const Tensor& nested, double fill, at::OptionalIntArrayRef sizes) {
+  Sequences sequences = Sequences::From(nested);
+  Tensor padded = sequences.padded.masked_fill(sequences.IsPadding().unsqueeze(2), fill);
+  TORCH_CHECK_NOT_IMPLEMENTED(sizes && *sizes == padded.sizes(),
+                              "the tpu device has no nested tensors");
+  return padded;
+}
+
+}  // namespace
+
+void RegisterTransformerOps() {
+  auto& aten = NewLibrary();
+  aten.impl("_nested_tensor_from_mask", NestedFromMask);
+  // PyTorch's own kernels, which only call other ops.
+  aten.impl("_native_multi_head_attention", at::native::native_multi_head_attention_cpu);
+  aten.impl("_nested_tensor_from_mask_left_aligned",
+            at::native::NestedTensor_nested_tensor_from_mask_left_aligned);
+  aten.impl("_transformer_encoder_layer_fwd", at::native::transformer_encoder_layer_forward);
+
+  auto& nested = NewLibrary("aten", c10::DispatchKey::NestedTensorPrivateUse1);
+  nested.impl("_transformer_encoder_layer_fwd",
+              torch::CppFunction::makeFromBoxedFunction<NestedEncoderLayer>());
+  nested.impl("to_padded_tensor", ToPadded);
+  // Autograd asks for these in a place where an exception would end the process.
+  nested.impl("_nested_tensor_size", at::native::_nested_tensor_size);
+  nested.impl("_nested_tensor_strides", at::native::_nested_tensor_strides);
+  nested.impl("_nested_tensor_storage_offsets", at::native::_nested_tensor_storage_offsets);
+}
+
+}  // namespace torch_tpu::device

@@ -1,0 +1,188 @@
+#include "execute/program.h"
+
+#include <unordered_map>
+
+#include "execute/barriers.h"
+#include "hlo/elementwise.h"
+#include "hlo/function.h"
+#include "hlo/shape.h"
+#include "hlo/syntax.h"
+
+namespace torch_tpu::graph {
+namespace {
+
+using hlo::Value;
+using hlo::Values;
+
+// A small array, such as a running mean, is not donated, and so survives a program that fails.
+constexpr int64_t kMostCopiedBytes = int64_t{64} << 10;
+
+// Writes a piece as a main function that calls one function per distinct kernel.
+class Assembler {
+ public:
+  Assembler(const Recording& recording, const Piece& piece, const Demand& demand, bool locates)
+      : locates_(locates),
+        has_gates_(
+            std::ranges::any_of(piece.nodes, [](const Node& n) { return n.kernel->gate >= 0; })) {
+    program_.provides = demand;
+    for (int i = 0; i < std::ssize(piece.inputs); ++i) {
+      inputs_.push_back(
+          {main_.AddParameter({recording.slots[piece.inputs[i]]->buffer_type(), i}), i});
+    }
+    parameters_ = inputs_;
+    std::map<size_t, std::set<int>> fences = FindBarriers(piece, demand);
+    std::span wiring(piece.wiring);
+    for (size_t i = 0; i < piece.nodes.size(); ++i) {
+      const Node& node = piece.nodes[i];
+      if (fences.contains(i)) Fence(fences[i]);
+      Call(node, wiring.first(node.operand_count), demand.checks[i]);
+      wiring = wiring.subspan(node.operand_count);
+    }
+  }
+
+  Assembly Finish() && {
+    Values outputs;
+    std::vector<bool> is_donated(inputs_.size());
+    // Backwards, so that a storage's last value gets its old buffer.
+    for (int i = static_cast<int>(results_.size()) - 1; i >= 0; --i) {
+      if (!program_.provides.results[i]) continue;
+      int origin = results_[i].origin;
+      if (origin >= 0 && !is_donated[origin] && results_[i].value.type.bytes() > kMostCopiedBytes) {
+        is_donated[origin] = true;
+        main_.Alias(parameters_[origin].value, outputs.size());
+      }
+      program_.outputs.push_back(i);
+      outputs.push_back(results_[i].value);
+    }
+    program_.verdicts = static_cast<int>(checked_.size());
+    if (!checked_.empty()) outputs.push_back(hlo::Concat(checked_, 0));
+
+    hlo::Function::Definition definition = main_.Finish(outputs);
+    for (const hlo::Parameter& parameter : definition.parameters) {
+      if (is_donated[parameter.source]) {
+        program_.donated.push_back(static_cast<int>(program_.arguments.size()));
+      }
+      program_.arguments.push_back(parameter.source);
+    }
+    std::string text = "func.func @main" + definition.text + functions_;
+    program_.text_hash.Add(text);
+    return {std::move(program_), std::move(text)};
+  }
+
+ private:
+  struct Wire {
+    Value value;
+    // The input that this is a later state of, or -1.
+    int origin = -1;
+    // The checks that it follows from, as indices into `checked_`. Only gates need them.
+    std::set<size_t> checks;
+  };
+
+  Wire& WireOf(int code) { return code < 0 ? inputs_[~code] : results_[code]; }
+
+  void Fence(std::set<int> codes) {
+    // Numbers cost no memory, and are best left where XLA can see them.
+    std::erase_if(codes, [&](int code) { return WireOf(code).value.rank() == 0; });
+    if (codes.empty()) return;
+    Values values;
+    for (int code : codes) values.push_back(WireOf(code).value);
+    values = main_.Emit("stablehlo.optimization_barrier", values, hlo::TypesOf(values));
+    for (size_t i = 0; int code : codes) WireOf(code).value = values[i++];
+  }
+
+  void Call(const Node& node, std::span<const int> wiring, bool checks_wanted) {
+    const Kernel& kernel = *node.kernel;
+    Values operands;
+    std::set<size_t> checks;
+    for (int code : wiring) {
+      operands.push_back(WireOf(code).value);
+      checks.insert(WireOf(code).checks.begin(), WireOf(code).checks.end());
+    }
+    if (kernel.gate >= 0) operands[kernel.gate] = AllPass(checks);
+    std::vector<Type> types;
+    types.reserve(kernel.results.size() + kernel.checks.size());
+    for (const Kernel::Result& result : kernel.results) types.push_back(*result.type);
+    types.insert(types.end(), kernel.checks.size(), {{2}, DType::Long});
+    hlo::Attributes attributes{"callee = " + Define(kernel), kernel.exposure};
+    if (locates_ && node.site)
+      attributes.location =
+          hlo::syntax::Location(kernel.origin->op, node.site->file, node.site->line);
+    Values values = main_.Emit("func.call", operands, types, std::move(attributes));
+
+    for (size_t i = node.result_count(); checks_wanted && i < values.size(); ++i) {
+      if (has_gates_) checks.insert(checked_.size());
+      checked_.push_back(values[i]);
+    }
+    for (int i = 0; i < node.result_count(); ++i) {
+      int reuses = kernel.results[i].reuses;
+      int origin = reuses < 0 ? -1 : WireOf(wiring[reuses]).origin;
+      results_.push_back({values[i], origin, checks});
+    }
+  }
+
+  Value AllPass(const std::set<size_t>& checks) {
+    Value& all_pass = all_pass_[checks];
+    if (all_pass.defined()) return all_pass;
+    all_pass = hlo::Constant(true, DType::Bool);
+    for (size_t check : checks) all_pass = all_pass & hlo::HasPassed(checked_[check]);
+    return all_pass;
+  }
+
+  const std::string& Define(const Kernel& kernel) {
+    auto [entry, is_new] = names_.try_emplace(kernel.id, "@op" + std::to_string(names_.size()));
+    if (is_new) {
+      functions_ += "func.func private " + entry->second + kernel.definition;
+      for (const std::string& library : kernel.libraries) {
+        if (libraries_.insert(library).second) functions_ += library;
+      }
+    }
+    return entry->second;
+  }
+
+  bool locates_;
+  bool has_gates_;
+  hlo::Function main_;
+  Program program_;
+  std::vector<Wire> parameters_;
+  // The same, or what they have become at a fence.
+  std::vector<Wire> inputs_;
+  std::vector<Wire> results_;
+  Values checked_;
+  std::map<std::set<size_t>, Value> all_pass_;
+  std::unordered_map<Hash, std::string, Hash::Bucket> names_;
+  std::set<std::string_view> libraries_;
+  std::string functions_;
+};
+
+}  // namespace
+
+Piece::Piece(const Recording& recording, int begin, int end)
+    : begin(begin), end(end), nodes(std::span(recording.nodes).subspan(begin, end - begin)) {
+  constexpr int kUnseen = std::numeric_limits<int>::max();
+  std::vector<int> codes(recording.slots.size(), kUnseen);
+  for (const Node& node : nodes) {
+    key.Add(node.kernel->id).Add(node.recomputes());
+    for (int slot : recording.OperandsOf(node)) {
+      if (codes[slot] == kUnseen) {
+        codes[slot] = ~static_cast<int>(inputs.size());
+        inputs.push_back(slot);
+      }
+      wiring.push_back(codes[slot]);
+      key.Add(codes[slot]);
+    }
+    for (int i = 0; i < node.result_count(); ++i) {
+      codes[node.first_result + i] = static_cast<int>(results.size());
+      results.push_back(node.first_result + i);
+    }
+  }
+}
+
+Assembly Assemble(const Recording& recording, const Piece& piece, const Demand& demand) {
+  Assembly assembly = Assembler(recording, piece, demand, /*locates=*/false).Finish();
+  // The hash stays that of the plain text, so that moving a line compiles nothing.
+  if (std::ranges::any_of(piece.nodes, &Node::site))
+    assembly.stablehlo = Assembler(recording, piece, demand, /*locates=*/true).Finish().stablehlo;
+  return assembly;
+}
+
+}  // namespace torch_tpu::graph

@@ -1,0 +1,125 @@
+#include "padding/dynamism.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "hlo/shape.h"
+
+namespace torch_tpu::padding {
+namespace {
+
+using hlo::Instruction;
+using hlo::Value;
+using hlo::Values;
+
+// The arguments, and the results of all instructions outside nested regions.
+std::vector<const Value*> ValuesOf(const hlo::Region& function) {
+  std::vector<const Value*> values;
+  for (const Value& argument : function.arguments) values.push_back(&argument);
+  for (const Instruction& instruction : function.instructions) {
+    for (const Value& result : instruction.results) values.push_back(&result);
+  }
+  return values;
+}
+
+bool HaveOtherConstants(const Instruction& a, const Instruction& b) {
+  if (const auto* placement = std::any_cast<hlo::Placement>(&a.attributes.details)) {
+    return placement->starts != std::any_cast<const hlo::Placement&>(b.attributes.details).starts;
+  }
+  bool is_constant = a.attributes.details.type() == typeid(ElementBytes);
+  return is_constant && a.attributes.text != b.attributes.text;
+}
+
+}  // namespace
+
+Hash FormOf(const hlo::Region& function) {
+  Hash form;
+  for (const Value* value : ValuesOf(function)) {
+    form.Add(value->id).Add(value->rank()).Add(static_cast<uint64_t>(value->dtype()));
+  }
+  for (const Instruction& instruction : function.instructions) {
+    form.Add(instruction.op);
+    for (const Value& operand : instruction.operands) form.Add(operand.id);
+  }
+  return form;
+}
+
+Dynamism Dynamism::Poisonous(const hlo::Region& function) {
+  // Some extents and numbers stay as they are, so that the two kinds meet.
+  Dynamism dynamism;
+  dynamism.scale_ = Scale::kPoisonous;
+  for (const Value* value : ValuesOf(function)) {
+    for (int64_t dim = 0; dim < value->rank(); ++dim) {
+      if (value->size(dim) % 4 != 0) dynamism.dims_[value->id].insert(dim);
+    }
+    if (value->id % 2 == 0) dynamism.varying_.insert(value->id);
+  }
+  dynamism.Identify();
+  return dynamism;
+}
+
+void Dynamism::AddDifferences(const hlo::Region& a, const hlo::Region& b) {
+  std::vector<const Value*> ours = ValuesOf(a);
+  std::vector<const Value*> theirs = ValuesOf(b);
+  for (size_t i = 0; i < ours.size(); ++i) {
+    for (int64_t dim = 0; dim < ours[i]->rank(); ++dim) {
+      if (ours[i]->size(dim) != theirs[i]->size(dim)) dims_[ours[i]->id].insert(dim);
+    }
+  }
+  for (size_t i = 0; i < a.instructions.size(); ++i) {
+    const Instruction& instruction = a.instructions[i];
+    if (HaveOtherConstants(instruction, b.instructions[i]))
+      varying_.insert(instruction.results[0].id);
+  }
+  scale_ = IsBookkeeping(a) ? Scale::kCoarse : Scale::kFine;
+  Identify();
+}
+
+// Token ids, positions and masks take next to no memory, but often have programs of their own.
+bool Dynamism::IsBookkeeping(const hlo::Region& function) const {
+  constexpr int64_t kMostRows = 128;
+  return std::ranges::all_of(ValuesOf(function), [&](const Value* value) {
+    auto found = dims_.find(value->id);
+    if (found == dims_.end()) return true;
+    const std::set<int64_t>& dims = found->second;
+    return c10::isIntegralType(value->dtype(), /*includeBool=*/true) && dims.size() == 1 &&
+           Product(hlo::WithSize(value->shape(), *dims.begin(), 1)) <= kMostRows;
+  });
+}
+
+int64_t Dynamism::Bucket(int64_t size) const {
+  // A TPU's tiles are 128 wide. Finer steps than that would cost compilations and save nothing.
+  constexpr int64_t kTile = 128;
+  auto power = static_cast<int64_t>(std::bit_ceil<uint64_t>(size));
+  if (scale_ == Scale::kPoisonous) return size + 2;
+  if (scale_ == Scale::kCoarse) return std::max(power, 4 * kTile);
+  int64_t step = std::max(kTile, power / 8);
+  return std::min(power, (size + step - 1) / step * step);
+}
+
+Layout Dynamism::LayoutOf(const Value& value) const {
+  // Positions along a padded dimension are 32-bit numbers.
+  constexpr int64_t kLongestPadded = int64_t{1} << 28;
+  Layout layout = Exact(value.shape());
+  auto found = dims_.find(value.id);
+  if (found == dims_.end() || value.numel() == 0) return layout;
+  for (int64_t dim : found->second) {
+    int64_t size = value.size(dim);
+    if (size == 1 || size > kLongestPadded) continue;
+    layout[dim] = Axis::Dynamic(size, Bucket(size));
+  }
+  return layout;
+}
+
+bool Dynamism::Varies(const Instruction& instruction) const {
+  const std::type_info& details = instruction.attributes.details.type();
+  return (details == typeid(hlo::Placement) || details == typeid(ElementBytes)) &&
+         varying_.contains(instruction.results[0].id);
+}
+
+void Dynamism::Identify() {
+  id_ = Hash().Add(static_cast<uint64_t>(scale_)).Add(Dims(varying_.begin(), varying_.end()));
+  for (const auto& [value, dims] : dims_) id_.Add(value).Add(Dims(dims.begin(), dims.end()));
+}
+
+}  // namespace torch_tpu::padding

@@ -1,0 +1,141 @@
+#include "padding/rewrite.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "padding/rule.h"
+
+namespace torch_tpu::padding {
+namespace {
+
+Padded Poisoned(Padded x) {
+  DType dtype = x.value.dtype();
+  for (int64_t dim = 0; dim < x.value.rank(); ++dim) {
+    Value poison =
+        c10::isIntegralType(dtype, /*includeBool=*/true)
+            ? Select(Equal(Iota(x.value.shape(), dim) % 2, 0), Lowest(dtype), Highest(dtype))
+            : Constant(kNan, dtype);
+    x.value = Masked(x, {dim}, poison);
+  }
+  return x;
+}
+
+class Rewriter {
+ public:
+  explicit Rewriter(const Dynamism& dynamism) : dynamism_(dynamism) {}
+
+  Paddeds Run(const Region& function, const Paddeds& arguments) {
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      Padded x = Rebucketed(arguments[i]);
+      Define(function.arguments[i], dynamism_.is_poisonous() ? Poisoned(x) : x);
+    }
+    for (const Instruction& instruction : function.instructions) {
+      Paddeds results = RewriteOne(instruction);
+      for (size_t i = 0; i < results.size(); ++i) Define(instruction.results[i], results[i]);
+    }
+    return Find(function.results);
+  }
+
+ private:
+  // The function that made `x` may have had other buckets.
+  Padded Rebucketed(const Padded& x) const {
+    Layout layout;
+    for (const Axis& old : x.layout) {
+      Axis& axis = layout.emplace_back();
+      for (auto [size, bound, is_dynamic] : old.factors())
+        axis.Append({size, is_dynamic ? dynamism_.Bucket(size) : bound, is_dynamic});
+    }
+    return Arranged(x, layout);
+  }
+
+  Paddeds RewriteOne(const Instruction& instruction) {
+    Rewriting op = RewritingOf(instruction);
+    op.wanted = Wanted(instruction.results.back());
+    op.varies = dynamism_.Varies(instruction);
+    auto is_empty = [](const Value& value) { return value.numel() == 0; };
+    bool has_elements = std::ranges::none_of(instruction.operands, is_empty) &&
+                        std::ranges::none_of(instruction.results, is_empty);
+    bool is_dynamic = op.varies || IsDynamic(op.wanted) ||
+                      std::ranges::any_of(op.operands, IsDynamic, &Padded::layout);
+    Rule rule = FindRule(instruction);
+    return rule && is_dynamic && has_elements ? rule(op) : RepeatExactly(op);
+  }
+
+  static Paddeds RepeatExactly(const Rewriting& op) {
+    Values operands = Unpadded(op.operands, op.instruction.operands);
+    Paddeds results;
+    for (const Value& result : op.Repeat(operands, TypesOf(op.instruction.results))) {
+      results.push_back({result, Exact(result.shape())});
+    }
+    return results;
+  }
+
+  static Values Unpadded(const Paddeds& values, const Values& originals) {
+    Values exact;
+    for (size_t i = 0; i < values.size(); ++i) {
+      exact.push_back(Arranged(values[i], Exact(originals[i].shape())).value);
+    }
+    return exact;
+  }
+
+  Rewriting RewritingOf(const Instruction& instruction) {
+    Rewriting op{instruction, Find(instruction.operands)};
+    for (const Region& region : instruction.regions) {
+      op.bodies.emplace_back(
+          [this, &region](const Values& arguments) { return Inline(region, arguments); });
+    }
+    return op;
+  }
+
+  // Nothing is padded inside a region.
+  Values Inline(const Region& region, const Values& arguments) {
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      values_[region.arguments[i].id] = {arguments[i], Exact(arguments[i].shape())};
+    }
+    for (const Instruction& instruction : region.instructions) {
+      Paddeds results = RepeatExactly(RewritingOf(instruction));
+      for (size_t i = 0; i < results.size(); ++i) values_[instruction.results[i].id] = results[i];
+    }
+    return Unpadded(Find(region.results), region.results);
+  }
+
+  // A new dimension will most likely meet an earlier one of its size, so it takes that one's axis.
+  Layout Wanted(const Value& original) const {
+    Layout layout = dynamism_.LayoutOf(original);
+    for (Axis& axis : layout) {
+      auto earlier = axes_.find(axis.size());
+      if (axis.is_dynamic() && earlier != axes_.end()) axis = earlier->second;
+    }
+    return layout;
+  }
+
+  // Whatever a rule returns, just those dimensions end up padded that have been seen to move.
+  void Define(const Value& original, Padded x) {
+    Layout wanted = Wanted(original);
+    for (int64_t dim = 0; dim < original.rank(); ++dim) {
+      if (x.layout[dim].is_dynamic() != wanted[dim].is_dynamic())
+        x = Arranged(std::move(x), dim, wanted[dim]);
+      if (wanted[dim].is_dynamic()) axes_.try_emplace(original.size(dim), x.layout[dim]);
+    }
+    values_[original.id] = std::move(x);
+  }
+
+  Paddeds Find(const Values& originals) const {
+    Paddeds found;
+    for (const Value& original : originals) found.push_back(values_.at(original.id));
+    return found;
+  }
+
+  const Dynamism& dynamism_;
+  std::unordered_map<int, Padded> values_;
+  std::unordered_map<int64_t, Axis> axes_;
+};
+
+}  // namespace
+
+std::vector<Padded> Rewrite(const Region& function, const Dynamism& dynamism,
+                            const std::vector<Padded>& arguments) {
+  return Rewriter(dynamism).Run(function, arguments);
+}
+
+}  // namespace torch_tpu::padding

@@ -1,0 +1,110 @@
+// Ops that make arrays, or change only their shapes.
+
+#include "padding/rule.h"
+
+namespace torch_tpu::padding {
+namespace {
+
+Paddeds PadConstant(Rewriting& op) {
+  if (!op.varies) {
+    const Type& type = op.instruction.results[0].type;
+    return op.Repeat({}, Exact(type.shape));
+  }
+  Parameter parameter{.type = {{}, op.dtype()}, .known_value = op.Details<ElementBytes>()};
+  return {{Function::Current().AddParameter(parameter)}};
+}
+
+Paddeds PadIota(Rewriting& op) {
+  auto dim = op.Details<int64_t>();
+  if (op.wanted[dim].is_compact()) return op.Repeat({}, op.wanted);
+  Value positions = Convert(Positions(op.wanted[dim]), op.dtype());
+  return {{BroadcastInDim(positions, Bounds(op.wanted), {dim}), op.wanted}};
+}
+
+Paddeds PadBroadcast(Rewriting& op) {
+  const Padded& x = op.operands[0];
+  const auto& dims = op.Details<Dims>();
+  Layout layout = op.wanted;
+  for (size_t i = 0; i < dims.size(); ++i) {
+    if (x.layout[i].size() > 1) layout[dims[i]] = x.layout[i];
+  }
+  return op.Repeat({x.value}, layout);
+}
+
+Paddeds PadTranspose(Rewriting& op) {
+  const Padded& x = op.operands[0];
+  return op.Repeat({x.value}, PickAxes(x.layout, op.Details<Dims>()));
+}
+
+// Between dtypes of different widths, the last dimension holds the parts of an element.
+Paddeds PadBitcast(Rewriting& op) {
+  Padded x = op.operands[0];
+  const Value& result = op.instruction.results[0];
+  if (x.value.rank() > result.rank()) x = Cropped(x, result.rank());
+  Layout layout = x.layout;
+  if (x.value.rank() < result.rank()) layout.push_back(Axis::Fixed(result.size(-1)));
+  layout.resize(result.rank());
+  return op.Repeat({x.value}, layout);
+}
+
+// Where the padding does not survive a reshape, the dimensions concerned are flattened and arranged
+// anew. Each of `groups` is one such flattened run, in the arrangement that `layout` needs.
+Padded Regrouped(const Padded& x, const Layout& old_groups, const Layout& groups,
+                 const Layout& layout) {
+  Value value = x.value;
+  if (old_groups != groups)
+    value = Arranged({Reshape(value, Bounds(old_groups)), old_groups}, groups).value;
+  return {Reshape(value, Bounds(layout)), layout, x.extends};
+}
+
+Paddeds PadReshape(Rewriting& op) {
+  const Padded& x = op.operands[0];
+  const Dims& from = op.instruction.operands[0].shape();
+  const Dims& to = op.instruction.results[0].shape();
+  Layout old_groups, groups, layout;
+  for (int64_t i = 0, j = 0; j < std::ssize(to);) {
+    // The fewest dimensions of each side that hold the same elements.
+    Dims inputs;
+    Dims outputs = {j++};
+    auto excess = [&] { return Product(Pick(to, outputs)) - Product(Pick(from, inputs)); };
+    while (excess() != 0) {
+      if (excess() > 0) {
+        inputs.push_back(i++);
+      } else {
+        outputs.push_back(j++);
+      }
+    }
+    old_groups.push_back(Merged(PickAxes(x.layout, inputs)));
+    Layout axes =
+        Split(old_groups.back(), Pick(to, outputs)).value_or(PickAxes(op.wanted, outputs));
+    groups.push_back(Merged(axes));
+    layout = JoinAxes(layout, axes);
+  }
+  return {Regrouped(x, old_groups, groups, layout)};
+}
+
+// XLA draws in row-major order, so the exact array's bits are the first of the padded one's.
+Paddeds PadRandomBits(Rewriting& op) {
+  Padded state = Cropped(op.operands[0], 0);
+  Dims leading = Range(0, std::ssize(op.wanted));
+  while (!leading.empty() && !op.wanted[leading.back()].is_dynamic()) leading.pop_back();
+  Axis rows = Merged(PickAxes(op.wanted, leading));
+  Layout rest = PickAxes(op.wanted, OtherDims(leading, std::ssize(op.wanted)));
+  Layout drawn = JoinAxes({rows.Compacted()}, rest);
+  Values results = op.Repeat({state.value}, {state.value.type, {Bounds(drawn), op.dtype()}});
+  return {{results[0], state.layout},
+          Regrouped({results[1]}, drawn, JoinAxes({rows}, rest), op.wanted)};
+}
+
+const Rules kRules = {
+    {"stablehlo.constant", PadConstant},
+    {"stablehlo.iota", PadIota},
+    {"stablehlo.broadcast_in_dim", PadBroadcast},
+    {"stablehlo.transpose", PadTranspose},
+    {"stablehlo.bitcast_convert", PadBitcast},
+    {"stablehlo.reshape", PadReshape},
+    {"stablehlo.rng_bit_generator", PadRandomBits},
+};
+
+}  // namespace
+}  // namespace torch_tpu::padding

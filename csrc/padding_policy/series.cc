@@ -1,0 +1,96 @@
+#include "padding_policy/series.h"
+
+#include <algorithm>
+
+namespace torch_tpu::graph {
+namespace {
+
+// So many shapes that take turns are fixed shapes.
+constexpr size_t kMostSettled = 4;
+
+bool Has(const std::vector<Hash>& keys, const Hash& key) {
+  return std::ranges::count(keys, key) > 0;
+}
+
+PatternRef Covering(const PatternRef& pattern, const Kernel& kernel,
+                    Series::Comparisons& comparisons) {
+  if (kernel.id == pattern->first->id) return pattern;
+  PatternRef& covering =
+      comparisons[Hash(pattern->first->id).Add(pattern->dynamism.id()).Add(kernel.id)];
+  if (!covering) {
+    auto wider = std::make_shared<Pattern>(*pattern);
+    wider->dynamism.AddDifferences(pattern->first->body, kernel.body);
+    covering = wider->dynamism.id() == pattern->dynamism.id() ? pattern : wider;
+  }
+  return covering;
+}
+
+}  // namespace
+
+Hash Series::KeyOf(const Piece& whole) {
+  Hash key;
+  for (const Node& node : whole.nodes) key.Add(node.kernel->op).Add(node.kernel->form);
+  for (int code : whole.wiring) key.Add(code);
+  return key;
+}
+
+bool Series::Add(const Recording& recording, const Piece& whole, Comparisons& comparisons) {
+  if (patterns_.empty()) {
+    for (const Node& node : whole.nodes)
+      patterns_.push_back(std::make_shared<Pattern>(node.kernel));
+  }
+  for (size_t i = 0; i < patterns_.size(); ++i) {
+    patterns_[i] = Covering(patterns_[i], *whole.nodes[i].kernel, comparisons);
+  }
+  if (!is_padding_ && !Has(members_, whole.key)) {
+    members_.push_back(whole.key);
+    is_padding_ = members_.size() > 1 && members_.size() > Patience(recording);
+  }
+  return is_padding_ && !HasSettledOn(whole.key);
+}
+
+// How many members run with exact shapes. A program with fixed shapes has a few of them too: a
+// smaller last batch, or a loop over the weights that reads a number from each.
+size_t Series::Patience(const Recording& recording) const {
+  bool grows = false;
+  bool jumps = false;
+  bool reads_weight = false;
+  for (size_t i = 0; i < patterns_.size(); ++i) {
+    const Node& node = recording.nodes[i];
+    const Kernel& first = *patterns_[i]->first;
+    for (size_t k = 0; k < first.body.arguments.size(); ++k) {
+      const DataRef& data = recording.slots[recording.OperandsOf(node)[k]];
+      if (data->type() == first.body.arguments[k].type) continue;
+      if (data->padding()) return 1;
+      reads_weight |= data->buffer() && !data->is_upload && IsLive(data) &&
+                      c10::isFloatingType(data->type().dtype);
+    }
+    for (size_t k = 0; k < first.results.size(); ++k) {
+      const Dims &then = first.results[k].type->shape, &now = node.kernel->results[k].type->shape;
+      for (size_t dim = 0; dim < now.size(); ++dim) {
+        grows |= now[dim] > then[dim];
+        jumps |= now[dim] < then[dim] || now[dim] > then[dim] + 1 + then[dim] / 4;
+      }
+    }
+  }
+  if (grows && !jumps) return 1;
+  return reads_weight ? 8 : 2;
+}
+
+// Shapes that have stopped changing get exact programs after all.
+bool Series::HasSettledOn(const Hash& key) {
+  if (Has(settled_, key)) return true;
+  if (recent_.size() <= kMostSettled && !Has(recent_, key)) recent_.push_back(key);
+  if (++runs_ == runs_per_review_) {
+    if (recent_.size() <= kMostSettled) {
+      settled_ = recent_;
+      // Batches that are sorted by length would otherwise compile at every review.
+      runs_per_review_ *= 2;
+    }
+    recent_.clear();
+    runs_ = 0;
+  }
+  return false;
+}
+
+}  // namespace torch_tpu::graph

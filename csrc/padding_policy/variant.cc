@@ -1,0 +1,110 @@
+#include "padding_policy/variant.h"
+
+#include <algorithm>
+
+#include "padding/rewrite.h"
+
+namespace torch_tpu::graph {
+namespace {
+
+using padding::Padded;
+using Paddeds = std::vector<Padded>;
+
+// The parameter that stands for this operand of the exact kernel, or -1.
+int ParameterOf(int operand, const std::vector<hlo::Parameter>& parameters) {
+  auto found = std::ranges::find_if(parameters, [&](const hlo::Parameter& parameter) {
+    return !parameter.known_value && parameter.source == operand;
+  });
+  return found == parameters.end() ? -1 : static_cast<int>(found - parameters.begin());
+}
+
+// The parameter whose buffer a result could take over, or -1.
+int Reused(const Kernel::Result& exact, const Padded& result,
+           const std::vector<hlo::Parameter>& parameters) {
+  bool grows = exact.reuses < 0 && padding::IsDynamic(result.layout);
+  int parameter = ParameterOf(grows ? result.extends : exact.reuses, parameters);
+  return parameter >= 0 && parameters[parameter].type == result.value.type ? parameter : -1;
+}
+
+padding::Layout LayoutOf(const PaddingRef& padding, const Type& type) {
+  return padding ? padding->layout : padding::Exact(type.shape);
+}
+
+// `compute` emits what the kernel does with its padded arguments.
+Variant Build(const Kernel& exact, const std::vector<PaddingRef>& paddings, RuntimeScalars& numbers,
+              c10::function_ref<Paddeds(Paddeds)> compute) {
+  hlo::Function function;
+  Paddeds arguments;
+  for (int i = 0; i < std::ssize(paddings); ++i) {
+    const Type& type = exact.body.arguments[i].type;
+    padding::Layout layout = LayoutOf(paddings[i], type);
+    arguments.push_back(
+        {function.AddParameter({{padding::Bounds(layout), type.dtype}, i}), layout, i});
+  }
+  Paddeds results = compute(arguments);
+  hlo::Values returned;
+  for (size_t i = 0; i < results.size(); ++i) {
+    bool is_verdict = i >= exact.results.size();
+    returned.push_back((is_verdict ? padding::Cropped(results[i], 0) : results[i]).value);
+  }
+  auto [text, parameters, body] = function.Finish(returned);
+
+  Variant variant;
+  for (const hlo::Parameter& parameter : parameters) {
+    DataRef number = parameter.known_value
+                         ? numbers.Get(*parameter.known_value, parameter.type.dtype)
+                         : DataRef();
+    variant.sources.push_back({parameter.source, number});
+  }
+  // The messages of its checks name exact sizes, and so they stay out of its id.
+  Kernel kernel{.definition = text,
+                .checks = exact.checks,
+                .gate = ParameterOf(exact.gate, parameters),
+                .libraries = exact.libraries,
+                .id = Hash().Add(text).Add(exact.checks.size()),
+                .op = exact.op,
+                .origin = exact.origin,
+                .exposure = hlo::ExposureOf(body)};
+  kernel.id.Add(kernel.gate);
+  for (size_t i = 0; i < exact.results.size(); ++i) {
+    const Type& type = results[i].value.type;
+    int reuses = Reused(exact.results[i], results[i], parameters);
+    kernel.results.push_back({std::make_shared<Type>(type), reuses});
+    kernel.id.Add(reuses);
+    variant.result_paddings.push_back(PaddingOf(results[i].layout, type.dtype));
+  }
+  variant.kernel = std::make_shared<Kernel>(std::move(kernel));
+  return variant;
+}
+
+}  // namespace
+
+Variant BuildVariant(const Kernel& exact, const padding::Dynamism& dynamism,
+                     const std::vector<PaddingRef>& paddings, RuntimeScalars& numbers) {
+  return Build(exact, paddings, numbers, [&](const Paddeds& arguments) {
+    try {
+      return padding::Rewrite(exact.body, dynamism, arguments);
+    } catch (const c10::Error& error) {
+      throw RewriteError(error.msg());
+    } catch (const std::exception& error) {
+      throw RewriteError(error.what());
+    }
+  });
+}
+
+Variant BuildCroppingVariant(const Kernel& exact, const std::vector<PaddingRef>& paddings,
+                             const std::vector<PaddingRef>& result_paddings,
+                             RuntimeScalars& numbers) {
+  return Build(exact, paddings, numbers, [&](Paddeds arguments) {
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      arguments[i] = Arranged(arguments[i], padding::Exact(exact.body.arguments[i].shape()));
+    }
+    Paddeds results = padding::Rewrite(exact.body, padding::Dynamism(), arguments);
+    for (size_t i = 0; i < result_paddings.size(); ++i) {
+      results[i] = Arranged(results[i], LayoutOf(result_paddings[i], *exact.results[i].type));
+    }
+    return results;
+  });
+}
+
+}  // namespace torch_tpu::graph

@@ -1,0 +1,192 @@
+#include "trace/overload.h"
+
+#include <torch/csrc/jit/frontend/function_schema_parser.h>
+#include <torch/headeronly/version.h>
+
+#include <map>
+#include <sstream>
+
+#include "device/library.h"
+#include "dispatch/entry.h"
+#include "trace/meta.h"
+
+namespace torch_tpu::device {
+namespace {
+
+using c10::Argument;
+using c10::FunctionSchema;
+
+std::map<std::string, Overload>& Overloads() {
+  static auto& overloads = *new std::map<std::string, Overload>;
+  return overloads;
+}
+
+bool IsMutable(const Argument& argument) {
+  return argument.alias_info() && argument.alias_info()->isWrite();
+}
+
+std::vector<c10::OperatorHandle> OverloadsNamed(const std::string& name) {
+  static const auto by_name = [] {
+    std::multimap<std::string, c10::OperatorName> all;
+    for (const auto& op : c10::Dispatcher::singleton().getAllOpNames()) all.emplace(op.name, op);
+    return all;
+  }();
+  std::vector<c10::OperatorHandle> handles;
+  for (auto [it, end] = by_name.equal_range(name); it != end; ++it) {
+    if (auto handle = c10::Dispatcher::singleton().findSchema(it->second)) {
+      handles.push_back(*handle);
+    }
+  }
+  return handles;
+}
+
+// Whether `form` takes the arguments of `functional`, and beyond them only outputs.
+bool TakesSameInputs(const FunctionSchema& form, const FunctionSchema& functional) {
+  std::vector<Argument> inputs = form.arguments();
+  std::erase_if(inputs, std::mem_fn(&Argument::is_out));
+  return std::ranges::equal(inputs, functional.arguments(), [](const auto& a, const auto& b) {
+    return a.name() == b.name() && *a.real_type() == *b.real_type();
+  });
+}
+
+std::optional<size_t> ArgumentReturned(const FunctionSchema& schema, const Argument& result) {
+  for (size_t i = 0; result.alias_info() && i < schema.arguments().size(); ++i) {
+    const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
+    if (alias && alias->beforeSets() == result.alias_info()->beforeSets()) return i;
+  }
+  return std::nullopt;
+}
+
+std::string NameOf(const FunctionSchema& schema) {
+  std::string name = schema.name().substr(schema.name().find("::") + 2);
+  return schema.overload_name().empty() ? name : name + "." + schema.overload_name();
+}
+
+Overload Describe(const std::shared_ptr<const Implementation>& implementation,
+                  const FunctionSchema& schema, const std::optional<c10::OperatorHandle>& handle) {
+  Overload overload{implementation, schema, handle, Hash().Add(NameOf(schema))};
+
+  // An in-place or out= form writes what the functional one returns; then comes what both mutate.
+  const std::vector<Argument>& inputs = implementation->schema.arguments();
+  auto both_mutate = [&](size_t i) { return i < inputs.size() && IsMutable(inputs[i]); };
+  for (bool shared : {false, true}) {
+    for (size_t i = 0; i < schema.arguments().size(); ++i) {
+      if (IsMutable(schema.arguments()[i]) && both_mutate(i) == shared) {
+        overload.written.push_back(i);
+      }
+    }
+  }
+  const lower::Traits& traits = implementation->traits();
+  std::ranges::copy(traits.hidden_writes, std::back_inserter(overload.written));
+  if (implementation->op) overload.bindings = implementation->op->lowering.bindings;
+  overload.bindings.resize(schema.arguments().size(), lower::Binding::kConstant);
+  for (const Argument& result : schema.returns()) {
+    overload.returned.push_back(ArgumentReturned(schema, result));
+  }
+  overload.is_pointwise = handle && handle->hasTag(at::Tag::pointwise);
+  overload.casts_out = overload.is_pointwise || traits.casts_out;
+  if (overload.is_pointwise) overload.overlap = Overload::Overlap::kWholeOrNone;
+  if (traits.forbids_overlap) overload.overlap = Overload::Overlap::kNone;
+  overload.takes_indices = std::ranges::any_of(schema.arguments(), [](const Argument& argument) {
+    return *argument.type() == *c10::ListType::ofOptionalTensors();
+  });
+
+  return overload;
+}
+
+void AddOverload(const std::shared_ptr<const Implementation>& implementation,
+                 const FunctionSchema& schema, std::optional<c10::OperatorHandle> handle) {
+  std::string name = NameOf(schema);
+  auto [entry, is_new] = Overloads().emplace(name, Describe(implementation, schema, handle));
+  TORCH_CHECK(is_new, name, " is implemented twice");
+  if (!handle) return;
+  static auto& aten = NewLibrary();
+  aten.impl(name.c_str(), EntryFor(entry->second));
+}
+
+// A kernel of ours would take the place of such an op's derivative.
+bool IsComposite(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+         !op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
+}
+
+void AddAtenOp(const std::string& name, const lower::Op* op, Decomposition decomposition) {
+  size_t dot = name.find('.');
+  std::string base = "aten::" + name.substr(0, dot);
+  std::string overload_name = dot == std::string::npos ? "" : name.substr(dot + 1);
+  auto found = c10::Dispatcher::singleton().findSchema({base, overload_name});
+  // The tables are written for one release. In others, an op may be gone or be made of other ops.
+  constexpr bool kIsUsualRelease = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 13;
+  if (!found || IsComposite(*found)) {
+    TORCH_CHECK(!kIsUsualRelease, name,
+                found ? " is made of other ops, and needs no implementation" : " is no op");
+    return;
+  }
+  const c10::OperatorHandle& handle = *found;
+  const FunctionSchema& schema = handle.schema();
+  auto implementation = std::make_shared<const Implementation>(
+      schema, handle, op, std::move(decomposition), FindMeta(handle.operator_name()));
+
+  AddOverload(implementation, schema, handle);
+  // The in-place form of __lshift__ is __ilshift__.
+  std::string in_place = name.starts_with("__") ? "aten::__i" + base.substr(8) : base + "_";
+  for (const std::string& related : {base, in_place}) {
+    for (const c10::OperatorHandle& form : OverloadsNamed(related)) {
+      bool has_kernel = form.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU);
+      if (form != handle && form.schema().is_mutable() && has_kernel && !IsComposite(form) &&
+          TakesSameInputs(form.schema(), schema)) {
+        AddOverload(implementation, form.schema(), form);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+const lower::Traits& Implementation::traits() const {
+  static const auto& none = *new lower::Traits;
+  return op ? op->traits : none;
+}
+
+bool Overload::Writes(size_t argument) const {
+  return std::ranges::find(written, argument) != written.end();
+}
+
+void RegisterLowerings() {
+  for (const lower::Op& op : lower::AllOps()) {
+    if (op.names.find('(') != std::string::npos) {
+      FunctionSchema schema = torch::jit::parseSchema("tpu::" + op.names);
+      AddOverload(std::make_shared<const Implementation>(schema, std::nullopt, &op), schema, {});
+      continue;
+    }
+    std::istringstream names(op.names);
+    for (std::string name; names >> name;) AddAtenOp(name, &op, nullptr);
+  }
+}
+
+void RegisterDecomposition(const std::string& name, Decomposition decomposition) {
+  AddAtenOp(name, nullptr, std::move(decomposition));
+}
+
+Overload NewFunction(Decomposition decomposition) {
+  static const FunctionSchema schema = torch::jit::parseSchema(
+      "tpu::function(Tensor[] inputs, Tensor(a!)[] mutated, Scalar[] numbers) -> Tensor[]");
+  static std::atomic<uint64_t> count = 0;
+  auto implementation = std::make_shared<const Implementation>(
+      schema, std::nullopt, nullptr, std::move(decomposition), nullptr, "compiled graph");
+  Overload overload = Describe(implementation, schema, {});
+  overload.id.Add(++count);
+  return overload;
+}
+
+const Overload& FindOverload(const std::string& name) { return Overloads().at(name); }
+
+std::map<std::string, bool> RegisteredOverloads() {
+  std::map<std::string, bool> decomposed;
+  for (const auto& [name, overload] : Overloads()) {
+    if (overload.handle) decomposed[name] = !overload.implementation->op;
+  }
+  return decomposed;
+}
+
+}  // namespace torch_tpu::device

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.job import Job, Stopwatch, at_least, new_parser
-from common.text import passages_of, read_text
+from common.text import composed, passages_of, read_text
 
 # Layers, heads, width and context. The real size is GPT-2's.
 SIZES = {"small": (3, 4, 128, 64), "real": (12, 12, 768, 1024)}
@@ -73,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> tuple[Job, str]:
     text = read_text(job.options.text)
     symbols = sorted(set(text))
     numbers = {symbol: number for number, symbol in enumerate(symbols)}
-    prompt = job.options.prompt or text[:10]
+    prompt = composed(job.options.prompt or text[:10])
     if unknown := set(prompt) - set(symbols):
         sys.exit(f"the prompt has characters that the text lacks: {sorted(unknown)}")
     passages = passages_of([numbers[symbol] for symbol in text], SIZES[job.options.size][-1])

@@ -9,6 +9,8 @@ from PIL import Image, ImageOps
 from sklearn.datasets import load_digits
 from torch import Tensor
 
+from common.text import composed
+
 SUFFIXES = {
     ".jpg",
     ".jpeg",
@@ -35,7 +37,7 @@ def find_images(path: Path) -> list[Path]:
         is_hidden = any(part.startswith((".", "__MACOSX")) for part in file.relative_to(path).parts)
         return file.suffix.lower() in SUFFIXES and file.is_file() and not is_hidden
 
-    files = sorted(filter(is_image, path.rglob("*")))
+    files = sorted(filter(is_image, path.rglob("*")), key=lambda file: Path(composed(str(file))))
     if not files:
         sys.exit(f"{path} holds no image that ends in {', '.join(sorted(SUFFIXES))}")
     return files
@@ -44,7 +46,7 @@ def find_images(path: Path) -> list[Path]:
 def find_classes(folder: Path) -> tuple[list[Path], list[int], list[str]]:
     """The images in the subfolders, the class of each, and the classes' names."""
     files = [file for file in find_images(folder) if file != folder and file.parent != folder]
-    owners = [file.relative_to(folder).parts[0] for file in files]
+    owners = [composed(file.relative_to(folder).parts[0]) for file in files]
     names = sorted(set(owners))
     if len(names) < 2:
         sys.exit(f"{folder} needs a subfolder of images for each class, but has {len(names)}")
@@ -57,8 +59,8 @@ def read_image(path: Path, side: int) -> Tensor:
     try:
         with Image.open(path) as opened:
             image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I;16"):
-                # Pillow would clip these at 255.
+            if image.mode.startswith("I;16") or (image.mode, opened.format) == ("I", "PPM"):
+                # Pillow's conversion to RGB would clip 16-bit values at 255 instead of scaling.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             # What is transparent shows as white, as in a viewer.
             image = Image.alpha_composite(

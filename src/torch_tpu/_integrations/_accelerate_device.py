@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_tpu._integrations._default_device import yields_to_cuda
-from torch_tpu._rebinding import rebind
+from torch_tpu._patching import rebind
 
 
 def adapt(imports: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from torch_tpu._rebinding import rebind
+from torch_tpu._patching import rebind
 
 
 class _Moving:

@@ -11,7 +11,7 @@ from torch_tpu._plan._chips import CHIPS
 from torch_tpu._plan._compiler import Compiler
 from torch_tpu._plan._costs import Costs, exact_bytes
 from torch_tpu._plan._files import spare_files
-from torch_tpu._plan._ranks import imagine_ranks
+from torch_tpu._plan._ranks import simulate_ranks
 from torch_tpu._plan._recorder import Census, Launch, Recorder
 from torch_tpu._plan._report import MadeUpRead, Plan, Tensors
 
@@ -37,7 +37,7 @@ def plan(chip: str, *, world_size: int = 1) -> Iterator[Plan]:
                 files = stack.enter_context(spare_files())
                 stack.enter_context(recorder.recording(chip, compiler.memory_bytes))
                 if world_size > 1:
-                    stack.enter_context(imagine_ranks(world_size))
+                    stack.enter_context(simulate_ranks(world_size))
                 stack.enter_context(finishing_background_work())
                 yield result
             entries = entries_of(journal)

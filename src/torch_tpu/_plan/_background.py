@@ -12,7 +12,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures.thread import _threads_queues as pool_threads
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
+
+from torch_tpu._patching import replacing
 
 # Some threads end only when the script tells them to, after the plan.
 PATIENCE_SECONDS = 60
@@ -43,7 +44,7 @@ def finishing_background_work() -> Iterator[None]:
         return task
 
     try:
-        with mock.patch.object(ThreadPoolExecutor, "submit", submit_and_note):
+        with replacing(ThreadPoolExecutor, "submit", submit_and_note):
             yield
     finally:
         # A pool's threads outlast their tasks, and Python itself does not wait for a daemon.

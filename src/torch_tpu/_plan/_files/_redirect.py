@@ -11,13 +11,12 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 
 from torch_tpu._plan._files._guard import WRITING_FLAGS
 from torch_tpu._plan._files._overlay import Overlay, path_of_descriptor
-from torch_tpu._rebinding import rebind
+from torch_tpu._patching import rebind, replacing
 
 Function = Callable[..., Any]
 # Takes the overlay, a path and the call's later arguments, and returns the path to use.
@@ -254,9 +253,9 @@ def redirect_calls() -> Iterator[None]:
     with ExitStack() as stack:
         for owner, name, locate, keyword, position in _methods():
             method = _redirected(getattr(owner, name), locate, keyword, position)
-            stack.enter_context(mock.patch.object(owner, name, method))
+            stack.enter_context(replacing(owner, name, method))
         for owner, name, function in list(_pathlibs_copies(functions)):
-            stack.enter_context(mock.patch.object(owner, name, function))
+            stack.enter_context(replacing(owner, name, function))
         stack.callback(rebind, [(new, old) for old, new in functions.items()])
         rebind(functions.items())
         yield

@@ -1,4 +1,4 @@
-"""Looks for TPU chips without loading anything.
+"""Looks for TPU chips on the PCI bus, without loading the backend or libtpu.
 
 PyTorch calls `autoload` during every `import torch`. This is a package of its own because
 importing `torch_tpu` makes "tpu" the process's accelerator, ahead of CUDA.
@@ -10,7 +10,7 @@ from pathlib import Path
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 GOOGLE = "0x1ae0"
-# By PCI id. That of v2 is v3's.
+# The kind of chip for each PCI device id. A v2 chip has the same id as a v3.
 KINDS = {
     "0x0027": "v3",
     "0x005e": "v4",

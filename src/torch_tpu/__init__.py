@@ -4,7 +4,7 @@ import torch
 
 from torch_tpu._build import TORCH_VERSION as _BUILT_FOR
 
-# Before the extension loads, which beside another torch would fail on some undefined symbol.
+# Check before loading the extension, which under another torch would fail on an undefined symbol.
 if torch.__version__.partition("+")[0] != _BUILT_FOR:
     raise ImportError(
         f"torch_tpu was built for torch {_BUILT_FOR} but torch {torch.__version__} is installed, "

@@ -1,4 +1,4 @@
-"""`python -m torch_tpu`"""
+"""The entry point of `python -m torch_tpu`."""
 
 from torch_tpu._cli import main
 

@@ -1,4 +1,4 @@
-"""Makes "tpu_dist" the device's backend of torch.distributed."""
+"""Registers "tpu_dist" as torch.distributed's backend for "tpu" tensors."""
 
 from datetime import timedelta
 
@@ -13,11 +13,13 @@ def new_group(store: Store, rank: int, size: int, timeout: timedelta) -> dist.Pr
     if _C.is_planning():
         backend = _C.new_simulated_backend(FakeProcessGroup._create_internal(rank, size))
     else:
-        # Gloo would hang on the addresses of dead ranks.
+        # After a restart the store still holds the addresses of dead ranks, on which Gloo would
+        # hang. So each group takes a part of the store that no earlier group has used.
         store = _C.unused_part(store, rank, size, timeout)
         gloo = dist.ProcessGroupGloo(PrefixStore("gloo", store), rank, size, timeout)
         backend = _C.new_backend(gloo, store, timeout)
-    # Given only a backend, PyTorch would take Gloo for the default of a group that names none.
+    # We build the whole group. If we returned only the backend, PyTorch would make Gloo the
+    # default backend of a group that was created without naming one.
     group = dist.ProcessGroup(store, rank, size)
     group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
     for device in ("tpu", "cpu"):

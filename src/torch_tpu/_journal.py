@@ -1,4 +1,4 @@
-"""What the host has spent time on, by source line."""
+"""Reads the extension's journal, which totals compilations, cuts, reads and fallbacks by line."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,11 @@ from torch_tpu import _C, _text
 
 @dataclass(frozen=True)
 class Entry:
+    """All events of one kind and cause at one line of the user's code."""
+
     file: str
     line: int
-    # "file:line" of the library that the user's line called into, or "".
+    # If the user's line called a library, the "file:line" within that library. Otherwise "".
     inside: str
     kind: str
     detail: str
@@ -19,7 +21,7 @@ class Entry:
 
     @property
     def place(self) -> str:
-        """The line and its library, as a report shows them."""
+        """The user's line, and the library's if there is one, as a report prints them."""
         if not self.file:
             return "(a thread that runs no Python)"
         library = self.inside.rpartition("-packages/")[2]
@@ -27,7 +29,7 @@ class Entry:
 
 
 def entries_of(journal: _C.Journal) -> list[Entry]:
-    """The slowest come first."""
+    """Returns the journal's entries, slowest first."""
     entries = [
         Entry(file, line, inside, name.removeprefix("tpu::"), detail, advice, count, seconds)
         for file, line, inside, name, detail, advice, count, seconds in journal.entries()

@@ -1,11 +1,14 @@
-"""Finding the plugins that are installed."""
+"""Finds the shared libraries of the installed PJRT plugins."""
 
 import importlib.util
 from pathlib import Path
 
 
 def _find(package: str, file_name: str) -> str:
-    """Returns "" if the package is missing. It is not imported: that could start it."""
+    """Returns the path of a file in a package, or "" if either is missing.
+
+    The package is not imported, because importing it could start its plugin.
+    """
     try:
         spec = importlib.util.find_spec(package)
     except ModuleNotFoundError:

@@ -10,7 +10,7 @@ VISIBILITIES = ("public", "private", "nested")
 
 
 class Item(NamedTuple):
-    """A token, or brackets with all that is in them."""
+    """A single token, or a pair of brackets with everything between them."""
 
     text: str
     start: int
@@ -39,7 +39,7 @@ def _unquoted(symbol: str) -> str:
 
 
 def unwrapped(text: str) -> str:
-    """The text without the `module { }` around its functions, if it has one."""
+    """Returns the text without the `module { }` around its functions, if it has one."""
     items = _items(text)
     words = [item.text for item in items]
     first = next((i for i, word in enumerate(words) if word in ("module", "builtin.module")), None)
@@ -62,7 +62,7 @@ def _first_type(words: list[str]) -> list[str]:
 
 
 def _types_in(words: list[str], aliases: dict[str, str]) -> list[str]:
-    """Of a list such as `%x: tensor<f32> {a.b}, %y: !alias`, with or without the names."""
+    """Returns the types in a list like `%x: tensor<f32> {a.b}, %y: !alias`. Names are optional."""
     types = []
     while words:
         words = words[2:] if words[0].startswith("%") else words
@@ -74,7 +74,7 @@ def _types_in(words: list[str], aliases: dict[str, str]) -> list[str]:
 
 
 def signature(text: str) -> tuple[list[str], list[str]]:
-    """The types of the arguments and results of `main`, in an unwrapped module."""
+    """Returns the argument types and the result types of an unwrapped module's `main`."""
     words, aliases = _words(text), dict[str, str]()
     for i, (name, following) in enumerate(pairwise(words)):
         if name.startswith("!") and following == "=":
@@ -89,7 +89,10 @@ def signature(text: str) -> tuple[list[str], list[str]]:
 
 
 def as_library(text: str, prefix: str) -> str:
-    """An unwrapped module's functions, made private, with all its names made its own."""
+    """Returns an unwrapped module's functions in a form that can join another program.
+
+    The functions become private, and every symbol and alias gets `prefix`, so that none clashes.
+    """
     items = _items(text)
     names = {_unquoted(item.text) for item in items if item.text.startswith("@")}
     names |= {a.text for a, b in pairwise(items) if a.text[0] in "#!" and b.text == "="}
@@ -102,7 +105,7 @@ def as_library(text: str, prefix: str) -> str:
     def rename(token: re.Match[str]) -> str:
         nonlocal previous
         word = token[0]
-        # The target of a custom call is the plugin's, even if a function has its name.
+        # A custom call names code in the plugin, so its target is never renamed.
         is_own = _unquoted(word) in names and not previous.endswith("custom_call")
         previous = word
         sigil = 2 if word.startswith('@"') else 1

@@ -27,6 +27,7 @@ from torch_tpu import (
 
 
 def _lend_interpreter() -> None:
+    """Tells the extension which thread gets Ctrl-C, and which files are not the user's code."""
     ours = [f"{Path(file).parent}/" for file in (torch.__file__, __file__)]
     hidden = [*ours, contextlib.__file__, "<frozen", "<eval_with_key>"]
     installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
@@ -43,11 +44,15 @@ def _finish() -> None:
 
 
 def _redirect_inductor() -> None:
-    """Inductor has no hook by which a device could take over its graphs, so this wraps it."""
+    """Sends graphs of "tpu" tensors to our backend when torch.compile would call Inductor.
+
+    `torch.compiler.set_default_backend` is not enough: libraries such as transformers ask for
+    "inductor" by name.
+    """
     compile_with_inductor: Any = torch._TorchCompileInductorWrapper.__call__
 
     def compile_by_device(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
-        from torch_tpu import _compile  # Late, because it imports Dynamo.
+        from torch_tpu import _compile  # Imported here, because Dynamo is slow to import.
 
         if _compile.uses_device(graph):
             return _compile.backend(graph, inputs)
@@ -57,7 +62,11 @@ def _redirect_inductor() -> None:
 
 
 def _autocast_to_bfloat16_on_every_thread() -> None:
-    """PyTorch starts each thread with float16. A profiler is the one hook at a thread's start."""
+    """Makes bfloat16 the default dtype of `torch.autocast("tpu")`.
+
+    That default is per thread, and PyTorch starts each thread with float16. A profile function is
+    Python's only hook at the start of a thread. Ours removes itself at its first call.
+    """
     profiler = threading.getprofile()
 
     def start_thread(*_: object) -> None:

@@ -1,4 +1,8 @@
-"""Raises a tensor's pending error before a save opens its file, and so before it empties that."""
+"""Keeps a failed computation from destroying the previous checkpoint.
+
+The device reports an error only when a tensor is read. By then torch.save has opened, and thereby
+emptied, its file. So we wrap torch.save, and raise such errors first.
+"""
 
 import functools
 import os
@@ -10,13 +14,16 @@ import torch
 from torch_tpu import _C
 
 
-class _Nowhere:
+class _NullFile:
     def write(self, _: bytes) -> None:
         pass
 
 
 def _storages_in(saved: object, pickle_module: Any, protocol: int) -> list[torch.UntypedStorage]:
-    """Pickles the object as torch.save does, but reads no tensor."""
+    """Returns the storages that torch.save would write, without reading their data.
+
+    Pickling is the only way to find the tensors within an arbitrary object.
+    """
     storages = []
 
     class Finder(pickle_module.Pickler):  # type: ignore[misc]
@@ -28,14 +35,14 @@ def _storages_in(saved: object, pickle_module: Any, protocol: int) -> list[torch
             storages.append(part)
             return "storage"
 
-    Finder(_Nowhere(), protocol=protocol).dump(saved)
+    Finder(_NullFile(), protocol=protocol).dump(saved)
     return storages
 
 
 def require_intact(
     saved: object, pickle_module: Any = pickle, protocol: int = pickle.DEFAULT_PROTOCOL
 ) -> None:
-    """Raises what reading the device's tensors within `saved` would raise."""
+    """Raises the error, if any, that reading the "tpu" tensors within `saved` would raise."""
     if _C.is_initialized() and not _C.is_planning():
         storages = _storages_in(saved, pickle_module, protocol)
         _C.require_intact([storage for storage in storages if storage.device.type == "tpu"])
@@ -57,7 +64,8 @@ def register() -> None:
         try:
             require_intact(obj, pickle_module, pickle_protocol)
         except (RuntimeError, IndexError):
-            # Opening a file has emptied it already, so the last good values are better than none.
+            # A caller who passes an open file has emptied it already. Writing the tensors' last
+            # good values is better than leaving the file empty.
             if not isinstance(f, str | os.PathLike):
                 write(*arguments, **options)
             raise

@@ -1,4 +1,4 @@
-"""StableHLO modules as functions of tensors."""
+"""Makes a StableHLO module callable with tensors, for `stablehlo_op` and `jax_op`."""
 
 import hashlib
 import re
@@ -40,14 +40,14 @@ def _parse_type(spelling: str) -> Type:
 
 
 class Module:
-    """Calling it records its `main` as one op, which fuses with its neighbours."""
+    """A parsed module. A call records its `main` as one op, which XLA fuses with its neighbours."""
 
     def __init__(self, text: str) -> None:
         try:
             functions = _mlir.unwrapped(text)
             arguments, results = _mlir.signature(functions)
         except ValueError:
-            _C.validate(text)  # The compiler's error has a line number.
+            _C.validate(text)  # Prefer the compiler's error, which has a line number.
             raise
         self.arguments, self.results = [*map(_parse_type, arguments)], [*map(_parse_type, results)]
         prefix = f"user_{hashlib.sha256(text.encode()).hexdigest()[:32]}_"

@@ -1,4 +1,4 @@
-"""How reports write sizes, times and tables."""
+"""Formats the sizes, times and tables in reports."""
 
 from collections.abc import Sequence
 
@@ -17,12 +17,12 @@ def duration(seconds: float) -> str:
 
 
 def printable(text: str) -> str:
-    """Keeps a file's name on one line, and out of the terminal's control."""
+    """Escapes control characters, so that a file's name cannot break a line or a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
-    """The first column is aligned left, and the others right."""
+    """Returns the lines of a table, with the first column aligned left and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         indent + "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]).rstrip()

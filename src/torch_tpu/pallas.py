@@ -19,7 +19,7 @@ except ImportError as error:
 
 __all__ = ["jax_op"]
 
-# Only one runtime can hold the chips.
+# Only one runtime at a time can hold the chips, so JAX must stay on the CPU.
 jax.config.update("jax_platforms", "cpu")
 
 _serial_numbers = itertools.count()
@@ -28,7 +28,7 @@ _serial_numbers = itertools.count()
 def _lower(function: Callable[..., Any], types: Sequence[Type], platform: str | None) -> Module:
     platform = platform or ("cpu" if "CPU plugin" in get_device_name() else "tpu")
     names = [str(dtype).removeprefix("torch.") for _, dtype in types]
-    # JAX would otherwise narrow these without a word.
+    # Without x64, JAX would silently narrow 64-bit dtypes to 32 bits.
     with jax.enable_x64(
         any(name in ("int64", "uint64", "float64", "complex128") for name in names)
     ):
@@ -38,7 +38,11 @@ def _lower(function: Callable[..., Any], types: Sequence[Type], platform: str | 
 
 
 def _pullback(function: Callable[..., Any], is_inexact: Sequence[bool]) -> Callable[..., Any]:
-    """From the inputs and the gradients of all results, to those of the inexact inputs."""
+    """Returns the backward pass of `function`.
+
+    The backward pass takes the inputs and then the gradient of each result. It returns a gradient
+    for each input that `is_inexact` marks as floating-point or complex.
+    """
 
     def pull(*arrays: Any) -> list[Any]:
         inputs, grads = arrays[: len(is_inexact)], arrays[len(is_inexact) :]
@@ -88,8 +92,16 @@ def _define(function: Callable[..., Any], platform: str | None) -> Callable[...,
 def jax_op(function: Callable[..., Any], *, platform: str | None = None) -> Callable[..., Any]:
     """Turns a JAX function of arrays into a differentiable function of "tpu" tensors.
 
-    That returns a tensor, or a tuple if there are several results. `platform` is what JAX lowers
-    for, "tpu" or "cpu", and follows the plugin unless it is given.
+    The new function returns a tensor, or a tuple if ``function`` has several results. JAX traces
+    ``function`` once for each combination of shapes and dtypes, and supplies its gradient.
+
+    ``platform`` is the platform that JAX lowers for, ``"tpu"`` or ``"cpu"``. The default is the
+    one that the device runs on.
+
+    Example::
+
+        softplus = jax_op(jax.nn.softplus)
+        y = softplus(torch.randn(8, device="tpu"))
     """
     op = _define(function, platform)
 

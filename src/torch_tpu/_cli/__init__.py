@@ -1,4 +1,4 @@
-"""The command line."""
+"""The commands of `python -m torch_tpu`. Each command's docstring is its help text."""
 
 import argparse
 from collections.abc import Callable

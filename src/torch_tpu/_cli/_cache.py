@@ -10,10 +10,10 @@ from torch_tpu import _C, _text
 
 
 def _entries(folder: str) -> dict[Path, int]:
-    """With their sizes. Other files in the folder are not ours."""
+    """Returns the size of each cached program. Other files in the folder are not ours."""
     sizes = {}
     for path in Path(folder, "executables").glob("*.xla"):
-        with suppress(FileNotFoundError):  # Another process has evicted it.
+        with suppress(FileNotFoundError):  # Another process has just evicted the program.
             sizes[path] = path.stat().st_size
     return sizes
 

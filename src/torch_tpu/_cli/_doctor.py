@@ -1,4 +1,4 @@
-"""Describes the installation, and tests it in a process that may crash or hang."""
+"""Describes the installation, and tests it in a child process, since a plugin may crash or hang."""
 
 import os
 import platform

@@ -18,8 +18,8 @@ from torch_tpu._plan._chips import CHIPS
 from torch_tpu._plan._files import spare_files
 
 
-class _Enough(BaseException):
-    """Not an Exception, which the script might catch."""
+class _StepLimitReached(BaseException):
+    """Stops the script. It is a BaseException so that `except Exception` does not catch it."""
 
 
 def _positive(text: str) -> int:
@@ -53,7 +53,7 @@ def _add_report_options(parser: ArgumentParser, steps: int | None) -> None:
 
 
 def _run_script(options: Namespace) -> None:
-    """As `python script.py` would."""
+    """Runs the script with the `sys.argv` and `sys.path` that `python script.py` would give it."""
     sys.argv = [options.script, *options.arguments]
     sys.path.insert(0, str(Path(options.script).resolve().parent))
     try:
@@ -71,10 +71,10 @@ def _run_for_report(options: Namespace) -> None:
             return
         steps[id(optimizer)] += 1
         if steps[id(optimizer)] == options.steps:
-            raise _Enough
+            raise _StepLimitReached
 
     output = redirect_stdout(sys.stderr) if options.json else nullcontext()
-    with output, register_optimizer_step_post_hook(count), suppress(_Enough):
+    with output, register_optimizer_step_post_hook(count), suppress(_StepLimitReached):
         _run_script(options)
 
 
@@ -93,7 +93,7 @@ def add_plan_arguments(parser: ArgumentParser) -> None:
 
 def plan(options: Namespace) -> int:
     """Tells whether a script fits on a TPU, without one."""
-    # The script's threads and exit handlers can still save after its plan has ended.
+    # Protect files until exit: the script's threads and exit handlers can save after the plan.
     until_exit = ExitStack()
     until_exit.enter_context(spare_files())
     atexit.register(until_exit.close)
@@ -114,7 +114,7 @@ def explain(options: Namespace) -> int:
         with _tpu.explain() as report:
             _run_for_report(options)
     finally:
-        # Also after Ctrl-C, which is how a slow job tends to end.
+        # Print the report after Ctrl-C too, which is how a slow job tends to end.
         _show(report, options)
     return 0
 

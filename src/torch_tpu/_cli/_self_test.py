@@ -1,4 +1,4 @@
-"""The doctor's checks. Each raises, or may return something to show."""
+"""The checks of the `doctor` command. A check raises if it fails, and may return a remark."""
 
 import copy
 import faulthandler
@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from torch_tpu import _C, _distributed, _text, _tpu
 
-# Starts the lines that are results. A plugin may print others.
+# This prefix tells our results from whatever the plugin prints.
 MARK = "result: "
 SECONDS_PER_CHECK = 60
 
@@ -29,7 +29,7 @@ def transfers() -> None:
     for shape in ((), (0,), (7,), (1000, 3), (3, 1000), (5, 6, 7, 8), (1 << 22,)):
         x = torch.randn(shape)
         on_device, expected = x.to("tpu"), x.clone()
-        x.zero_()  # An upload must be done with it.
+        x.zero_()  # Changing the source after `to` has returned must not change the copy.
         assert_close(on_device.cpu(), expected, rtol=0, atol=0)
 
 
@@ -105,7 +105,7 @@ def collective() -> str:
 
 
 WRONG = "Results on this plugin cannot be trusted."
-# With the advice for when they fail.
+# Maps each check to the advice that is printed if it fails.
 CHECKS: dict[Callable[[], str | None], str] = {
     devices: "Only one process at a time can hold a chip: stop others, and check TORCH_TPU_PLUGIN.",
     transfers: WRONG,

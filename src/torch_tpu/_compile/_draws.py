@@ -1,6 +1,7 @@
-"""Keeps the CPU's random ops whose results go unused.
+"""Keeps random ops on the CPU in the graph, even if their results are unused.
 
-AOTAutograd would delete them, and every later draw would then differ from that of eager code.
+AOTAutograd would delete such an op. The CPU's generator would then not advance, and every later
+random number would differ from eager code's.
 """
 
 import torch
@@ -12,7 +13,7 @@ from torch_tpu._compile._nodes import is_on_device, value_of
 def _draws_on_host(node: Node) -> bool:
     if not node.op.startswith("call_") or not torch.is_tensor(value_of(node)) or is_on_device(node):
         return False
-    # Dynamo's graph has Python's functions and methods, which are named as their ATen ops are.
+    # Dynamo's graph calls Python functions and methods, so we find the ATen op by the same name.
     name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
     packet = getattr(torch.ops.aten, name, None)
     if not isinstance(packet, torch._ops.OpOverloadPacket):
@@ -22,7 +23,7 @@ def _draws_on_host(node: Node) -> bool:
 
 
 def keep_host_draws(module: GraphModule) -> int:
-    """Appends an empty output that depends on each draw, and returns how many it appended."""
+    """Adds an empty output that depends on each random op, and returns how many it added."""
     graph = module.graph
     draws = list(filter(_draws_on_host, graph.nodes))
     if draws:

@@ -1,4 +1,7 @@
-"""Replaces the device's part of an ATen graph by one call, or by several around the host's ops."""
+"""Replaces the device's ops in an ATen graph by one call of a `Program`.
+
+If an op in the middle has to run on the host, the graph is split there into several programs.
+"""
 
 import operator
 from collections import Counter
@@ -28,7 +31,7 @@ aten = torch.ops.aten
 
 
 def _find_preamble(graph: Graph) -> set[Node]:
-    """The inputs, and what the host computes from them."""
+    """Returns the graph's inputs, and the nodes that the host can compute from them up front."""
     preamble: set[Node] = set()
     for node in graph.nodes:
         is_assertion = value_of(node) is None and any(map(is_on_device, node.all_input_nodes))
@@ -40,7 +43,7 @@ def _find_preamble(graph: Graph) -> set[Node]:
 
 
 def _find_aliases(graph: Graph, preamble: set[Node]) -> set[Node]:
-    """The views among the outputs that a program could return only as copies."""
+    """Returns the output views that the host must make, because a program would return copies."""
     outputs = graph.output_node().all_input_nodes
     sharers = Counter(map(base_of, outputs))
     aliases = set()
@@ -54,7 +57,7 @@ def _find_aliases(graph: Graph, preamble: set[Node]) -> set[Node]:
 
 
 def _find_arithmetic(graph: Graph, preamble: set[Node]) -> set[Node]:
-    """The numbers among the outputs, and their terms. The host derives them from plain sizes."""
+    """Returns the Python arithmetic behind the scalar outputs, which the host does afterwards."""
     found = {graph.output_node()}
     for node in reversed(graph.nodes):
         if node in found:
@@ -63,9 +66,10 @@ def _find_arithmetic(graph: Graph, preamble: set[Node]) -> set[Node]:
 
 
 def _find_dividers(graph: Graph) -> set[Node]:
-    """The nodes that run between programs.
+    """Returns the nodes that must run outside any program, and so divide the graph.
 
-    A program's Python runs only once, so a host op within it would give the same values for ever.
+    A program is traced once and then replayed. A host op within it would never run again, and
+    its first result would become a constant.
     """
     preamble = _find_preamble(graph)
     host_ops = {node for node in graph.nodes if makes_host_tensor(node) and not mutates(node)}
@@ -83,7 +87,7 @@ def _can_fuse(graph: Graph) -> bool:
 
 
 def _extract(module: GraphModule, body: list[Node], results: list[Node]) -> tuple[Program, Any]:
-    """Returns the program, and the nodes whose values it takes."""
+    """Builds a program from the nodes in `body`. Also returns the nodes that are its inputs."""
     graph, copies, inputs = Graph(), dict[Node, Node](), list[Node]()
     members = set(body)
     for source in dict.fromkeys(s for n in body for s in n.all_input_nodes if s not in members):
@@ -95,7 +99,7 @@ def _extract(module: GraphModule, body: list[Node], results: list[Node]) -> tupl
     for node in body:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     device = next(device for node in body for device in devices_of(node))
-    # A program returns only tensors, so a size leaves it as the shape of an empty one.
+    # A program can return only tensors, so it returns a size as the shape of an empty tensor.
     for node in filter(is_size, results):
         copies[node] = graph.call_function(aten.empty, ([0, copies[node]],), {"device": device})
     graph.output([copies[node] for node in results])
@@ -106,7 +110,7 @@ def _extract(module: GraphModule, body: list[Node], results: list[Node]) -> tupl
 
 
 def _fuse_whole(module: GraphModule) -> GraphModule:
-    """Leaves around the call what belongs to the host: sizes, CPU tensors and aliases."""
+    """Makes one program of an undivided graph. Sizes, CPU tensors and aliases stay outside."""
     graph = module.graph
     preamble = _find_preamble(graph)
     derived = _find_aliases(graph, preamble) | _find_arithmetic(graph, preamble)
@@ -139,7 +143,7 @@ def _fuse_whole(module: GraphModule) -> GraphModule:
 
 
 def _relax_views(module: GraphModule) -> None:
-    """Tracing guessed each result's strides. Where the device's differ, a view has to copy."""
+    """Turns `view` into `reshape`, since the real strides may differ from the traced ones."""
     for node in module.graph.nodes:
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default
@@ -147,7 +151,7 @@ def _relax_views(module: GraphModule) -> None:
 
 
 def _drop_metadata_checks(root: GraphModule) -> None:
-    """A program gets its CPU operands on the device, where these checks would refuse them."""
+    """Removes the checks of a tensor's device, which fail once a CPU operand has been uploaded."""
     check = aten._assert_tensor_metadata.default
     for module in root.modules():
         if isinstance(module, GraphModule):
@@ -156,17 +160,18 @@ def _drop_metadata_checks(root: GraphModule) -> None:
             module.recompile()
 
 
-def _number_stretches(graph: Graph, dividers: set[Node]) -> dict[Node, int]:
-    """Dividers get odd numbers, and the stretches between them even ones."""
-    numbers: dict[Node, int] = {}
-    number = 0
+def _assign_segments(graph: Graph, dividers: set[Node]) -> dict[Node, int]:
+    """Returns each node's segment. Runs of dividers are odd segments, and the other runs even."""
+    segments: dict[Node, int] = {}
+    segment = 0
     for node in graph.nodes:
         if node.target is operator.getitem and node.all_input_nodes[0].op == "call_function":
-            numbers[node] = numbers[node.all_input_nodes[0]]
+            segments[node] = segments[node.all_input_nodes[0]]
         else:
-            number += number % 2 != (node in dividers)
-            numbers[node] = number
-    return numbers
+            if (segment % 2 == 1) != (node in dividers):
+                segment += 1
+            segments[node] = segment
+    return segments
 
 
 def fuse(module: GraphModule) -> GraphModule:
@@ -174,8 +179,8 @@ def fuse(module: GraphModule) -> GraphModule:
     dividers = _find_dividers(module.graph)
     if not dividers:
         return _fuse_whole(module)
-    numbers = _number_stretches(module.graph, dividers)
-    parts = split_module(module, module, numbers.__getitem__, keep_original_order=True)
+    segments = _assign_segments(module.graph, dividers)
+    parts = split_module(module, module, segments.__getitem__, keep_original_order=True)
     for node in (node for node in parts.graph.nodes if node.op == "call_module"):
         setattr(parts, node.target, _fuse_whole(getattr(parts, node.target)))
     return parts

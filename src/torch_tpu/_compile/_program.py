@@ -1,4 +1,4 @@
-"""Records a graph as one op."""
+"""Records a whole FX graph on the tape as a single op."""
 
 import re
 import warnings
@@ -41,7 +41,7 @@ def as_xla_control_flow(root: GraphModule) -> None:
 
 
 class _LineNamer(Interpreter):
-    """A graph's own code is generated, so its traceback would not lead to the user's line."""
+    """Adds the user's line to an error, because a traceback would show only generated code."""
 
     def run_node(self, node: Node) -> Any:
         try:
@@ -74,8 +74,11 @@ def _capture(module: GraphModule, places: Sequence[Sequence[int]]) -> _C.Functio
 
 
 def _as_normal(tensor: Tensor) -> Tensor:
-    """Dynamo passes a float that changes as a CPU tensor. As in eager code, a subnormal one becomes
-    the least normal number, or the device would flush it to zero."""
+    """Rounds a subnormal scalar up to the smallest normal float, as our eager ops do.
+
+    Dynamo passes a Python float that changes between calls as a CPU tensor without dimensions.
+    The device would flush a subnormal value in that tensor to zero.
+    """
     if tensor.dim() > 0 or tensor.dtype not in (torch.float32, torch.bfloat16, torch.float64):
         return tensor
     least = torch.finfo(tensor.dtype).tiny
@@ -83,7 +86,7 @@ def _as_normal(tensor: Tensor) -> Tensor:
 
 
 class Program(torch.nn.Module):
-    """A graph on one device. It is lowered once for each combination of shapes and numbers."""
+    """A graph on one device, lowered once for each combination of shapes and scalar arguments."""
 
     def __init__(self, module: GraphModule, device: torch.device, mutated: list[int]) -> None:
         super().__init__()
@@ -94,13 +97,14 @@ class Program(torch.nn.Module):
         if self.function is None:
             self._sort_arguments(arguments)
         assert self.function is not None
-        # As data, a CPU tensor such as an optimizer's step count can change without a compilation.
+        # CPU tensors, such as an optimizer's step count, are uploaded as inputs. As constants they
+        # would cause a compilation for every new value.
         inputs = [arguments[i] for i in self.resident]
         inputs += [_as_normal(arguments[i]).to(self.device) for i in self.uploaded]
         mutated = [arguments[i] for i in self.mutated]
 
         with torch.accelerator.device_index(self.device.index):
-            results = self.function(inputs, mutated, [arguments[i] for i in self.numbers])
+            results = self.function(inputs, mutated, [arguments[i] for i in self.scalars])
         if isinstance(results, str):
             reason, results = results, _run(self.module, arguments)
             warnings.warn(f"torch_tpu: a compiled graph runs op by op: {reason}", stacklevel=1)
@@ -109,8 +113,8 @@ class Program(torch.nn.Module):
     def _sort_arguments(self, arguments: Sequence[Any]) -> None:
         others = [i for i in range(len(arguments)) if i not in self.mutated]
         tensors = [i for i in others if torch.is_tensor(arguments[i])]
-        self.numbers = [i for i in others if not torch.is_tensor(arguments[i])]
+        self.scalars = [i for i in others if not torch.is_tensor(arguments[i])]
         self.uploaded = [i for i in tensors if arguments[i].is_cpu]
         self.resident = [i for i in tensors if not arguments[i].is_cpu]
-        places = self.resident + self.uploaded, self.mutated, self.numbers
+        places = self.resident + self.uploaded, self.mutated, self.scalars
         self.function = _capture(self.module, places)

@@ -1,4 +1,8 @@
-"""Adaptations to other libraries. Each is loaded only once its library has been imported."""
+"""Adapters that make other libraries work with "tpu".
+
+An adapter runs right after its library is imported, so we never import a library ourselves. Each
+adapter's docstring says what would go wrong without it.
+"""
 
 import importlib
 import importlib.abc
@@ -10,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 LIGHTNING = "trainer.connectors.accelerator_connector"
-# From a library's module to ours, whose `adapt` is called with it.
+# Maps a library's module to our adapter. The adapter's `adapt` gets the library's module.
 ADAPTERS = {
     "accelerate.state": "_accelerate",
     "accelerate.utils.imports": "_accelerate_device",
@@ -48,7 +52,7 @@ def _adapt(module: ModuleType) -> None:
     try:
         importlib.import_module(f"{__name__}.{ADAPTERS[module.__name__]}").adapt(module)
     except Exception as error:
-        # A library that has changed must still import.
+        # A new release may lack what the adapter patches. Importing the library must still work.
         warnings.warn(f"torch_tpu cannot adapt {module.__name__}: {error!r}", stacklevel=1)
 
 
@@ -63,6 +67,8 @@ class _AdaptingLoader(importlib.abc.Loader):
 
 
 class _Watcher(importlib.abc.MetaPathFinder):
+    """Python has no hook for after an import, so this finder wraps the module's real loader."""
+
     def find_spec(
         self, name: str, *where: Any, **options: Any
     ) -> importlib.machinery.ModuleSpec | None:

@@ -19,7 +19,7 @@ def adapt(state: ModuleType) -> None:
         backend, kind = choose(self, *arguments, **options)
         if kind != alone or int(os.environ.get("LOCAL_RANK", -1)) < 0:
             return backend, kind
-        # With the device chosen, all that MULTI_GPU means is torch.distributed and DDP.
+        # Once the device is set, MULTI_GPU means only torch.distributed and DDP, and not CUDA.
         if self.device is None:
             self.device = torch.device("tpu", _tpu.current_device())
         return backend or "tpu_dist", data_parallel

@@ -1,4 +1,4 @@
-"""Accelerate takes `torch.accelerator` for its device, and that is "tpu" even beside a GPU."""
+"""Accelerate uses `torch.accelerator`, so it would prefer the CPU plugin to a real GPU."""
 
 import functools
 import os
@@ -11,7 +11,7 @@ from torch_tpu._patching import rebind
 
 
 def adapt(imports: Any) -> None:
-    # Releases without this function look for CUDA by themselves.
+    # Releases of Accelerate without this function look for CUDA by themselves.
     if not hasattr(imports, "get_torch_accelerator_backend"):
         return
     find = imports.get_torch_accelerator_backend

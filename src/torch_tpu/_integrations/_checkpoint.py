@@ -1,4 +1,4 @@
-"""A distributed checkpoint overwrites its files one tensor at a time, so errors must come first."""
+"""A distributed save writes tensor by tensor, so a late error would ruin the old checkpoint."""
 
 import functools
 from types import ModuleType
@@ -10,7 +10,7 @@ from torch_tpu._saving import require_intact
 def adapt(planners: ModuleType) -> None:
     create_plan = planners.DefaultSavePlanner.create_local_plan
 
-    # If one rank raises while planning, all do, and none writes.
+    # If one rank raises in this method, every rank raises, and no rank writes a file.
     @functools.wraps(create_plan)
     def create_plan_if_intact(self: Any) -> Any:
         plan = create_plan(self)

@@ -1,4 +1,4 @@
-"""Whether a library that picks a device by itself should pick "tpu"."""
+"""Decides between "tpu" and a GPU, for the libraries that pick a device by themselves."""
 
 import os
 import warnings
@@ -9,15 +9,18 @@ import _torch_tpu_probe
 
 
 def yields_to_cuda() -> bool:
-    """Whether "tpu" is only the CPU plugin, which nobody has asked for, and there is a GPU."""
+    """Returns whether there is a GPU, while "tpu" is only a CPU plugin that nobody asked for."""
     if os.environ.get("TORCH_TPU_PLUGIN", "").strip() or _torch_tpu_probe.count_tpu_devices():
         return False
-    # Counting comes first, because it finds a GPU without starting CUDA, which would bar a fork.
+    # Try `device_count` first: it does not start CUDA, after which the process could not fork.
     return torch.cuda.device_count() > 0 or torch.cuda.is_available()
 
 
 def trainer_yields_to_cuda() -> bool:
-    """The same for a trainer. PyTorch would answer its backward pass with an internal assertion."""
+    """Like `yields_to_cuda`, but warns that a backward pass on the GPU is going to fail.
+
+    PyTorch's own error would be an internal assertion that does not name the cause.
+    """
     if not yields_to_cuda():
         return False
     warnings.warn(

@@ -1,4 +1,4 @@
-"""To Lightning "tpu" means PyTorch/XLA, and any other accelerator gets the CPU's strategy."""
+"""Lightning takes "tpu" to mean PyTorch/XLA, and would put an unknown accelerator on the CPU."""
 
 import os
 from types import ModuleType
@@ -15,7 +15,10 @@ def _local_ranks() -> int:
 
 
 class _Accelerator:
-    """With Lightning's base class, which its two packages each have, this is an accelerator."""
+    """The methods of a Lightning accelerator.
+
+    `adapt` adds the base class, because `lightning` and `pytorch_lightning` each have their own.
+    """
 
     def setup_device(self, device: torch.device) -> None:
         _tpu.set_device(device)
@@ -51,7 +54,7 @@ class _Accelerator:
 
 def adapt(module: ModuleType) -> None:
     connector, ddp = module._AcceleratorConnector, module.DDPStrategy
-    # All are looked up before any is replaced, so that another version is left whole.
+    # Look up every attribute before replacing any, so a release that lacks one stays unpatched.
     choose_accelerator, choose_strategy, choose_precision = (
         connector._choose_auto_accelerator,
         connector._choose_strategy,
@@ -82,7 +85,7 @@ def adapt(module: ModuleType) -> None:
         return choose_precision(self)
 
     def device_ids(self: Any) -> Any:
-        # With ids, Lightning would make a CUDA stream.
+        # Given device ids, Lightning would make a CUDA stream.
         return None if self.root_device.type == "tpu" else ddp_device_ids(self)
 
     module.AcceleratorRegistry.register("tpu", accelerator, override=True)

@@ -1,4 +1,4 @@
-"""save_pretrained overwrites one shard at a time, so a tensor's pending error must come first."""
+"""save_pretrained writes shard by shard, so a late error would ruin the old checkpoint."""
 
 import functools
 from types import ModuleType

@@ -1,4 +1,4 @@
-"""Trainer's checkpoints lack the device's random state, so a resumed run would draw other masks."""
+"""Trainer does not save the device's random state, so dropout would differ after resuming."""
 
 import functools
 from pathlib import Path

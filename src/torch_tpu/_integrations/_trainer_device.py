@@ -1,4 +1,4 @@
-"""Trainer looks for "tpu" before CUDA, so it would leave a GPU for the CPU plugin."""
+"""Trainer looks for "tpu" before CUDA, so it would prefer the CPU plugin to a real GPU."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from torch_tpu._integrations._default_device import trainer_yields_to_cuda
 
 
 def adapt(training_args: Any) -> None:
-    # Releases without this function never pick "tpu".
+    # Releases of transformers without this function never pick "tpu".
     if not hasattr(training_args, "is_torch_tpu_available"):
         return
     is_available = training_args.is_torch_tpu_available

@@ -1,4 +1,4 @@
-"""Triton would answer a "tpu" tensor with a complaint about drivers or pointers."""
+"""Given a "tpu" tensor, Triton would raise a misleading error about drivers or pointers."""
 
 import functools
 from types import ModuleType

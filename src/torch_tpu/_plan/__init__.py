@@ -15,15 +15,26 @@ from torch_tpu._plan._ranks import simulate_ranks
 from torch_tpu._plan._recorder import Census, Launch, Recorder
 from torch_tpu._plan._report import MadeUpRead, Plan, Tensors
 
+# How many kinds of tensor the report lists as the largest, and as the most padded.
 LISTED = 5
 
 
 @contextmanager
 def plan(chip: str, *, world_size: int = 1) -> Iterator[Plan]:
-    """Has the TPU compiler estimate the block's work on "tpu", instead of running it.
+    """Estimates the memory and time that a block would take on a TPU, without running the block.
 
-    With a `world_size`, the block is the first of that many ranks. The plan gets its figures when
-    the block ends. What the block does to files is dropped then, since its values are made up.
+    This needs no TPU, only the ``[tpu]`` extra, whose compiler makes the estimates. ``chip`` is
+    ``"v5e"``, ``"v5p"``, ``"v6e"`` or ``"tpu7x"``. With ``world_size=N``, the block acts as rank 0
+    of N simulated ranks.
+
+    The context yields a report, which is filled in when the block ends. Large tensors have made-up
+    values within the block, so the block's changes to files are discarded.
+
+    Example::
+
+        with torch.tpu.plan("v5p") as plan:
+            train_step(build_model().to("tpu"))
+        print(plan.fits, plan.peak_bytes)
     """
     if chip not in CHIPS:
         raise ValueError(f"the chip must be one of {', '.join(CHIPS)}, but is {chip!r}")
@@ -64,11 +75,11 @@ def _estimate(
     kinds = _kinds_in(peak.arrays, costs)
 
     programs = [costs.of_launch(launch) for launch, _ in launches]
-    computing = [program.flops / CHIPS[chip].flops_per_second for program in programs]
-    moving = [program.bytes_accessed / CHIPS[chip].bytes_per_second for program in programs]
-    # A program cannot be quicker than the slower of its two kinds of work.
+    compute_times = [program.flops / CHIPS[chip].flops_per_second for program in programs]
+    memory_times = [program.bytes_accessed / CHIPS[chip].bytes_per_second for program in programs]
+    # A program takes at least the longer of its compute time and its memory time (a roofline).
     seconds = {"compute": 0.0, "memory": 0.0}
-    for compute, memory in zip(computing, moving, strict=True):
+    for compute, memory in zip(compute_times, memory_times, strict=True):
         seconds["compute" if compute > memory else "memory"] += max(compute, memory)
     steps = max(recorder.steps, 1)
 

@@ -1,6 +1,7 @@
-"""Keeps a plan open until the work that it began in the background is done.
+"""Keeps a plan open until the threads and tasks that started within it have finished.
 
-An asynchronous save would otherwise write its made-up values once the files are real again.
+Otherwise an asynchronous save could write made-up values after the plan has stopped protecting
+the user's files.
 """
 
 import concurrent.futures
@@ -15,13 +16,13 @@ from typing import Any
 
 from torch_tpu._patching import replacing
 
-# Some threads end only when the script tells them to, after the plan.
-PATIENCE_SECONDS = 60
+# The wait is limited, because some threads end only when the script stops them after the plan.
+TIMEOUT_SECONDS = 60
 
 
 def _wait_for(tasks: set[Future[Any]], threads: list[threading.Thread]) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    running_tasks = concurrent.futures.wait(tasks, PATIENCE_SECONDS).not_done
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    running_tasks = concurrent.futures.wait(tasks, TIMEOUT_SECONDS).not_done
     for thread in threads:
         thread.join(max(deadline - time.monotonic(), 0))
     if running_tasks or any(thread.is_alive() for thread in threads):
@@ -47,6 +48,7 @@ def finishing_background_work() -> Iterator[None]:
         with replacing(ThreadPoolExecutor, "submit", submit_and_note):
             yield
     finally:
-        # A pool's threads outlast their tasks, and Python itself does not wait for a daemon.
+        # A pool's threads outlive their tasks, so we wait for the tasks instead. Like Python at
+        # exit, we do not wait for daemon threads.
         new = set(threading.enumerate()) - earlier - set(pool_threads)
         _wait_for(tasks.copy(), [thread for thread in new if not thread.daemon])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Chip(NamedTuple):
     topology: str
-    # Of one device, as libtpu's cost model has them. FLOPs are those of bfloat16.
+    # The peak rates of one device, from libtpu's cost model. The FLOP rate is for bfloat16.
     flops_per_second: float
     bytes_per_second: float
 

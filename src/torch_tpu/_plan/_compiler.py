@@ -1,7 +1,7 @@
-"""libtpu's compiler, for chips that this machine need not have.
+"""Runs libtpu's compiler, which can compile for chips that this machine does not have.
 
-It can abort on a program, and unless told otherwise it calls a cloud metadata server. So it runs
-in a child process that has no network.
+libtpu can abort on a bad program, and by default it calls a cloud metadata server. So the compiler
+runs in a child process without a network.
 """
 
 import contextlib
@@ -43,7 +43,10 @@ def can_isolate() -> bool:
 
 
 class Compiler:
-    """Close it to end its process. `timeout` is in seconds for each program, and 0 is none."""
+    """A compiler in a child process, which runs until `close`.
+
+    `timeout` is the limit in seconds for compiling one program, or 0 for no limit.
+    """
 
     def __init__(self, topology: str, library: str = "", timeout: int = 0) -> None:
         library = library or _libraries.libtpu()
@@ -78,7 +81,7 @@ class Compiler:
     def compile(
         self, stablehlo: str, device_ids: Sequence[int] = (), optimization_level: int = 0
     ) -> dict[str, float]:
-        """Returns the compiler's estimates by its own names, and the sizes of the memory."""
+        """Returns the program's memory sizes, and the cost estimates under XLA's names."""
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):
             request = json.dumps([stablehlo, list(device_ids), optimization_level])
@@ -102,7 +105,7 @@ class Compiler:
 
 
 def serve() -> None:
-    """The child's side: answers each line of JSON with another."""
+    """Runs in the child process. Answers each request, a line of JSON, with a line of JSON."""
     library, name, timeout = sys.argv[1:]
     topology = _C.Topology(library, name)
     print(topology.memory_bytes(), flush=True)

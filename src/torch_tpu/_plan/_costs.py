@@ -1,4 +1,4 @@
-"""What the TPU compiler says that arrays and programs cost."""
+"""Asks the TPU compiler how much memory and work arrays and programs take."""
 
 import functools
 import math
@@ -9,9 +9,10 @@ from torch_tpu import _C
 from torch_tpu._plan._compiler import Compiler, CompilerDied
 from torch_tpu._plan._recorder import Census, Launch, Type
 
-# XLA's lowest effort. It is several times as quick, and has given the same memory and FLOPs.
+# XLA's lowest optimization level. It compiles several times as fast as the default, and in our
+# comparisons gave the same memory and FLOPs.
 QUICK = 9
-# How libtpu refuses a program. The size is that of its arguments and results too.
+# libtpu's error for a program that does not fit. The size includes arguments and results.
 TOO_LARGE = re.compile(r"\(([\d.]+)([KMGT])\) exceeds available HBM")
 
 
@@ -32,7 +33,7 @@ class Costs:
         self._compile = functools.cache(self._compile_anew)
 
     def of_array(self, kind: Type) -> int:
-        """Its bytes in HBM, where it is stored in whole tiles."""
+        """Returns an array's bytes in HBM, including the padding to whole tiles."""
         found = self._compile(f"func.func @main(%array: {_C.type_name(*kind)}) {{ return }}")
         if isinstance(found, int):
             return max(found, exact_bytes(kind))
@@ -57,7 +58,7 @@ class Costs:
         )
 
     def _compile_anew(self, stablehlo: str) -> dict[str, float] | int:
-        """Returns the compiler's estimates, or else the bytes of a program that is too large."""
+        """Returns the compiler's estimates, or only the bytes of a program that does not fit."""
         try:
             return self._compiler.compile(stablehlo, optimization_level=QUICK)
         except CompilerDied:

@@ -1,4 +1,4 @@
-"""Follows a job through its set-up and its steps, while the devices only plan."""
+"""Collects the programs that a planned job would launch, and the arrays alive at each launch."""
 
 import gc
 import warnings
@@ -20,19 +20,23 @@ from torch.utils._pytree import tree_leaves
 from torch_tpu import _C
 
 Type = tuple[tuple[int, ...], torch.dtype]
+# How many arrays there are of each shape and dtype.
 Census = Counter[Type]
 
 
 @dataclass
 class Launch:
-    # The arrays that exist while it runs.
+    """One run of a program."""
+
+    # All arrays that exist on the device while the program runs.
     arrays: Census
-    # None for the set-up, whose programs are not compiled.
+    # None during set-up (before the first forward pass), whose programs we do not compile.
     stablehlo: str | None = None
-    # Those of the arrays that it reads or writes.
+    # The arrays that the program itself reads or writes.
     own_arrays: Census = field(default_factory=Counter)
-    # Those of products, with the body of a loop counted once, and those of its later rounds.
+    # The FLOPs of matrix products and convolutions, counting the body of each loop once.
     product_flops: float = 0
+    # The FLOPs that the later iterations of loops add to `product_flops`.
     repeated_flops: float = 0
 
 
@@ -40,7 +44,7 @@ class Launch:
 class _Device:
     planner: _C.Planner
     set_up_launches: int = 0
-    # An optimizer's new state, and how many launches came before it.
+    # For each optimizer step: how many launches came before it, and the state that it created.
     late_state: list[tuple[int, Census]] = field(default_factory=list)
 
     def launches(self) -> Iterator[Launch]:
@@ -51,7 +55,8 @@ class _Device:
             if number < self.set_up_launches:
                 yield Launch(arrays)
                 continue
-            # From the second step on, it would be there all the time.
+            # From the second step on, optimizer state exists during every launch. So we add it to
+            # the launches that came before it was created.
             for count, state in self.late_state:
                 arrays.update(state if number < count else ())
             own = Counter(arguments) + Counter(added)
@@ -60,7 +65,7 @@ class _Device:
 
 
 def _census_of(tensors: Iterable[Any], device: int) -> Census:
-    """Counts each storage once, and of a sharded tensor this rank's part."""
+    """Counts a device's tensors, once per storage. A sharded tensor counts as its local shard."""
     types = {}
     for tensor in filter(torch.is_tensor, tensors):
         local = getattr(tensor, "_local_tensor", tensor)
@@ -78,7 +83,7 @@ def _all_parameters() -> list[torch.Tensor]:
 class Recorder:
     def __init__(self) -> None:
         self.devices: list[_Device] = []
-        # These two have an item for each device.
+        # `weights` and `launches` are indexed by device.
         self.weights: list[Census] = []
         self.launches: list[list[Launch]] = []
         self._steps: Counter[int] = Counter()
@@ -90,7 +95,7 @@ class Recorder:
 
     @contextmanager
     def recording(self, chip: str, memory_bytes: int) -> Iterator[None]:
-        gc.collect()  # Tensors that are only garbage would count.
+        gc.collect()  # Otherwise unreachable tensors would count towards the peak.
         self.devices = list(map(_Device, _C.begin_plan(chip, memory_bytes)))
         with ExitStack() as stack:
             stack.callback(_C.end_plan)
@@ -101,7 +106,7 @@ class Recorder:
             stack.enter_context(register_optimizer_step_pre_hook(self._begin_step))
             stack.enter_context(register_optimizer_step_post_hook(self._end_step))
             yield
-            torch.accelerator.empty_cache()  # Launches what is left on every device.
+            torch.accelerator.empty_cache()  # This cuts every device's tape.
             self._find_weights()
             self.launches = [list(device.launches()) for device in self.devices]
 

@@ -1,4 +1,4 @@
-"""A plan's figures, and how they print."""
+"""The result of a plan, and its printed form."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch_tpu._text import columns, duration, size
 
 @dataclass(frozen=True)
 class Tensors:
-    """Those of one shape and dtype. The sizes are of all together."""
+    """All tensors of one shape and dtype. ``bytes`` and ``padding_bytes`` are their totals."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -20,6 +20,8 @@ class Tensors:
 
 @dataclass(frozen=True)
 class MadeUpRead:
+    """A source line that read a tensor which the plan had not computed, and got a made-up value."""
+
     place: str
     tensor: str
     count: int
@@ -27,38 +29,60 @@ class MadeUpRead:
 
 @dataclass(frozen=True)
 class Plan:
-    """Memory is that of one device at its peak. FLOPs and time are those of one step."""
+    """The estimates from ``torch.tpu.plan``. Print the plan for a readable report.
 
+    Memory figures are for one device at its peak. FLOPs and time are for one optimizer step, or
+    for the whole block if it has no optimizer step.
+    """
+
+    #: The kind of chip that was planned for.
     chip: str
+    #: The number of simulated ranks.
     world_size: int
+    #: The number of optimizer steps in the block.
     steps: int
+    #: The memory that one device has.
     hbm_bytes: int
+    #: The memory that parameters take.
     weight_bytes: int
+    #: The memory that all other tensors take, such as activations, gradients and optimizer state.
     other_tensor_bytes: int
+    #: The scratch memory and the code of the program that runs at the peak.
     temporary_bytes: int
+    #: The floating-point operations of a step.
     flops: float
+    #: A lower bound on the time of a step.
     min_seconds: float
-    # "compute" or "memory".
+    #: ``"compute"`` or ``"memory"``, whichever accounts for more of ``min_seconds``.
     bound: str
+    #: The tensors that take the most memory, grouped by shape and dtype.
     largest: list[Tensors]
+    #: The tensors that lose the most memory to the chip's tiles, grouped likewise.
     most_padded: list[Tensors]
+    #: The ops that would run on the CPU, each with its number of calls.
     fallbacks: dict[str, int]
+    #: The source lines that read a value which the plan had to make up.
     made_up_reads: list[MadeUpRead]
+    #: The files and folders that the block would have written, renamed or deleted.
     spared_files: list[str]
 
     @property
     def peak_bytes(self) -> int:
+        """The most memory that the block uses at one time."""
         return self.weight_bytes + self.other_tensor_bytes + self.temporary_bytes
 
     @property
     def excess_bytes(self) -> int:
+        """How far the peak exceeds the device's memory, or 0 if the block fits."""
         return max(self.peak_bytes - self.hbm_bytes, 0)
 
     @property
     def fits(self) -> bool:
+        """Whether the peak is within the device's memory."""
         return self.excess_bytes == 0
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns every figure in a form that ``json.dumps`` accepts."""
         derived = {name: getattr(self, name) for name in ("fits", "peak_bytes", "excess_bytes")}
         return derived | dataclasses.asdict(self)
 

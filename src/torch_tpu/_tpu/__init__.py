@@ -1,4 +1,4 @@
-"""The module `torch.tpu`, which mirrors `torch.cuda`."""
+"""The module ``torch.tpu``, which mirrors ``torch.cuda``."""
 
 from typing import Any
 
@@ -104,12 +104,16 @@ __all__ = [
 
 
 def metrics() -> dict[str, Any]:
-    """Returns counts of compilations, cache hits, executions, transfers and CPU fallbacks."""
+    """Returns counts of compilations, cache hits, executions, transfers and CPU fallbacks.
+
+    The counts run from the start of the process, or from the last ``reset_metrics()``. To find
+    the source lines behind them, use ``explain()``.
+    """
     return _C.metrics()
 
 
 def reset_metrics() -> None:
-    """Sets everything in `metrics()` to zero."""
+    """Sets every count in ``metrics()`` to zero."""
     _C.reset_metrics()
 
 
@@ -119,11 +123,11 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    """Returns the dtypes that `torch.autocast("tpu")` accepts."""
+    """Returns the dtypes that ``torch.autocast("tpu")`` accepts."""
     return [torch.bfloat16, torch.float16]
 
 
-# PyTorch looks these up by name.
+# PyTorch looks for these two names in every device module.
 _lazy_init = init
 _is_in_bad_fork = _C.is_forked_child
 

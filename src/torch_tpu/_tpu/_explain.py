@@ -1,4 +1,4 @@
-"""Why a job is slow."""
+"""`torch.tpu.explain`, which reports the source lines that make a job slow."""
 
 import dataclasses
 from collections import Counter, defaultdict
@@ -9,17 +9,18 @@ from typing import Any
 from torch_tpu import _C, _text
 from torch_tpu._journal import Entry, entries_of
 
-# Beyond these, a line's causes are summed up in one row.
+# A source line shows this many causes of each kind, and one more row for all the others.
 ROWS_PER_KIND = 3
 
 
 class Explanation:
-    """The compilations, cuts, host reads and fallbacks of a block, once it has ended."""
+    """The report from ``torch.tpu.explain``, filled in when the block ends. Print it to read it."""
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the report in a form that ``json.dumps`` accepts."""
         return {"entries": list(map(dataclasses.asdict, self.entries))}
 
     def __str__(self) -> str:
@@ -53,7 +54,7 @@ def _summary(entries: list[Entry]) -> str:
 
 
 def _rows(entries: list[Entry], advised: set[str]) -> Iterator[str]:
-    """Gives each piece of advice once, at the slowest line that it is for."""
+    """Yields one source line's rows. `advised` holds the advice that was printed already."""
     for kind, alike in _by_kind(entries).items():
         for entry in alike[:ROWS_PER_KIND]:
             yield f"    {_tally(kind, [entry])}: {_text.printable(entry.detail)}"
@@ -68,10 +69,22 @@ def _rows(entries: list[Entry], advised: set[str]) -> Iterator[str]:
 
 @contextmanager
 def explain() -> Iterator[Explanation]:
-    """Lists what the block compiles, cuts, reads and runs on the CPU, by source line."""
+    """Finds the source lines that slow a block down.
+
+    The context yields a report. For each line, the report lists the compilations, the cuts (where
+    the recorded ops are run as a program), the reads of a value by the host, and the ops that fell
+    back to the CPU. It gives their time, and advice where there is some.
+
+    Example::
+
+        with torch.tpu.explain() as report:
+            train_step()
+        print(report)
+    """
     report, journal = Explanation(), _C.Journal()
     try:
         yield report
     finally:
         report.entries = entries_of(journal)
-        del journal  # It records for as long as it exists, and a traceback could keep it.
+        # A journal records for as long as it exists, and a traceback could keep this frame alive.
+        del journal

@@ -11,7 +11,7 @@ from torch_tpu import _C
 
 
 class _HostDraws(TorchFunctionMode):
-    """Notices whether its block draws from the CPU's generator, or from one that it names."""
+    """Detects random ops that use the CPU's default generator, or are passed a generator."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -31,24 +31,31 @@ def _text_of(call: Callable[..., Any], examples: list[torch.Tensor], names: list
     draws = _HostDraws()
 
     def watched(*placeholders: torch.Tensor) -> Any:
-        # A captured function starts with every such mode switched off.
+        # The extension turns torch function modes off while it traces, so turn them on again.
         with torch._C._EnableTorchFunction(), draws:
             return call(*placeholders)
 
     text = _C.export(watched, examples, names)
-    # Some models draw a number that only training uses. A second trace shows whether it matters.
+    # Some models draw a random number that only training uses. If a second trace gives the same
+    # text, the random number has not reached the program.
     if draws.happened() and _C.export(watched, examples, names) != text:
         raise RuntimeError("it draws random numbers on the CPU, which would become constants")
     return text
 
 
 def export_stablehlo(module_or_function: Callable[..., Any], example_args: Sequence[Any]) -> str:
-    """Returns the text of a StableHLO module for arguments of these shapes and dtypes.
+    """Exports a module or a function as StableHLO text, for the examples' shapes and dtypes.
 
-    Its `main` takes the parameters, the buffers, and then the tensors among the arguments. Each has
-    a `torch.name` attribute: its name in the module, or "args.0" and so on. It returns the tensors
-    among the results, and then the new value of each argument that is updated in place. Nothing
-    runs, so the module and the examples may be on any device.
+    Nothing runs, so the module and ``example_args`` may be on any device.
+
+    The exported ``main`` takes the module's parameters, then its buffers, and then the tensors in
+    ``example_args``. Each argument has a ``torch.name`` attribute, which is its name in the module,
+    or ``"args.0"``, ``"args.1"`` and so on. ``main`` returns the result tensors, and then the new
+    value of each argument that is updated in place.
+
+    Example::
+
+        text = torch.tpu.export_stablehlo(torch.nn.Linear(4, 2), [torch.empty(8, 4)])
     """
     weights: dict[str, torch.Tensor] = {}
     if isinstance(module_or_function, torch.nn.Module):

@@ -1,4 +1,4 @@
-"""How busy a device is, and with what."""
+"""A device's utilization, and traces for the XProf profiler."""
 
 import os
 import socket
@@ -20,7 +20,10 @@ def utilization(device: Device = None) -> int:
 
 @contextmanager
 def trace(directory: str | os.PathLike[str]) -> Iterator[None]:
-    """Writes the plugin's own trace of the block, for `xprof --logdir directory`."""
+    """A context manager that profiles the device during a block, and saves the trace.
+
+    View the trace with ``xprof --logdir DIRECTORY``.
+    """
     init()
     profiler = _C.Profiler(_C.paths()["plugin"])
     run = Path(directory, "plugins", "profile", time.strftime("%Y_%m_%d_%H_%M_%S"))
@@ -29,5 +32,5 @@ def trace(directory: str | os.PathLike[str]) -> Iterator[None]:
         yield
         synchronize()
     finally:
-        # Ranks on one host share the folder.
+        # The file's name has the process id, because the ranks on one host share the folder.
         (run / f"{socket.gethostname()}-{os.getpid()}.xplane.pb").write_bytes(profiler.stop())

@@ -14,12 +14,12 @@ def _generator(device: Device = None) -> torch.Generator:
 
 
 def manual_seed(seed: int) -> None:
-    """Seeds the current device."""
+    """Seeds the random number generator of the current device."""
     _generator().manual_seed(int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
-    """Seeds every device."""
+    """Seeds the random number generator of every device. ``torch.manual_seed`` does this too."""
     _C.seed_all_devices(torch.Generator().manual_seed(int(seed)).initial_seed())
 
 
@@ -39,21 +39,21 @@ def initial_seed() -> int:
 
 
 def get_rng_state(device: Device = "tpu") -> torch.Tensor:
-    """Returns a device's state as 16 bytes on the CPU: the seed, then the offset."""
+    """Returns the state of a device's generator: a CPU tensor of 16 bytes, the seed and offset."""
     return _generator(device).get_state()
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
-    """Returns the state of every device."""
+    """Returns a list with the generator state of every device."""
     return [get_rng_state(index) for index in range(device_count())]
 
 
 def set_rng_state(new_state: torch.Tensor, device: Device = "tpu") -> None:
-    """Restores a state from `get_rng_state`."""
+    """Restores a device's generator to a state that ``get_rng_state()`` returned."""
     _generator(device).set_state(new_state.cpu().contiguous())
 
 
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
-    """Restores the states from `get_rng_state_all`."""
+    """Restores every device's generator to the states that ``get_rng_state_all()`` returned."""
     for index, state in enumerate(new_states):
         set_rng_state(state, index)

@@ -13,9 +13,12 @@ _serial_numbers = itertools.count()
 
 
 def stablehlo_op(text: str) -> CustomOpDef:
-    """Turns a StableHLO module into an op on "tpu" tensors, which calls its `main`.
+    """Turns the text of a StableHLO module into an op on "tpu" tensors.
 
-    The result is a `torch.library.custom_op`, so `register_autograd` gives it a derivative.
+    The op calls the module's ``main``, and takes tensors of exactly the shapes and dtypes that
+    ``main`` declares. It returns a tensor, or a tuple if ``main`` has several results.
+
+    The op is a ``torch.library.custom_op``, so its ``register_autograd`` can add a derivative.
     """
     module = Module(text)
     if not (module.arguments and module.results):

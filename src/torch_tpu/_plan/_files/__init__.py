@@ -1,6 +1,6 @@
 """Keeps a plan's made-up values out of the user's files.
 
-The job writes, renames and deletes as it likes, and sees its own changes. They all happen in a
+The job may write, rename and delete files, and it sees its own changes. Every change happens in a
 scratch folder, so the real files are safe even if the process is killed.
 """
 

@@ -1,4 +1,4 @@
-"""Refuses a change to a real file that has come by a way which is not redirected."""
+"""An audit hook that refuses any change to a real file which `_redirect` has failed to catch."""
 
 import errno
 import functools
@@ -9,7 +9,8 @@ from typing import Any
 
 from torch_tpu._plan._files._overlay import Overlay, path_of_descriptor
 
-# For each of Python's audit events, the positions of its paths and of their folders' descriptors.
+# The audit events that change files. Each pair holds the position of a path among the event's
+# arguments, and the position of that path's `dir_fd` if there is one.
 CHANGES: dict[str, list[tuple[int, int | None]]] = {
     "open": [(0, None)],
     "os.link": [(0, 2), (1, 3)],
@@ -34,7 +35,8 @@ def _check(overlay: Overlay, event: str, arguments: tuple[Any, ...]) -> None:
         )
         follows_links = folder_position is None
         real = path.resolve() if follows_links else path.parent.resolve() / path.name
-        # Opening a folder makes a file without a name, and a change within no folder fails anyway.
+        # Opening a folder for writing creates a nameless file (O_TMPFILE). A change within a
+        # folder that does not exist fails by itself.
         is_harmless = (event == "open" and real.is_dir()) or not real.parent.is_dir()
         if not (is_harmless or overlay.may_write(real)):
             message = (
@@ -58,5 +60,5 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 @functools.cache
 def install() -> None:
-    """Python cannot remove an audit hook, so one serves every plan."""
+    """Adds the hook once for all plans, because Python cannot remove an audit hook."""
     sys.addaudithook(_audit)

@@ -1,6 +1,6 @@
-"""Diverts the binary files that were opened for writing before a plan began.
+"""Sends writes to the scratch folder for binary files that were open before the plan began.
 
-Text files are left alone, because those are logs and the standard streams.
+Text files are left alone, because they are usually logs or the standard streams.
 """
 
 import fcntl
@@ -21,7 +21,7 @@ def _writable_files(everything: list[Any], kind: Any) -> dict[int, Any]:
     files = {}
     for file in everything:
         if issubclass(type(file), kind):
-            # It may be closed, detached, or only in memory.
+            # The file may be closed, detached, or in memory without a descriptor.
             with suppress(ValueError, OSError, AttributeError):
                 if file.writable():
                     files[file.fileno()] = file
@@ -56,7 +56,7 @@ def _diverted(file: Any, overlay: Overlay) -> Iterator[None]:
 @contextmanager
 def divert_open_files(overlay: Overlay) -> Iterator[None]:
     files = [found for found in gc.get_objects() if issubclass(type(found), io.IOBase)]
-    # A buffered file takes the place of its raw one, since it has to be flushed.
+    # Where a buffered file and a raw file share a descriptor, keep the buffered one to flush it.
     binary = _writable_files(files, io.FileIO)
     binary |= _writable_files(files, io.BufferedWriter | io.BufferedRandom)
     text = _writable_files(files, io.TextIOWrapper)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from torch_tpu._plan._files._shared import is_shared, shared_folders
 
-MOST_LINKS = 40  # As in Linux.
+MOST_LINKS = 40  # Linux follows at most this many symbolic links in one path.
 
 
 def path_of_descriptor(descriptor: int) -> Path:
@@ -19,23 +19,24 @@ def path_of_descriptor(descriptor: int) -> Path:
 
 
 class Overlay:
-    """Each method takes a path as the job gave it, and says where to go instead."""
+    """Copy-on-write for files. Each `to_*` method maps the job's path to the path to really use."""
 
     current: ClassVar["Overlay | None"] = None
     _thread = threading.local()
 
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
-        # These paths, and all below them, are in the scratch folder, or else count as deleted.
+        # The paths that the job has changed. They and everything below them are looked up in the
+        # scratch folder, and count as deleted if they are not there.
         self.changed: set[Path] = set()
-        # These, and all below them, take real writes. What `tempfile` makes joins them, since
-        # sockets and other programs need it to be real.
+        # Writes at or below these paths are not redirected. Whatever `tempfile` creates is added,
+        # because sockets and other programs need those paths to be real.
         self.unprotected = {scratch, *shared_folders()}
 
     @classmethod
     @contextmanager
     def suspended(cls) -> Iterator["Overlay | None"]:
-        """Gives this thread the real file system, and yields the overlay that it had."""
+        """Turns redirection off on this thread. Yields the overlay, or None if none was active."""
         was_suspended = getattr(cls._thread, "is_suspended", False)
         cls._thread.is_suspended = True
         try:
@@ -47,7 +48,7 @@ class Overlay:
         return sorted(str(path) for path in self.changed if self.changed.isdisjoint(path.parents))
 
     def may_write(self, real: Path) -> bool:
-        """Whether a resolved path is none of the user's files."""
+        """Returns whether a resolved path may really be written, as a cache or a temporary may."""
         return not self.unprotected.isdisjoint((real, *real.parents)) or is_shared(real)
 
     def note_temporary(self, path: Any) -> None:
@@ -59,11 +60,11 @@ class Overlay:
             return path
         resolved = self._resolve(path, follow)
         place = self._place_of(resolved)
-        # An open file and a folder's entries then keep the name that the job gave.
+        # Return an unchanged path as it was given, so that `file.name` and listings keep its form.
         return path if place == Path(os.fsdecode(path)).absolute() else str(place)
 
     def to_write(self, path: Any, follow: bool = True, keep: bool = True) -> str:
-        """Without `keep`, the caller has no use for what the file holds."""
+        """Pass `keep=False` if the old contents are not needed, which saves copying them."""
         resolved = self._resolve(path, follow)
         if self.may_write(resolved):
             self._make_real(resolved.parent)
@@ -83,7 +84,7 @@ class Overlay:
         return place
 
     def to_move(self, path: Any, keep: bool = True) -> str:
-        """As `to_write`, but a folder brings along all that it holds."""
+        """Like `to_write`, but also copies everything within a folder, so it can be renamed."""
         resolved = self._resolve(path, follow=False)
         place = self.to_write(path, follow=False, keep=keep)
         if self._is_real_folder(resolved):
@@ -106,7 +107,7 @@ class Overlay:
         return not self.changed.isdisjoint((path, *path.parents)) and not self.may_write(path)
 
     def _make_real(self, folder: Path) -> None:
-        """A cache can be in a folder that the job has only just made."""
+        """Really creates a folder that the job made in the overlay, so it can hold a cache."""
         if self._is_changed(folder) and self._shadow_of(folder).is_dir():
             folder.mkdir(parents=True, exist_ok=True)
 
@@ -124,7 +125,7 @@ class Overlay:
         shadow = self._shadow_of(path)
         shadow.parent.mkdir(parents=True, exist_ok=True)
         if self._is_real_folder(path):
-            shadow.mkdir(exist_ok=True)  # Its entries stay real until they change.
+            shadow.mkdir(exist_ok=True)  # Each entry is copied only when it changes.
             return
         if os.path.lexists(path) and keep:
             shutil.copy2(path, shadow, follow_symlinks=False)
@@ -133,7 +134,10 @@ class Overlay:
         self.changed.add(path)
 
     def _resolve(self, path: Any, follow: bool) -> Path:
-        """Makes it absolute, and follows the links of this view. `follow` is for its last part."""
+        """Returns the absolute path, with symbolic links followed as the job sees them.
+
+        A link in the path's last component is followed only if `follow` is true.
+        """
         given = Path(os.fsdecode(path)).absolute()
         if given.is_relative_to(self.scratch):
             given = "/" / given.relative_to(self.scratch)
@@ -141,7 +145,7 @@ class Overlay:
         while parts:
             part = parts.pop(0)
             resolved = resolved.parent if part == ".." else resolved / part
-            # The links of /proc lead to open files, such as the one behind /dev/stdout.
+            # Links in /proc lead to open files, such as the pipe of /dev/stdout, not to paths.
             is_followed = (parts or follow) and resolved.parts[1:2] != ("proc",)
             if is_followed and os.path.islink(place := self._place_of(resolved)):  # noqa: PTH114
                 if (links := links + 1) > MOST_LINKS:

@@ -1,4 +1,4 @@
-"""Sends the calls that take a path through the current overlay."""
+"""Patches the functions that take a path, so that they go through the current overlay."""
 
 import errno
 import functools
@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
+from torch_tpu._patching import rebind, replacing
 from torch_tpu._plan._files._guard import WRITING_FLAGS
 from torch_tpu._plan._files._overlay import Overlay, path_of_descriptor
-from torch_tpu._patching import rebind, replacing
 
 Function = Callable[..., Any]
 # Takes the overlay, a path and the call's later arguments, and returns the path to use.
@@ -72,7 +72,7 @@ def _absolute(path: Any, folder: int | None) -> Any:
 
 
 def _redirected(function: Function, locate: Locator, keyword: str, position: int = 0) -> Function:
-    """`keyword` and `position` are those of the function's path."""
+    """Wraps a function whose path argument is named `keyword`, or is passed at `position`."""
 
     @functools.wraps(function)
     def redirected(*arguments: Any, **options: Any) -> Any:
@@ -94,7 +94,7 @@ def _redirected(function: Function, locate: Locator, keyword: str, position: int
 
 
 class _Entry:
-    """An entry of the scratch folder, under the path that the job knows it by."""
+    """An `os.DirEntry` in the scratch folder that shows the path which the job expects."""
 
     def __init__(self, entry: os.DirEntry[Any], path: str) -> None:
         self._entry, self.path = entry, path
@@ -114,7 +114,7 @@ def _as_seen_from(folder: Any, entry: os.DirEntry[Any]) -> Any:
 
 
 class _Listing:
-    """What `os.scandir` returns: an iterator that is also a context."""
+    """Imitates the result of `os.scandir`, which is an iterator and a context manager."""
 
     def __init__(self, entries: list[Any]) -> None:
         self._entries = iter(entries)
@@ -162,7 +162,7 @@ def _between_paths(function: Function, act: Function) -> Function:
                 function(src, dst, **options)
                 return
             source = _absolute(src, options.get("src_dir_fd"))
-            os.lstat(overlay.to_read(source, follow=False))  # Raises before anything has changed.
+            os.lstat(overlay.to_read(source, follow=False))  # Raises if the source is missing.
             act(overlay, source, _absolute(dst, options.get("dst_dir_fd")))
 
     return between
@@ -180,19 +180,19 @@ def _rename(overlay: Overlay, source: Any, target: Any) -> None:
 
 
 def _link(overlay: Overlay, source: Any, target: Any) -> None:
-    # A second name for the real file would let writes reach it.
+    # Copy the file, because a write through a hard link would change the real file.
     shutil.copy2(overlay.to_read(source), overlay.to_write(target, follow=False))
 
 
 def _installed(name: str) -> Any:
-    """Imports it now, since the job's own import would come too late to be redirected."""
+    """Imports a package if it is installed. The job's own import would be too late to patch."""
     return importlib.import_module(name) if importlib.util.find_spec(name) else None
 
 
 # The replacements must outlive a plan, because Dynamo remembers builtins by their addresses.
 @functools.cache
 def _functions() -> dict[Function, Function]:
-    """From each function to its replacement."""
+    """Maps each original function to its replacement."""
     by_locator: dict[Locator, list[Function]] = {
         _read: [os.stat, os.access, os.chdir, os.statvfs, os.listxattr, os.getxattr],
         _read_link: [os.lstat, os.readlink],
@@ -223,7 +223,10 @@ def _functions() -> dict[Function, Function]:
 
 
 def _methods() -> Iterator[tuple[type, str, Locator, str, int]]:
-    """Those that open files in native code: a class, a name, and the arguments of `_redirected`."""
+    """Yields the methods that open files in native code.
+
+    Each item is a class, a method's name, and the last three arguments of `_redirected`.
+    """
     yield torch._C.PyTorchFileWriter, "__init__", _overwrite, "file_name", 1
     yield torch._C.PyTorchFileReader, "__init__", _read, "name", 1
     yield torch._C.ScriptModule, "save", _overwrite, "filename", 1
@@ -233,7 +236,7 @@ def _methods() -> Iterator[tuple[type, str, Locator, str, int]]:
         yield tokenizers.Tokenizer, "save", _overwrite, "path", 1
         yield tokenizers.Tokenizer, "from_file", _read, "path", 0
     safetensors = _installed("safetensors")
-    # Only our adapter's class can take another constructor.
+    # The native `safe_open` class is immutable, so we can patch only our adapter's version of it.
     if safetensors and safetensors.safe_open.__module__.startswith("torch_tpu"):
         yield safetensors.safe_open, "__new__", _read, "filename", 1
 

@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-# Caches that can be anywhere: of Python, of Inductor, and of a hub's downloads with their locks.
+# The names of cache folders that can be anywhere: Python's, Inductor's, and Hugging Face's.
 CACHE_PREFIXES = ("__pycache__", "torchinductor_", "models--", "datasets--", ".locks")
 
 
 def shared_folders() -> set[Path]:
-    """The system's, and the caches that other programs fill and read too."""
+    """Returns the kernel's virtual folders, and the caches that other programs share."""
     caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     hugging_face = Path(os.environ.get("HF_HOME") or caches / "huggingface")
     folders: list[str | Path | None] = [
@@ -25,7 +25,7 @@ def shared_folders() -> set[Path]:
 
 
 def is_shared(path: Path) -> bool:
-    """Whether its name is that of a cache, or it is a device, a pipe or a socket."""
+    """Returns whether a path is within a cache, or is a device, a pipe or a socket."""
     if any(part.startswith(CACHE_PREFIXES) for part in path.parts):
         return True
     return path.exists() and not (path.is_file() or path.is_dir() or path.is_symlink())

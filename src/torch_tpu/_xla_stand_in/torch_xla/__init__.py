@@ -1,4 +1,4 @@
-"""Stands in for PyTorch/XLA. It has that package's layout, and the part that most scripts use."""
+"""A substitute for PyTorch/XLA, with the same module names and the most used functions."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

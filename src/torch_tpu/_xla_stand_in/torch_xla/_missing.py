@@ -1,11 +1,11 @@
-"""Errors for the rest of PyTorch/XLA, each with what takes its place."""
+"""Errors for the parts of PyTorch/XLA that we lack. Each error names what to use instead."""
 
 import importlib.abc
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-# The first key that is in the full name counts.
+# The advice comes from the first key that occurs in the missing module's or attribute's full name.
 REPLACEMENTS = {
     "spmd": "DTensor, with one process for each chip",
     "fsdp": "torch.distributed.fsdp.fully_shard",
@@ -37,7 +37,7 @@ def _message(name: str) -> str:
 
 
 def attributes_of(module: str) -> Callable[[str], NoReturn]:
-    """Returns a module's `__getattr__`."""
+    """Returns a `__getattr__` for the module, which raises an error with advice."""
 
     def missing(name: str) -> NoReturn:
         raise AttributeError(_message(f"{module}.{name}"))

@@ -1,4 +1,4 @@
-"""Ranks and devices. As under torchrun, a process has one device."""
+"""The substitute for `torch_xla.runtime`. As under torchrun, each rank has one device."""
 
 import os
 

@@ -1,1 +1,1 @@
-"""As in PyTorch/XLA."""
+"""The substitute for `torch_xla.core`."""

@@ -1,4 +1,4 @@
-"""What scripts import as `xm`."""
+"""The substitute for the module that PyTorch/XLA scripts import as `xm`."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -25,7 +25,10 @@ xrt_world_size = runtime.world_size
 
 
 def _has_peers() -> bool:
-    """Starts the process group if need be. PyTorch/XLA's own collectives need none."""
+    """Returns whether there are other ranks, and if so makes sure that a process group exists.
+
+    PyTorch/XLA's collectives need no process group, so a script may never have created one.
+    """
     if runtime.world_size() > 1 and not dist.is_initialized():
         dist.init_process_group("tpu_dist")
     return runtime.world_size() > 1
@@ -73,7 +76,7 @@ def all_reduce(
     groups: object = None,
     pin_layout: bool = True,
 ) -> Any:
-    """A tensor gives a new one, and a list is reduced in place."""
+    """Returns a new tensor for a single tensor, and reduces a list of tensors in place."""
     if groups:
         raise NotImplementedError("for `groups`, use torch.distributed.new_group and all_reduce")
     if torch.is_tensor(inputs):

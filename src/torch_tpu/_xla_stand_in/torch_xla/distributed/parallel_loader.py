@@ -11,12 +11,12 @@ __getattr__ = _missing.attributes_of(__name__)
 
 
 def _can_move(part: object) -> bool:
-    """Tensors can, and so can the batches of a tokenizer."""
+    """Returns true for a tensor, and for containers with `to`, such as a tokenizer's batch."""
     return hasattr(part, "to")
 
 
 class MpDeviceLoader:
-    """PyTorch/XLA's options only tune its prefetching, except for the one that is refused."""
+    """Refuses `input_sharding`, and ignores the other options, which only tune prefetching."""
 
     def __init__(self, loader: Any, device: Any, **options: Any) -> None:
         if options.get("input_sharding"):

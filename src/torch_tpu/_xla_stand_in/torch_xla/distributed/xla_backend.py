@@ -1,4 +1,4 @@
-"""Importing it allows `dist.init_process_group("xla", init_method="xla://")`."""
+"""Importing this module enables `dist.init_process_group("xla", init_method="xla://")`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,11 +12,11 @@ from torch_tpu import _distributed
 from .. import runtime
 
 
-def _meet(url: str, **options: Any) -> Iterator[Any]:
+def _rendezvous(url: str, **options: Any) -> Iterator[Any]:
     if runtime.world_size() == 1:
         return iter([(HashStore(), 0, 1)])
     return rendezvous("env://", **options)  # type: ignore[no-any-return]
 
 
 dist.Backend.register_backend("xla", _distributed.new_group, devices=["tpu"])
-register_rendezvous_handler("xla", _meet)
+register_rendezvous_handler("xla", _rendezvous)

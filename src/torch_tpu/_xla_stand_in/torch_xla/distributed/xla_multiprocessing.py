@@ -1,4 +1,4 @@
-"""What scripts import as `xmp`."""
+"""The substitute for the module that PyTorch/XLA scripts import as `xmp`."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ def spawn(
     if "RANK" in os.environ or count == 1:
         fn(runtime.global_ordinal(), *args)
         return
-    # This process does the job of torchrun's agent.
+    # Like torchrun's agent, this process hosts the store for the ranks' rendezvous.
     store = TCPStore("127.0.0.1", 0, is_master=True)
     variables = {
         "WORLD_SIZE": str(count),

@@ -46,7 +46,7 @@ def ddp(name: str, device: str, group: dist.ProcessGroup) -> Step:
 
 
 def compare(steps: list[Step]) -> list[float]:
-    """Each one's median seconds, over alternating rounds that follow one to warm up."""
+    """Returns each step's median time in seconds. The steps alternate, after a warm-up round."""
     times: list[list[float]] = [[] for _ in steps]
     outputs: list[list[object]] = [[] for _ in steps]
     for _ in range(1 + ROUNDS):

@@ -1,4 +1,4 @@
-"""Installs each peer in an environment of its own, and says how to start a backend's process."""
+"""Installs each peer (TorchTPU, PyTorch/XLA) in its own environment, and sets up its process."""
 
 import os
 import subprocess
@@ -15,7 +15,7 @@ PEERS = HERE.parent / "build" / "peers"
 PLUGIN = Path(xla_cpu_pjrt.__file__).with_name("xla_cpu_pjrt.so")
 ON_TPU = count_tpu_devices() > 0
 TRANSFORMERS = "transformers==5.27.1"
-# TorchTPU's own requirements, but for libtpu.
+# TorchTPU's own requirements, except libtpu.
 TORCHTPU_NEEDS = ["numpy", "absl-py", "portpicker", "tensorboard", "frozendict", "immutabledict"]
 
 
@@ -25,7 +25,7 @@ def pip(python: Path, *arguments: str, check: bool = True) -> None:
 
 
 def install_torch(python: Path, version: str) -> None:
-    """PyTorch's own index has the small CPU build. If it is out of reach, any other will do."""
+    """Installs the small CPU build from PyTorch's index, or the default build if that fails."""
     quickly = ["--no-deps", "--retries", "0", "--timeout", "10"]
     index = ["--index-url", "https://download.pytorch.org/whl/cpu"]
     pip(python, *quickly, *index, f"torch=={version}", check=False)
@@ -70,7 +70,7 @@ def command_for(backend: str) -> list[str | Path]:
 
 
 def variables_for(backend: str, cache_folder: Path) -> dict[str, str]:
-    """What has been compiled is kept in `cache_folder`, or not at all."""
+    """Returns a worker's environment. Backends that cache programs on disk use `cache_folder`."""
     variables = os.environ | {
         "HF_HUB_OFFLINE": "1",
         "PJRT_DEVICE": "TPU" if ON_TPU else "CPU",
@@ -81,6 +81,6 @@ def variables_for(backend: str, cache_folder: Path) -> dict[str, str]:
     }
     if ON_TPU:
         return variables
-    stand_in = {"TPU_LIBRARY_PATH": str(PEERS / "plugin.so"), "WRAPPED_PLUGIN": str(PLUGIN)}
+    cpu_plugin = {"TPU_LIBRARY_PATH": str(PEERS / "plugin.so"), "WRAPPED_PLUGIN": str(PLUGIN)}
     offline = {"TPU_SKIP_MDS_QUERY": "1", "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0"}
-    return variables | offline | (stand_in if backend.startswith("torchtpu") else {})
+    return variables | offline | (cpu_plugin if backend.startswith("torchtpu") else {})

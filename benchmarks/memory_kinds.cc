@@ -1,5 +1,5 @@
-// XLA's CPU plugin, with the one call added that it lacks and TorchTPU's torch.compile needs.
-// The variable WRAPPED_PLUGIN has its path.
+// Wraps XLA's CPU plugin to add PJRT_Executable_OutputMemoryKinds, which the plugin lacks and
+// TorchTPU's torch.compile needs. The environment variable WRAPPED_PLUGIN holds the plugin's path.
 #include <dlfcn.h>
 #include <pjrt_c_api.h>
 

@@ -83,7 +83,7 @@ class ResNet18(nn.Module):
 
 
 class Dlrm(nn.Module):
-    """Dense features and bags of ids, which meet in the dot products of all their pairs."""
+    """Embeds dense features and bags of ids, and combines them by pairwise dot products."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -130,7 +130,7 @@ class UNet(nn.Module):
 
 
 def llama() -> nn.Module:
-    """A small one, with random weights."""
+    """Returns a small Llama with random weights."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(

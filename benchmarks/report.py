@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 Result = dict[str, Any]
 Results = dict[str, dict[str, Result]]
-# In the chart, each peer shows the fastest of the modes that ran, and this project its default one.
+# The chart shows each peer in its fastest mode, and torch_tpu in its default mode.
 CHARTED = {
     "ours-eager": ("torch_tpu, eager", "#1a73e8"),
     "torchtpu": ("Google's TorchTPU", "#9aa0a6"),
@@ -18,7 +18,7 @@ CHARTED = {
 
 
 def ratio(result: Result, reference: Result | None) -> float | None:
-    """The median over the rounds, in each of which both ran within seconds."""
+    """Returns the median of the rounds' time ratios, which cancels drift in the machine's speed."""
     if not reference or "failure" in result or "failure" in reference:
         return None
     pairs = zip(result["round_seconds"], reference["round_seconds"], strict=True)

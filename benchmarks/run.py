@@ -27,7 +27,7 @@ BACKENDS = [*EAGER, *COMPILED, *OP_BY_OP]
 
 
 def backends_for(workload: str) -> list[str]:
-    """The main workloads get every mode, and the others the modes that they are there for."""
+    """Returns every backend for the main workloads, and only the relevant ones for the others."""
     if workload in ("mlp", "gpt", "resnet"):
         return BACKENDS
     if isinstance(WORKLOADS[workload], Formula):
@@ -44,12 +44,12 @@ class Failure(Exception):
 
 
 class Process:
-    """A worker, which has taken its first steps."""
+    """A worker process. The constructor waits until the worker has taken its first steps."""
 
-    def __init__(self, backend: str, workload: str, cache: Path, patience: float) -> None:
+    def __init__(self, backend: str, workload: str, cache: Path, timeout: float) -> None:
         self.log = cache.with_suffix(".log")
         ours, theirs = socket.socketpair()
-        ours.settimeout(patience)
+        ours.settimeout(timeout)
         self.channel = ours.makefile("rw")
         with self.log.open("w") as log, ours, theirs:
             self.child = subprocess.Popen(
@@ -81,7 +81,7 @@ class Process:
 
 
 def measure(workload: str, backends: list[str], options: Any, folder: Path) -> dict[str, Result]:
-    """Alternating in short rounds spreads any drift in the machine's speed over all backends."""
+    """Times the backends in short alternating rounds, so that drift affects all of them alike."""
     results: dict[str, Result] = {backend: {"round_seconds": []} for backend in backends}
     running: dict[str, Process] = {}
     for remaining in reversed(range(options.rounds)):
@@ -91,7 +91,7 @@ def measure(workload: str, backends: list[str], options: Any, folder: Path) -> d
             try:
                 if backend not in running:
                     cache = folder / backend
-                    running[backend] = Process(backend, workload, cache, options.patience)
+                    running[backend] = Process(backend, workload, cache, options.timeout)
                     result |= running[backend].first_steps | result
                 times = running[backend].ask("time", options.seconds)["times"]
                 result["round_seconds"].append(statistics.median(times))
@@ -104,14 +104,17 @@ def measure(workload: str, backends: list[str], options: Any, folder: Path) -> d
                 result["failure"] = str(failure)
 
     if "cold_seconds" in results.get("ours-eager", {}):
-        again = Process("ours-eager", workload, folder / "ours-eager", options.patience)
+        again = Process("ours-eager", workload, folder / "ours-eager", options.timeout)
         results["ours-eager"]["cached_seconds"] = again.first_steps["cold_seconds"]
         again.close()
     return results
 
 
 def check_agreement(workload: str, results: dict[str, Result]) -> None:
-    """Tokens must be equal. Losses drift apart as each step's rounding feeds the next."""
+    """Marks a backend as failed if its outputs differ from the reference's.
+
+    Tokens must be equal. Losses get a tolerance, because rounding errors grow from step to step.
+    """
     kind = WORKLOADS[workload]
     is_narrow = isinstance(kind, Training) and kind.in_bfloat16
     tolerance = 0 if isinstance(kind, Generation) else 1e-2 if is_narrow else 2e-3
@@ -129,11 +132,11 @@ def main() -> None:
     parser.add_argument("--backends", nargs="+", choices=BACKENDS)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.5, help="of timing in each round")
-    parser.add_argument("--patience", type=float, default=100, help="seconds for the first steps")
+    parser.add_argument("--timeout", type=float, default=100, help="seconds for the first steps")
     parser.add_argument("--output", type=Path, default=Path("build/bench"), help="a folder")
     options = parser.parse_args()
     if any(workload.startswith("gpt2") for workload in options.workloads):
-        models.gpt2()  # Downloads it for the workers, which have no network.
+        models.gpt2()  # Downloads the model for the workers, which have no network.
 
     # Workloads that are not run keep their results from before.
     results = report.read(options.output)

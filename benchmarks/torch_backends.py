@@ -1,4 +1,4 @@
-"""Runs the workloads in PyTorch. The code is the same for all but for what a subclass changes."""
+"""Runs the workloads in PyTorch. `Cpu` has the shared code, and the other backends subclass it."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -31,7 +31,7 @@ class Cpu:
         return torch.compile(function, backend=self.compiler) if is_wanted else function
 
     def end_step(self) -> None:
-        """Whatever it takes for reading the loss to wait for the optimizer too."""
+        """Waits for the optimizer, on backends where reading the loss does not wait for it."""
 
     def compilations(self) -> int | None:
         return None
@@ -84,7 +84,7 @@ class Cpu:
                 max_new_tokens=generation.new_tokens,
                 do_sample=False,
                 cache_implementation=generation.cache,
-                # Or else transformers would compile for a static cache on some devices only.
+                # Given a static cache, transformers would compile by itself on some devices.
                 disable_compile=True,
             )
             return output.cpu()[:, prompt.shape[1] :].tolist()
@@ -120,7 +120,7 @@ class TorchTpu(Cpu):
         from torch_tpu import _loader
         from torch_tpu._internal import execution_mode
 
-        # It loads itself only where it finds a chip.
+        # TorchTPU loads itself only where it finds a chip.
         if torch._C._get_privateuse1_backend_name() != "tpu":
             _loader._init_device("tpu")
         if mode.endswith("fused"):

@@ -17,12 +17,15 @@ from torch_tpu import _C
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import tpu_compiler
 
-# PyTorch's names, and JAX's. The highest takes the compiler several times as long.
+# Maps PyTorch's names of precisions to JAX's. "highest" takes several times as long to compile.
 PRECISIONS = {"highest": "highest", "medium": "default"}
 
 
 def costs_in(folder: Path, held_bytes: int) -> list[float]:
-    """A step's FLOPs, bytes accessed and peak. `held_bytes` stay whether a program reads them."""
+    """Returns the FLOPs, the bytes accessed and the peak memory of the programs in a folder.
+
+    `held_bytes` is the memory that stays in use even if a program does not read it.
+    """
     programs = tpu_compiler.analyze_for("v6e", sorted(folder.iterdir()))
     if errors := [program for program in programs if isinstance(program, str)]:
         sys.exit(errors[0])

@@ -45,12 +45,12 @@ class Worker:
 
     def start(self) -> dict[str, Any]:
         outputs, times = zip(*(self.timed_step() for _ in range(COLD_STEPS)), strict=True)
-        # Resets the peak of resident memory, which so far is the compiler's.
+        # Reset the peak of resident memory, which until now mostly measures the compiler.
         Path("/proc/self/clear_refs").write_text("5")
         return {"outputs": outputs, "cold_seconds": sum(times)}
 
     def time(self, seconds: float) -> dict[str, Any]:
-        # The first step finds the processor's caches full of another backend.
+        # Discard one step, because the processor's caches still hold another backend's data.
         self.timed_step()
         deadline, times = time.perf_counter() + seconds, []
         while len(times) < 2 or time.perf_counter() < deadline:
@@ -66,7 +66,7 @@ class Worker:
 
 
 def main() -> None:
-    # The input is a socket, since libraries print to the output.
+    # Standard input is a socket, and we answer on it, because libraries print to standard output.
     answers = os.fdopen(0, "w")
     worker = Worker(*sys.argv[1:])
     for line in sys.stdin:

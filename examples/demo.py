@@ -21,9 +21,9 @@ from common.text import read_text
 
 DEVICES = ("tpu", "cpu")
 PROMPT_TOKENS = 8
-# The first steps compile, so speeds leave them out.
+# The first steps include compilation, so they do not count towards the speed.
 WARMUP_STEPS = 2
-# How far a loss may be from the CPU's in float32, as a fraction. bfloat16 has two or three digits.
+# The allowed relative difference from the CPU's float32 loss. bfloat16 has two or three digits.
 TOLERANCES = {"bfloat16": 2e-2, "float32": 1e-3}
 NO_LABEL = -100
 
@@ -37,7 +37,7 @@ class Run:
 
 
 def draw_batch(ids: torch.Tensor, size: int, longest: int) -> torch.Tensor:
-    """Passages of half to all of `longest` tokens, padded with NO_LABEL to the longest of them."""
+    """Returns random passages of `longest // 2` to `longest` tokens, padded with NO_LABEL."""
     lengths = torch.randint(max(longest // 2, 2), longest + 1, [size]).tolist()
     starts = torch.randint(len(ids) - longest + 1, [size]).tolist()
     rows = [ids[start : start + length] for start, length in zip(starts, lengths, strict=True)]
@@ -140,9 +140,9 @@ def main(words: Sequence[str] | None = None) -> None:
     tpu, cpu = runs = [Run(), Run()]
     learner = copy.deepcopy(model).to("tpu")
     fine_tune(learner, batches, arguments.dtype, tpu)
-    # On a processor without bfloat16 instructions, PyTorch would take a minute for each step.
+    # The CPU trains in float32: without bfloat16 instructions, a step would take a minute.
     fine_tune(model, batches, "float32", cpu)
-    # Rounding has moved the two models apart, so both devices generate from the one, in float32.
+    # Rounding has made the two trained models differ, so both devices generate from the same one.
     for device, run in zip(DEVICES, runs, strict=True):
         generate(learner.to(device), prompt[prompt != NO_LABEL], arguments.new_tokens, run)
 

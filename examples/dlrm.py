@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from common.criteo import CATEGORIES, COUNTS, read_clicks, write_synthetic
 from common.job import Job, at_least, new_parser
 
-# The rows of a table, and the widths of the two MLPs. The real size has MLPerf's widths.
+# For each size: the rows of a table, and the widths of the two MLPs. "real" has MLPerf's widths.
 SIZES = {
     "small": (2_000, (64, 16), (128, 64)),
     "real": (1_000_000, (512, 256, 128), (1024, 1024, 512, 256)),
@@ -33,7 +33,7 @@ def mlp(*widths: int) -> nn.Sequential:
 
 
 class Tables(nn.Module):
-    """This rank's tables, one after the other. It looks up the categories of all ranks' rows."""
+    """This rank's embedding tables, stacked in one weight. They serve the batches of all ranks."""
 
     def __init__(self, job: Job, rows: int, width: int) -> None:
         super().__init__()
@@ -44,18 +44,19 @@ class Tables(nn.Module):
         self.weight = nn.Parameter(
             torch.cat([torch.randn(rows, width, generator=seed) / 20 for seed in seeds])
         )
-        # The gradient is summed over the ranks' batches, where DDP takes their mean.
+        # This gradient is a sum over the ranks' batches. Make it a mean, as DDP does for the MLPs.
         self.weight.register_hook(lambda grad: grad / job.ranks)
 
     def forward(self, codes: Tensor) -> Tensor:
-        # Categories that do not exist give every rank as many.
+        # Pad with dummy categories, so that every rank has the same number of tables.
         codes = F.pad(codes, (0, self.ranks * self.count - CATEGORIES))
         if self.ranks > 1:
             codes = collectives.all_gather_single(codes, 0, dist.group.WORLD)
         starts = torch.arange(self.count, device=codes.device) * self.rows
         vectors = F.embedding(codes.narrow(1, self.first, self.count) + starts, self.weight)
         if self.ranks > 1:
-            # From all rows of our tables, to our rows of all tables.
+            # Each rank has looked up every batch in its own tables. After the exchange, it has
+            # its own batch's vectors from every table.
             vectors = collectives.all_to_all_single(vectors, None, None, dist.group.WORLD)
             vectors = torch.cat(vectors.chunk(self.ranks), dim=1)
         return vectors[:, :CATEGORIES]
@@ -89,7 +90,7 @@ def main(arguments: Sequence[str] | None = None) -> tuple[Job, float]:
             job.print("These clicks are synthetic.")
             options.data = write_synthetic(Path(scratch, "clicks"), options.rows or 200_000)
         labels, counts, codes = read_clicks(options.data, options.rows)
-    # The last tenth is for testing.
+    # The last tenth of the rows is for testing.
     split = len(labels) - len(labels) // 10
     if len(labels[split:].unique()) < 2:
         sys.exit(f"the last tenth of {options.data} needs rows with and without a click")

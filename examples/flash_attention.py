@@ -21,7 +21,7 @@ product = partial(jnp.einsum, precision="highest", preferred_element_type=jnp.fl
 
 
 def kernel(queries: Any, keys: Any, values: Any, out: Any) -> None:
-    """One block of queries. It sees a block of keys at a time, and never stores all scores."""
+    """Attends from one block of queries to one block of keys at a time, with a running softmax."""
     block = pl.program_id(1)
     rows, width = queries.shape
     lead = lax.broadcasted_iota(jnp.int32, (rows, rows), 1) - lax.broadcasted_iota(
@@ -50,7 +50,7 @@ def plain_attention(q: Array, k: Array, v: Array) -> Array:
 
 
 def flash_attention(platform: str) -> Callable[..., torch.Tensor]:
-    """Returns a function of three tensors of [head, position, width]."""
+    """Returns a function of queries, keys and values, each of the shape [head, position, width]."""
 
     @jax.custom_vjp
     def attend(q: Array, k: Array, v: Array) -> Array:
@@ -68,7 +68,7 @@ def flash_attention(platform: str) -> Callable[..., torch.Tensor]:
             interpret=platform == "cpu",
         )(q, k, v)
 
-    # To stay short, the backward pass is plain JAX.
+    # To keep the example short, the backward pass is plain JAX.
     attend.defvjp(
         lambda *inputs: (attend(*inputs), inputs),
         lambda inputs, grad: jax.vjp(plain_attention, *inputs)[1](grad),

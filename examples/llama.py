@@ -17,14 +17,14 @@ PROMPTS = ["In Python, a class is", "The capital of France is"]
 
 
 def shard_weights(model: Decoder, mesh: DeviceMesh) -> None:
-    """FSDP2: a rank has its own batch, and gathers each layer's weights as it needs them."""
+    """FSDP2: each rank has its own batch, and gathers a layer's weights when it needs them."""
     for layer in model.layers:
         fully_shard(layer, mesh=mesh)
     fully_shard(model, mesh=mesh)
 
 
 def split_layers(model: Decoder, mesh: DeviceMesh) -> None:
-    """Tensor parallelism: all ranks have one batch, and each has some heads of every layer."""
+    """Tensor parallelism: the ranks share a batch, and each holds some heads of every layer."""
     if (heads := model.config.num_key_value_heads) % mesh.size():
         sys.exit(f"this model's {heads} key heads cannot be divided among {mesh.size()} ranks")
     columns = "self_attn.q_proj self_attn.k_proj self_attn.v_proj mlp.gate_proj mlp.up_proj"
@@ -46,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> tuple[Job, list[str]]:
     model, tokenizer, folder = open_model(options.model or MODELS[options.size])
     is_tuned = options.steps > 0 or options.checkpoint is not None
     if not is_tuned:
-        model.to(job.dtype)  # Only updates need the precision of float32.
+        model.to(job.dtype)  # Only training needs the weights in float32.
     if job.ranks > 1:
         divide = shard_weights if options.parallel == "fsdp" else split_layers
         divide(model, init_device_mesh(job.device.type, (job.ranks,)))

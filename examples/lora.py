@@ -28,7 +28,7 @@ import torch_tpu  # noqa: F401
 from common.job import STEPS_PER_SAVE, at_least
 from common.text import read_text
 
-# Anything shorter is a heading or a rule.
+# A paragraph with fewer words is probably a heading or a horizontal rule, and is left out.
 FEWEST_WORDS = 5
 
 
@@ -48,14 +48,14 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def rows_of(text: str, tokenizer: Any, length: int) -> list[dict[str, list[int]]]:
-    """A row for each paragraph, or several if it is too long for one."""
+    """Returns a training row for each paragraph, or several rows for a long paragraph."""
     paragraphs = [paragraph.split() for paragraph in re.split(r"\n\s*\n", text)]
     paragraphs = [" ".join(words) for words in paragraphs if len(words) >= FEWEST_WORDS]
     if not paragraphs:
         sys.exit(f"the text has no paragraph of at least {FEWEST_WORDS} words")
     rows = []
     for ids in tokenizer(paragraphs).input_ids:
-        # A row's last token only serves as a label, so no row starts there.
+        # No row starts at a paragraph's last token, because that row would have nothing to predict.
         starts = range(0, len(ids) - 1, length)
         rows += [{"input_ids": ids[start : start + length]} for start in starts]
     return rows
@@ -100,7 +100,7 @@ def main(arguments: Sequence[str] | None = None) -> list[float]:
             model,
             settings,
             train_dataset=rows_of(text, tokenizer, options.length),
-            # It pads each batch to its longest row.
+            # The collator pads each batch to its longest row.
             data_collator=DataCollatorForLanguageModeling(tokenizer, mlm=False),
         )
         if last_checkpoint:

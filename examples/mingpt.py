@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from common.job import Job, Stopwatch, at_least, new_parser
 from common.text import composed, passages_of, read_text
 
-# Layers, heads, width and context. The real size is GPT-2's.
+# For each size: the layers, the heads, the width and the context length. "real" is GPT-2's size.
 SIZES = {"small": (3, 4, 128, 64), "real": (12, 12, 768, 1024)}
 RATES = {"small": 2e-3, "real": 3e-4}
 
@@ -51,7 +51,7 @@ class Gpt(nn.Module):
 def sample(job: Job, model: Gpt, prompt: list[int]) -> list[int]:
     ids, watch = prompt.copy(), Stopwatch(job.device, range(job.options.new_tokens))
     for _ in watch:
-        # What follows a position does not change its logits, so the window can have one length.
+        # Attention is causal, so padding on the right changes no logits and keeps the shape fixed.
         window = ids[-model.context :]
         padded = torch.tensor([window + [0] * (model.context - len(window))]).to(job.device)
         with job.autocast():

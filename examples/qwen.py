@@ -17,7 +17,7 @@ from common.decoder import Decoder
 from common.job import Job, new_parser
 from common.pretrained import load_weights, open_model
 
-# By whether it has experts.
+# The pretrained model without and with --experts.
 MODELS = {False: "Qwen/Qwen3-0.6B", True: "Qwen/Qwen3-30B-A3B"}
 SMALL = {
     "hidden_size": 128,
@@ -101,7 +101,7 @@ def main(arguments: Sequence[str] | None = None) -> tuple[Job, list[str]]:
     with tempfile.TemporaryDirectory() as scratch:
         name = options.model or MODELS[options.experts]
         if not options.model and options.size == "small":
-            # Once the ranks have met, transformers would write only on the first.
+            # Once `Job` has made the process group, transformers would save on rank 0 only.
             name = write_random_model(scratch, options.experts)
         job = Job(parser, arguments)
         if name == scratch:
@@ -111,7 +111,8 @@ def main(arguments: Sequence[str] | None = None) -> tuple[Job, list[str]]:
 
     if options.steps > 0 or options.checkpoint:
         add_lora(model, job.device)
-        # The ranks start with the same LoRA weights, and must keep their own experts.
+        # DDP must not broadcast rank 0's weights, because each rank has its own experts. The LoRA
+        # weights are equal already, since the ranks share a seed.
         language.fine_tune(job, model, job.prepare(model, init_sync=False), tokenizer, 1e-3)
     else:
         job.prepare(model, replicate=False)

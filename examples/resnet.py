@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from common.images import find_classes, find_images, read_image, write_digits
 from common.job import Job, Stopwatch, at_least, new_parser
 
-# The weights, the blocks of each stage, the kernels of a block, and the side of training images.
+# For each size: the pretrained weights, the number of blocks in each stage, the kernel sizes in a
+# block, and the side of a training image in pixels.
 SIZES = {
     "small": ("timm/resnet18.a1_in1k", (2, 2, 2, 2), (3, 3), 32),
     "real": ("timm/resnet50.a1_in1k", (3, 4, 6, 3), (1, 3, 1), 224),
@@ -75,7 +76,7 @@ def predict(job: Job, model: ResNet, files: list[Path], side: int) -> Tensor:
     size = min(job.options.batch_size, len(files))
     results, watch = [], Stopwatch(job.device, range(0, len(files), size))
     for start in watch:
-        # Filling up the last batch saves compiling for it.
+        # Fill up the last batch with repeats, because a smaller batch would need a compilation.
         images = batch_of(job, [files[i % len(files)] for i in range(start, start + size)], side)
         with job.autocast():
             results.append(model(images).float().softmax(-1).cpu())
@@ -97,7 +98,7 @@ def classify(job: Job, model: ResNet) -> list[str]:
 
 
 def train(job: Job, model: ResNet, folder: Path, side: int) -> float:
-    """Returns the accuracy on a tenth of the images, which it does not train on."""
+    """Trains on nine tenths of the images, and returns the accuracy on the other tenth."""
     files, classes, names = find_classes(folder)
     order, labels = torch.randperm(len(files)), torch.tensor(classes)
     held_out, pool = order.tensor_split([max(len(files) // 10, 1)])

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from common.images import find_images, read_image, write_digits, write_grid
 from common.job import Job, Stopwatch, new_parser
 
-# The side of an image, the widths of the levels, and the learning rate.
+# For each size: the side of an image, the widths of the levels, and the learning rate.
 SIZES = {"small": (16, (32, 64), 2e-3), "real": (64, (128, 256, 256, 512), 2e-4)}
 TIME_WIDTH = 64
 SAMPLING_STEPS = 30
@@ -61,7 +61,11 @@ class UNet(nn.Module):
 
 
 def velocity_loss(model: nn.Module, images: Tensor) -> Tensor:
-    """A quarter turn leads from an image to pure noise. The model learns which way it goes."""
+    """Returns the v-prediction loss.
+
+    The angle mixes the image (at 0) with pure noise (at pi / 2). The model predicts the derivative
+    of that mixture with respect to the angle.
+    """
     angle = torch.rand(len(images), 1, 1, 1, device=images.device) * math.pi / 2
     noise = torch.randn_like(images)
     noisy = angle.cos() * images + angle.sin() * noise
@@ -77,7 +81,7 @@ def sample(job: Job, model: UNet, side: int) -> Tensor:
         with job.autocast():
             velocity = model(x, torch.full((len(x),), step * turn).to(job.device))
         x = math.cos(turn) * x - math.sin(turn) * velocity
-        # Nothing is read, so without this many steps would become one large program.
+        # The loop reads no value, so without this call many steps would become one large program.
         torch.get_device_module(job.device).synchronize()
     job.note_speed("denoising", watch, (len(x), "images"))
     return (x + 1) / 2

@@ -15,18 +15,20 @@ KINDS = ("llama", "qwen2", "qwen3", "qwen3_moe")
 
 
 class Cache(NamedTuple):
-    """Keys and values in arrays of a fixed length, so that every token is the same program."""
+    """A key-value cache of fixed length, so that one compiled program generates every token."""
 
-    # By layer. Each makes its own at first.
+    # The keys and values of each layer. A layer allocates its pair at its first call.
     arrays: dict[int, tuple[Tensor, Tensor]]
-    # Where the new tokens go.
+    # The positions in the cache that the new tokens are written to.
     slots: Tensor
-    # For each sequence, the slots before this hold padding.
+    # Each sequence's first real slot. Prompts are padded on the left.
     starts: Tensor
     length: int
 
 
 class Place(NamedTuple):
+    """The tokens' positions, as rotary angles and as an attention mask over the cache."""
+
     cos: Tensor
     sin: Tensor
     visible: Tensor | None
@@ -39,7 +41,7 @@ def frequencies(config: PretrainedConfig, width: int) -> Tensor:
         return plain
     if rope["rope_type"] != "llama3":
         sys.exit(f"this example has no rotary embedding of the type {rope['rope_type']}")
-    # Llama 3 slows down the long waves, and blends into that.
+    # Llama 3 divides low frequencies by `factor`, keeps high ones, and interpolates in between.
     turns = rope["original_max_position_embeddings"] * plain / (2 * math.pi)
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     return torch.lerp(plain / rope["factor"], plain, ((turns - low) / (high - low)).clamp(0, 1))
@@ -57,7 +59,7 @@ def head_width(config: PretrainedConfig) -> int:
 
 class Norm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        # Under autocast, the input can be narrower than the weight.
+        # Under autocast, the input can be bfloat16 while the weight is float32.
         return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
@@ -139,7 +141,7 @@ class Decoder(nn.Module):
             self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
 
     def forward(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
-        """Returns logits: for every position, or with a cache for the last."""
+        """Returns the logits of every position, or with a cache only those of the last position."""
         x, place = self.embed_tokens(ids), self._locate(ids, cache)
         for layer in self.layers:
             x = layer(x, place, cache)

@@ -1,4 +1,4 @@
-"""A mixture of experts, of which each rank holds its share."""
+"""A mixture-of-experts layer whose experts are divided among the ranks."""
 
 import sys
 
@@ -11,7 +11,7 @@ from transformers import PretrainedConfig
 
 
 class Experts(nn.Module):
-    """Every rank gets all ranks' tokens, so no shape depends on where they are routed."""
+    """Every rank gathers the tokens of all ranks, so that no shape depends on the routing."""
 
     def __init__(self, config: PretrainedConfig) -> None:
         super().__init__()
@@ -42,7 +42,8 @@ class Experts(nn.Module):
         shares, chosen = self.gate(tokens).float().softmax(-1).topk(self.per_token)
         if self.normalizes:
             shares = shares / shares.sum(-1, keepdim=True)
-        # The rows for our experts come first, sorted. Grouped products leave the others undefined.
+        # Sort the rows by expert, with this rank's experts first. `grouped_mm` leaves the rows of
+        # other ranks' experts undefined, so `project` sets those to zero.
         local, order = ((chosen.flatten() - self.own.start) % self.gate.out_features).sort(
             stable=True
         )

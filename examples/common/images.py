@@ -1,4 +1,4 @@
-"""Image files and folders, as people keep them."""
+"""Finds, reads and writes the examples' images."""
 
 import sys
 from pathlib import Path
@@ -27,7 +27,7 @@ SUFFIXES = {
 
 
 def find_images(path: Path) -> list[Path]:
-    """A file, or all those below a folder. Hidden files and other kinds are passed over."""
+    """Returns the path itself if it is a file, or else the images below it, except hidden ones."""
     if path.is_file():
         return [path]
     if not path.is_dir():
@@ -44,7 +44,7 @@ def find_images(path: Path) -> list[Path]:
 
 
 def find_classes(folder: Path) -> tuple[list[Path], list[int], list[str]]:
-    """The images in the subfolders, the class of each, and the classes' names."""
+    """Returns the images in the subfolders, each image's class, and the names of the classes."""
     files = [file for file in find_images(folder) if file != folder and file.parent != folder]
     owners = [composed(file.relative_to(folder).parts[0]) for file in files]
     names = sorted(set(owners))
@@ -55,14 +55,14 @@ def find_classes(folder: Path) -> tuple[list[Path], list[int], list[str]]:
 
 
 def read_image(path: Path, side: int) -> Tensor:
-    """The middle square, upright, as RGB from 0 to 1."""
+    """Returns the image's central square, upright and resized, as RGB values from 0 to 1."""
     try:
         with Image.open(path) as opened:
             image = ImageOps.exif_transpose(opened)
             if image.mode.startswith("I;16") or (image.mode, opened.format) == ("I", "PPM"):
                 # Pillow's conversion to RGB would clip 16-bit values at 255 instead of scaling.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            # What is transparent shows as white, as in a viewer.
+            # Transparent pixels become white, as an image viewer shows them.
             image = Image.alpha_composite(
                 Image.new("RGBA", image.size, "white"), image.convert("RGBA")
             )
@@ -73,7 +73,10 @@ def read_image(path: Path, side: int) -> Tensor:
 
 
 def write_digits(folder: Path) -> Path:
-    """scikit-learn's 1,797 handwritten digits (E. Alpaydin and C. Kaynak), a subfolder for each."""
+    """Saves scikit-learn's 1,797 handwritten digits, with a subfolder for each digit.
+
+    The data set is by E. Alpaydin and C. Kaynak.
+    """
     digits = load_digits()
     for number, (pixels, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
         (folder / str(digit)).mkdir(exist_ok=True)
@@ -83,7 +86,7 @@ def write_digits(folder: Path) -> Path:
 
 
 def write_grid(images: Tensor, path: Path, columns: int) -> None:
-    """`images` are RGB from 0 to 1. Each gets a grey frame, or neighbours would run together."""
+    """Saves RGB images with values from 0 to 1 as one picture, with a grey frame around each."""
     framed = torch.nn.functional.pad(images.cpu(), (1, 1, 1, 1), value=0.5)
     rows = [torch.cat(row.unbind(), dim=2) for row in framed.split(columns)]
     pixels = (torch.cat(rows, dim=1).clamp(0, 1) * 255).round().byte()

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 import torch_tpu  # noqa: F401
 
-# The first steps compile, so speeds leave them out.
+# The first steps include compilation, so they do not count towards the speed.
 WARMUP_STEPS = 3
 STEPS_PER_READ = 10
 STEPS_PER_SAVE = 200
@@ -92,7 +92,7 @@ class Job:
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
 
     def prepare(self, model: nn.Module, replicate: bool = True, **ddp_options: Any) -> nn.Module:
-        """Returns what to call in training."""
+        """Compiles the model if asked to. Returns the model, wrapped in DDP if it is replicated."""
         if self.options.compile:
             model.compile()
         return (
@@ -100,7 +100,7 @@ class Job:
         )
 
     def sample(self, count: int, same_on_all_ranks: bool = False) -> Tensor:
-        """The numbers of this rank's examples for a step, out of `count`."""
+        """Returns the indices, below `count`, of the examples in this rank's next batch."""
         batches = torch.randint(count, (self.ranks, self.options.batch_size))
         return batches[0 if same_on_all_ranks else self.rank]
 
@@ -111,13 +111,14 @@ class Job:
         compute_loss: Callable[[], Tensor],
         per_step: tuple[int, str],
     ) -> None:
-        """`per_step` is how much all ranks together take in at a step, and its unit."""
+        """Runs the training loop. `per_step` is one step's work on all ranks, as (512, "rows")."""
         steps = range(self._resume(model, optimizer), self.options.steps)
         progress = tqdm(steps, "training", unit="step", disable=self.rank > 0 or not steps)
         watch, losses = Stopwatch(self.device, progress), []
         model.train()
         for step in watch:
-            # A resumed run then draws what an unbroken one would. Ranks share the CPU's numbers.
+            # Seeding at every step gives a resumed run the same random numbers as an unbroken one.
+            # The CPU's seed is equal on all ranks, so that `sample` can divide one set of batches.
             torch.manual_seed(step * self.ranks + self.rank)
             torch.default_generator.manual_seed(step)
             with self.autocast():
@@ -126,7 +127,7 @@ class Job:
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.detach())
-            # A read waits for the device, which then idles while the next step is recorded.
+            # Read the loss rarely: after a read, the device idles until the next step is recorded.
             if step % STEPS_PER_READ == 0:
                 progress.set_postfix(loss=loss.item())
             if (step + 1) % STEPS_PER_SAVE == 0 or step == steps[-1]:
@@ -162,7 +163,7 @@ class Job:
         frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
         weights = {name: value for name, value in model.state_dict().items() if name not in frozen}
         self.options.checkpoint.mkdir(parents=True, exist_ok=True)
-        # A job that is killed meanwhile still has its last checkpoint.
+        # Write a draft and rename it, so that a job killed while saving keeps its last checkpoint.
         draft = self._path().with_suffix(".draft")
         torch.save({"step": step, "model": weights, "optimizer": optimizer.state_dict()}, draft)
         if self.ranks > 1:
@@ -170,7 +171,7 @@ class Job:
         draft.replace(self._path())
 
     def _resume(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
-        """Returns the number of steps that are done."""
+        """Loads the checkpoint if there is one, and returns the number of steps already done."""
         if not self.options.checkpoint or not any(self.options.checkpoint.glob("rank*.pt")):
             return 0
         if not self._path().exists():

@@ -13,7 +13,7 @@ from common.decoder import Cache, Decoder
 from common.job import Job, Stopwatch, at_least
 from common.text import passages_of, read_text
 
-# Lengths are rounded up to this, so that most prompts share their programs.
+# Lengths are rounded up to a multiple of this, so that most prompts reuse compiled programs.
 BLOCK = 32
 
 
@@ -53,7 +53,7 @@ def generate(job: Job, model: Decoder, tokenizer: Any, prompts: list[list[int]])
             for answer, token in zip(answers, tokens, strict=True):
                 if tokenizer.eos_token_id not in answer:
                     answer.append(token)
-            # A character can take several tokens.
+            # A character can span several tokens, so hold back an incomplete one at the end.
             text = tokenizer.decode(answers[0], skip_special_tokens=True).rstrip("\ufffd")
             job.print(text[len(shown) :], end="")
             shown = text
@@ -79,7 +79,7 @@ def fine_tune(
         return F.cross_entropy(forward(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
 
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    # One group cannot mix sharded weights with plain ones.
+    # An optimizer's parameter group cannot mix sharded weights with plain ones.
     kinds = dict.fromkeys(map(type, weights))
     groups = [{"params": [w for w in weights if type(w) is kind]} for kind in kinds]
     tokens = job.options.batch_size * length * (1 if ranks_share_a_batch else job.ranks)

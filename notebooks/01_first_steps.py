@@ -9,8 +9,11 @@ def _(mo):
     mo.md("""
     # First steps
 
-    Importing `torch_tpu` adds the device `"tpu"`. On a TPU VM that is a chip. Anywhere else XLA's
-    CPU plugin stands in, and runs the same programs. Its speed says nothing about a TPU's.
+    Train two small models on `"tpu"`, and compare their losses with the CPU's.
+
+    Importing `torch_tpu` adds the device `"tpu"`. On a TPU VM, that device is a chip. On any other
+    machine, the TPU's compiler, XLA, compiles the same programs for the CPU instead. That
+    substitute is called the CPU plugin, and its speed says nothing about a TPU's.
     """)
 
 
@@ -33,8 +36,8 @@ def _():
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    Here are an MLP and a CNN for scikit-learn's 1,797 handwritten digits, by E. Alpaydin and C.
-    Kaynak.
+    The data are scikit-learn's 1,797 handwritten digits, by E. Alpaydin and C. Kaynak. The models
+    are an MLP and a CNN.
     """)
 
 
@@ -58,7 +61,8 @@ def _(load_digits, nn, torch):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    The loop is the one that you would write for any device.
+    The training loop is the one that you would write for any device. It runs for each model on both
+    devices, and records the loss, the speed and the memory at every step.
     """)
 
 
@@ -104,14 +108,16 @@ def _(plt, runs):
     _axes[1].set(title="Images a second", xlabel="Step", yscale="log")
     _axes[2].set(title="Device memory, KiB", xlabel="Step", ylim=(0, None))
     _axes[0].legend()
+    plt.close(_figure)  # Or Jupyter would show the figure twice.
     _figure
 
 
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    The losses are the CPU's. The first steps are slow, because they compile. Compiled programs are
-    kept on disk, so the next process starts sooner.
+    The losses on `"tpu"` match the CPU's, so the dotted lines in the first plot lie under the solid
+    ones. The first steps are slow, because XLA compiles them. The compiled code is cached on disk,
+    so the next run of this notebook starts sooner.
     """)
 
 

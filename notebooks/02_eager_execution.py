@@ -9,8 +9,10 @@ def _(mo):
     mo.md("""
     # How eager execution works
 
-    An op on "tpu" does not run at once. It is recorded, and its result has a shape but no value
-    yet.
+    Find out when your ops really run.
+
+    An op on `"tpu"` does not run when you call it. The op is added to a list, the *tape*, and
+    returns a tensor that has a shape but no value yet.
     """)
 
 
@@ -38,10 +40,13 @@ def _(torch):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    The read *cut* the recording, and all four ops ran as one program. The end of a backward pass
-    and an optimizer's step cut too, so a training loop needs no markers.
+    `item()` needed a value, so it *cut* the tape: the four recorded ops were compiled and run as
+    one program. The end of a backward pass and an optimizer step also cut the tape, so a training
+    loop needs no extra calls.
 
-    Numbers and offsets are arguments of a program, not part of it. These all share one:
+    Compiling is slow, so programs are reused. Python numbers and the offsets of slices are *runtime
+    scalars*: arguments of the program, not constants in it. The three sums below therefore share
+    one program, and only the first sum compiles.
     """)
 
 
@@ -56,7 +61,7 @@ def _(torch, x):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    Views and updates in place mean what they do on the CPU.
+    Views and in-place updates behave as they do on the CPU.
     """)
 
 
@@ -70,9 +75,10 @@ def _(torch):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    A wrong shape raises at its line, and so does a bad index that came from the host. One that the
-    device computes is found when the program runs, so it raises when its result is read.
-    `TORCH_TPU_MODE=blocking` makes it raise at the line.
+    A wrong shape raises an error at the call, and so does a bad index that you uploaded from the
+    CPU. An index that the device computes is not known until the program runs, so that error is
+    raised when you read the result. To raise every error at its own line, set
+    `TORCH_TPU_MODE=blocking`.
     """)
 
 

@@ -9,8 +9,11 @@ def _(mo):
     mo.md("""
     # torch.compile
 
-    Eager ops are fused already, so compiling seldom changes the device's work. It saves the host
-    from running your Python and recording each op at every step.
+    Cut the time that Python takes in each step.
+
+    Eager ops on `"tpu"` are already fused into programs, so `torch.compile` seldom changes the
+    device's work. What it saves is the time to run your Python and to record each op. That matters
+    most for a model of many small layers, like this one.
     """)
 
 
@@ -44,7 +47,8 @@ def _(compiled, model, timeit, torch, x):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    A branch on a tensor's value makes the host wait. With `torch.cond` it stays in the program.
+    An `if` on a tensor's value makes Python wait for the device. `torch.cond` puts the branch
+    inside the program, so Python does not wait.
     """)
 
 
@@ -60,7 +64,8 @@ def _(torch):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    `export_stablehlo` gives a function's program as text.
+    To see what the compiler is given, call `export_stablehlo`. It returns a function's program in
+    StableHLO, the input language of XLA.
     """)
 
 

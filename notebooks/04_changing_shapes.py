@@ -9,9 +9,12 @@ def _(mo):
     mo.md("""
     # Changing shapes
 
-    XLA compiles for exact shapes. When the device sees that a size keeps changing, it pads that
-    size to a bucket and masks the padding, so nearby sizes share a program. Your tensors keep their
-    shapes.
+    Run inputs of many lengths without compiling a program for each length.
+
+    XLA compiles a program for fixed shapes. When the size of a dimension keeps changing, torch_tpu
+    rounds that size up to a *bucket* and fills the rest with *padding*, which never reaches a
+    result. All sizes in a bucket share one program, and your tensors keep their true shapes. The
+    loop below runs 398 lengths, and counts the programs.
     """)
 
 
@@ -40,14 +43,16 @@ def _(new_programs, plt, torch):
     _figure, _axis = plt.subplots(figsize=(7, 3), layout="constrained")
     _axis.step(lengths, counts, where="post")
     _axis.set(xlabel="Length", ylabel="Programs so far", ylim=(0, None))
+    plt.close(_figure)  # Or Jupyter would show the figure twice.
     _figure
 
 
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    That is why `generate()` and batches of varying length work as they are. A few ops, such as an
-    FFT, need exact shapes. `explain` finds them:
+    Padding is why `generate()` and batches of varying length need no changes. A few ops, such as an
+    FFT, cannot be padded, and compile again for each shape. `torch.tpu.explain()` tells you which
+    op caused each compilation:
     """)
 
 

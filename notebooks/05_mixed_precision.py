@@ -9,8 +9,11 @@ def _(mo):
     mo.md("""
     # Mixed precision
 
-    A TPU multiplies matrices in bfloat16. By default a float32 product takes six such passes, to
-    give the CPU's answer. There are two ways to trade digits for speed.
+    Trade digits of precision for speed.
+
+    A TPU multiplies matrices in bfloat16. To give a float32 result, it combines several bfloat16
+    products, called *passes*: six by default. There are two ways to take fewer. The function below
+    measures what each way costs in relative error.
     """)
 
 
@@ -34,8 +37,9 @@ def _():
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    The first keeps float32 tensors, and takes fewer passes. The CPU plugin ignores it, so these
-    differ only on a TPU.
+    The first way is `torch.set_float32_matmul_precision`, which keeps your tensors in float32.
+    `"medium"` takes one pass, `"high"` three and `"highest"` six. The CPU plugin ignores this
+    setting, so the three errors differ only on a TPU.
     """)
 
 
@@ -49,8 +53,8 @@ def _(a, b, error_of, torch):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    The second is autocast, which also halves the activations. bfloat16 has the range of float32, so
-    it needs no gradient scaler.
+    The second way is autocast, which also halves the memory of the activations. bfloat16 has the
+    range of float32, so training needs no gradient scaler.
     """)
 
 

@@ -9,8 +9,10 @@ def _(mo):
     mo.md("""
     # LLM inference
 
-    transformers needs only the device's name. This model has Llama's architecture and 135 million
-    parameters.
+    Generate text with a pretrained model from transformers.
+
+    The only change from the CPU is `device_map="tpu"`. This model has Llama's architecture and 135
+    million parameters.
     """)
 
 
@@ -50,12 +52,12 @@ def _(model, time, tokenizer, torch):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    The first calls compile. The key-value cache grows with each token, but inside a padded buffer,
-    so later tokens find their programs.
+    The first calls are slower, because they compile. The key-value cache grows with each token, but
+    it grows inside a padded buffer, so later tokens reuse the programs of earlier ones.
 
-    With `cache_implementation="static"`, transformers compiles the step by itself, which saves the
-    host's time for each token. `examples/llama.py` does the same in plain PyTorch, with streaming
-    and batches.
+    If you pass `cache_implementation="static"`, transformers applies `torch.compile` to the
+    decoding step, which saves Python's time for each token. `examples/llama.py` does the same in
+    plain PyTorch, with streaming and batches.
     """)
 
 

@@ -7,10 +7,12 @@ app = marimo.App()
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    # Distributed
+    # Distributed training
 
-    A job has one process for each chip, which `torchrun` starts. A chip belongs to one process at a
-    time, so this notebook itself stays off the device.
+    Train one model on several chips, with DDP and with FSDP2.
+
+    `torchrun` starts one process for each chip. Only one process can hold a chip at a time, so this
+    notebook does not use the device itself. It writes a script and starts `torchrun` on it.
     """)
 
 
@@ -45,7 +47,8 @@ def _():
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    The script is plain PyTorch. DDP gives every rank the whole model, and FSDP2 gives each a share.
+    The script is plain PyTorch. DDP gives every rank the whole model, and FSDP2 gives each rank one
+    shard of every weight.
     """)
 
 
@@ -76,8 +79,9 @@ def _(torchrun):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    On the CPU plugin the ranks exchange their tensors through the host. On TPUs they use XLA's
-    collectives, which compile for real chips but have not yet run on any.
+    On the CPU plugin, the ranks exchange their tensors through host memory. On TPUs they use XLA's
+    collectives, which move data from chip to chip. The TPU compiler has compiled those collectives,
+    but they have not yet run on a TPU.
     """)
 
 

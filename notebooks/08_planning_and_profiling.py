@@ -9,8 +9,11 @@ def _(mo):
     mo.md("""
     # Planning and profiling
 
-    A plan asks the real TPU compiler about a job without running it, so this one needs neither a
-    TPU nor memory for its billion weights. It needs the `[tpu]` extra.
+    Check that a job fits on a TPU, and find out where a running job spends its time.
+
+    `torch.tpu.plan` asks the real TPU compiler about a job without running the job. So the model
+    below needs neither a TPU nor memory for its billion weights. Planning needs the `[tpu]` extra.
+    Without that extra, the second cell prints an error in place of each plan.
     """)
 
 
@@ -47,8 +50,8 @@ def _(torch, train_step):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    For a job that does run, `explain` ranks your lines by the time that they spend compiling,
-    waiting and falling back.
+    For a job that does run, `torch.tpu.explain` ranks your source lines by the time that they spend
+    compiling, waiting for the device and running ops on the CPU.
     """)
 
 
@@ -63,7 +66,7 @@ def _(torch, train_step):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    `torch.profiler` has the device's time beside the host's.
+    `torch.profiler` shows the device's time beside the host's.
     """)
 
 

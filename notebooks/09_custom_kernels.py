@@ -9,8 +9,11 @@ def _(mo):
     mo.md("""
     # Custom kernels
 
-    Most new ops need nothing: a function of PyTorch ops is fused like any other code. For what
-    PyTorch cannot say, write StableHLO. PyTorch has no op that counts bits, and XLA does:
+    Add an op that PyTorch does not have.
+
+    If you can write the op as a function of PyTorch ops, do that: the function is fused like any
+    other code. Otherwise write it in StableHLO, the input language of XLA. For example, StableHLO
+    can count the set bits of an integer, and PyTorch cannot:
     """)
 
 
@@ -37,7 +40,8 @@ def _(torch):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    With the `[pallas]` extra, JAX can write the StableHLO, for any shape and with gradients.
+    StableHLO text has fixed shapes and no gradient. With the `[pallas]` extra you can write the op
+    in JAX instead, which generates the StableHLO for each shape, and the gradient too.
     """)
 
 
@@ -57,8 +61,9 @@ def _(torch):
 @app.cell(hide_code=True)
 def _(mo):
     mo.md("""
-    That includes Pallas kernels. On a TPU they are compiled by Mosaic, and elsewhere they are
-    interpreted. `examples/flash_attention.py` is a larger one.
+    A JAX function may call a kernel written in Pallas, JAX's kernel language. On a TPU, the kernel
+    is compiled for the chip. On the CPU plugin, Pallas interprets it. `examples/flash_attention.py`
+    is a larger kernel.
     """)
 
 

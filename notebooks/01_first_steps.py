@@ -1,3 +1,5 @@
+# ruff: noqa: F401
+
 import marimo
 
 __generated_with = "0.26.1"
@@ -27,7 +29,7 @@ def _():
     from sklearn.datasets import load_digits
     from torch import nn
 
-    import torch_tpu  # noqa: F401
+    import torch_tpu
 
     print(torch.tpu.get_device_name())
     return copy, load_digits, nn, plt, time, torch
@@ -108,7 +110,7 @@ def _(plt, runs):
     _axes[1].set(title="Images a second", xlabel="Step", yscale="log")
     _axes[2].set(title="Device memory, KiB", xlabel="Step", ylim=(0, None))
     _axes[0].legend()
-    plt.close(_figure)  # Or Jupyter would show the figure twice.
+    plt.close(_figure)  # Otherwise Jupyter shows the figure twice.
     _figure
 
 

@@ -1,3 +1,5 @@
+# ruff: noqa: F401
+
 import marimo
 
 __generated_with = "0.26.1"
@@ -24,7 +26,7 @@ def _():
     import torch
     from torch import nn
 
-    import torch_tpu  # noqa: F401
+    import torch_tpu
 
     model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.GELU()) for _ in range(30))).to(
         "tpu"

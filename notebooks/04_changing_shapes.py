@@ -1,3 +1,5 @@
+# ruff: noqa: F401
+
 import marimo
 
 __generated_with = "0.26.1"
@@ -23,7 +25,7 @@ def _():
     import matplotlib.pyplot as plt
     import torch
 
-    import torch_tpu  # noqa: F401
+    import torch_tpu
 
     def new_programs():
         return torch.tpu.metrics()["compilations"] + torch.tpu.metrics()["disk_cache_hits"]
@@ -43,7 +45,7 @@ def _(new_programs, plt, torch):
     _figure, _axis = plt.subplots(figsize=(7, 3), layout="constrained")
     _axis.step(lengths, counts, where="post")
     _axis.set(xlabel="Length", ylabel="Programs so far", ylim=(0, None))
-    plt.close(_figure)  # Or Jupyter would show the figure twice.
+    plt.close(_figure)  # Otherwise Jupyter shows the figure twice.
     _figure
 
 

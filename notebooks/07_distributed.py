@@ -1,3 +1,5 @@
+# ruff: noqa: F401
+
 import marimo
 
 __generated_with = "0.26.1"
@@ -25,7 +27,7 @@ def _():
 
     import torch
 
-    import torch_tpu  # noqa: F401
+    import torch_tpu
 
     def torchrun(source):
         # Every chip of a TPU VM, or two processes on the CPU plugin.

@@ -1,3 +1,5 @@
+# ruff: noqa: F401
+
 import marimo
 
 __generated_with = "0.26.1"
@@ -22,7 +24,7 @@ def _():
     import torch
     from torch import nn
 
-    import torch_tpu  # noqa: F401
+    import torch_tpu
 
     def train_step(width, layers, tokens):
         with torch.device("tpu"):

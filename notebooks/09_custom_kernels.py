@@ -1,3 +1,5 @@
+# ruff: noqa: F401
+
 import marimo
 
 __generated_with = "0.26.1"
@@ -21,7 +23,7 @@ def _(mo):
 def _():
     import torch
 
-    import torch_tpu  # noqa: F401
+    import torch_tpu
 
     return (torch,)
 

@@ -8,7 +8,7 @@ namespace {
 using syntax::Fields;
 using syntax::Integer;
 
-// A matrix of one row, which lists the first replicas.
+// Returns the matrix [[0, 1, ..., count - 1]] as an attribute: one group that holds every replica.
 std::string Replicas(int64_t count) {
   return c10::str("dense<[", syntax::List(Range(0, count)), "]> : tensor<1x", count, "xi64>");
 }

@@ -2,7 +2,8 @@
 
 #include "hlo/shape.h"
 
-// Ops among all `count` replicas of a program. Those that divide or join do so along dimension 0.
+// Collective ops among all `count` replicas of a program. Ops that split or concatenate do so along
+// dimension 0.
 namespace torch_tpu::hlo {
 
 Value ReplicaId();
@@ -10,7 +11,7 @@ Value AllReduce(const Value& x, int64_t count, const Combine& combine);
 Value AllGather(const Value& x, int64_t count);
 Value ReduceScatter(const Value& x, int64_t count, const Combine& combine);
 Value AllToAll(const Value& x, int64_t count);
-// Replica 1 gets the value of replica 0.
+// Sends `x` from replica 0 to replica 1.
 Value PassOn(const Value& x);
 
 }  // namespace torch_tpu::hlo

@@ -91,7 +91,8 @@ Value Convert(const Value& x, DType dtype, Overflow overflow) {
   Function& function = Function::Current();
   if (const Parameter* from = function.FindParameter(x); from && from->runtime_scalar) {
     Value number = function.AddParameter({{{}, dtype}, from->source, overflow});
-    // A new value, so that converting it again starts from this rounding.
+    // Return a value that is not itself a parameter. A second conversion then starts from this
+    // rounded value, and not from the host's original.
     return Map("stablehlo.convert", {number}, dtype);
   }
   if (x.dtype() == dtype) return {.id = x.id, .type = x.type};
@@ -103,7 +104,8 @@ Value Convert(const Value& x, DType dtype, Overflow overflow) {
     return Complex(Convert(Real(x), part), Convert(Imag(x), part));
   }
   if (IsComplex(x)) return Convert(Real(x), dtype);
-  // XLA saturates where the CPU wraps around.
+  // XLA saturates a float that overflows a narrow integer, while the CPU wraps around. Going
+  // through int32 wraps too.
   if (IsFloat(x) && c10::isIntegralType(dtype, false) && Bits(dtype) < 32) {
     return Convert(Convert(x, DType::Int), dtype);
   }
@@ -167,13 +169,13 @@ Value IsInf(const Value& x) {
 }
 
 Value SignBit(const Value& x) {
-  // A TPU has no true doubles to cast bits from, and narrowing keeps the sign.
+  // A TPU emulates float64, so it cannot bitcast one. Narrowing to float32 keeps the sign.
   return (IsFloat(x) ? Bitcast(Convert(x, DType::Float), DType::Int) : x) < 0;
 }
 
-// XLA's own stops just short of 1, which a large factor beside it magnifies.
+// XLA's erf levels off just short of 1, and multiplying by a large factor magnifies that error.
 Value Erf(const Value& x) {
-  // From here on, 1 is the nearest number to the true value.
+  // Beyond this limit, the true value rounds to 1.
   double limit = x.dtype() == DType::Double ? 5.93 : 3.92;
   return Select(x > limit, 1, Select(x < -limit, -1, Unary("chlo.erf", x)));
 }

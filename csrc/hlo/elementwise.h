@@ -4,7 +4,8 @@
 
 #include "hlo/function.h"
 
-// Operands broadcast against each other as in NumPy, and must agree in dtype.
+// Constants and elementwise ops. Operands broadcast against each other as in NumPy, and must agree
+// in dtype.
 namespace torch_tpu::hlo {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -12,23 +13,25 @@ constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 bool IsFloat(const Value& x);
 bool IsComplex(const Value& x);
-bool IsInteger(const Value& x);  // Not bool.
+bool IsInteger(const Value& x);  // False for bool.
 bool IsBool(const Value& x);
 
 Value Constant(const c10::Scalar& number, DType dtype, const Dims& shape = {});
 Value FullLike(const Value& x, const c10::Scalar& number);
-// `bytes` hold the elements in row-major order.
+// Returns a constant array. `bytes` holds its elements in row-major order.
 Value Literal(const Type& type, std::string_view bytes);
 Value Vector(const std::vector<double>& numbers, DType dtype);
-// The identities of maximum and minimum.
+// The least and the greatest value of a dtype, which are infinite for floats. They are the
+// identities of maximum and minimum.
 Value Lowest(DType dtype);
 Value Highest(DType dtype);
 // The greatest finite number of a floating dtype.
 double Largest(DType dtype);
-// The gap between 1 and the next number, for float32 and wider dtypes.
+// The gap between 1 and the next representable number. `dtype` must be float32 or wider.
 double Epsilon(DType dtype);
 
-// A value, or a C++ number that takes the dtype of the value beside it.
+// An operand of a binary op: a Value, or a C++ number that takes the dtype of the other operand, as
+// in `x * 2`.
 class Operand {
  public:
   // NOLINTBEGIN(google-explicit-constructor)
@@ -45,9 +48,11 @@ class Operand {
   c10::Scalar number_;
 };
 
-// Casts as C++ does on the CPU. `overflow` applies to numbers that come from the host.
+// Casts as C++ does on the CPU. `overflow` matters only if `x` is a runtime scalar, which the host
+// converts.
 Value Convert(const Value& x, DType dtype, Overflow overflow = Overflow::kWrap);
-// Between dtypes of different widths, the narrow side has one more dimension.
+// Reinterprets the bits of `x`. If the widths differ, the narrower side has one more dimension:
+// float32[n] becomes uint8[n, 4].
 Value Bitcast(const Value& x, DType dtype);
 
 Value Unary(std::string_view op, const Value& x);
@@ -121,7 +126,7 @@ TPU_BINARY(Minimum, "stablehlo.minimum")
 TPU_BINARY(Pow, "stablehlo.power")
 TPU_BINARY(NextAfter, "chlo.next_after")
 
-// C++20 reserves the meaning of == and !=, so these two have names.
+// C++20 expects == and != to return bool, so Equal and NotEqual are named functions.
 TPU_COMPARE(Equal, "EQ")
 TPU_COMPARE(NotEqual, "NE")
 TPU_COMPARE(operator<, "LT")

@@ -14,7 +14,7 @@ using Operator = IntArray::Operator;
 using Operands = std::vector<IntArray>;
 using Step = IntArray (*)(const Instruction&, const Operands&);
 
-// Unsigned arithmetic wraps around, as XLA's does.
+// Computes in unsigned integers, so that overflow wraps around as it does in XLA.
 template <typename Function>
 int64_t Wrapping(int64_t a, int64_t b) {
   return static_cast<int64_t>(Function()(static_cast<uint64_t>(a), static_cast<uint64_t>(b)));
@@ -37,7 +37,8 @@ int64_t Remainder(int64_t a, int64_t b) {
   return b == -1 ? 0 : a % b;
 }
 
-// Null if the op is not elementwise arithmetic. A unary op gets its operand twice.
+// Returns the instruction's function on elements, or null if it is not elementwise arithmetic. A
+// unary op gets its operand twice.
 Operator OperatorOf(const Instruction& instruction) {
   static const auto& operators = *new std::map<std::string, Operator>{
       {"stablehlo.add", Wrapping<std::plus<>>},
@@ -71,7 +72,8 @@ Operator OperatorOf(const Instruction& instruction) {
   return found == operators.end() ? nullptr : found->second;
 }
 
-// What the region of a reduction or a scatter does. Null unless that is one op on its arguments.
+// Returns the function that the region of a reduction or a scatter computes. Returns null unless
+// the region overwrites, or is a single op on its arguments.
 Operator CombinerOf(const Instruction& instruction) {
   const auto& [arguments, steps, results] = instruction.regions[0];
   if (steps.empty() && results[0].id == arguments[1].id) {
@@ -89,7 +91,7 @@ const T& DetailsOf(const Instruction& instruction) {
 
 const Dims& ShapeOf(const Instruction& instruction) { return instruction.results[0].shape(); }
 
-// The dimension along which a window makes a running combination, if that is what it does.
+// If a reduce_window is a scan, such as a cumulative sum, returns the dimension that it scans.
 std::optional<int64_t> ScannedDim(const Instruction& instruction) {
   const auto& window = DetailsOf<Window>(instruction);
   const Dims& shape = instruction.operands[0].shape();
@@ -104,7 +106,8 @@ std::optional<int64_t> ScannedDim(const Instruction& instruction) {
   return {};
 }
 
-// XLA moves a window that sticks out back inside. The starts are the last operands.
+// Returns the window of a dynamic slice or update, whose starts are its last operands. The starts
+// are clamped so that the window fits, as in XLA.
 Placement WindowAt(const Operands& operands, const Dims& sizes) {
   Placement placement{{}, Dims(sizes.size(), 1)};
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
@@ -176,7 +179,7 @@ const std::map<std::string, Step>& Steps() {
   return steps;
 }
 
-// Null if the host cannot run the instruction.
+// Returns the function that runs the instruction on the host, or null if there is none.
 Step StepOf(const Instruction& instruction) {
   if (OperatorOf(instruction)) return RunArithmetic;
   auto found = Steps().find(instruction.op);
@@ -189,7 +192,8 @@ Step StepOf(const Instruction& instruction) {
 }  // namespace
 
 std::optional<Derivation> Derive(const Region& function, size_t result) {
-  // The device is far quicker with large arrays, such as a mask for every pair of tokens.
+  // Leave large arrays, such as a mask for every pair of tokens, to the device, which is far
+  // faster.
   constexpr int64_t kMostComputedElements = int64_t{1} << 24;
   if (!IntArray::Supports(function.results[result].dtype())) return std::nullopt;
 

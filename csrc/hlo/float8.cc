@@ -7,12 +7,13 @@
 namespace torch_tpu::hlo {
 namespace {
 
-// Of a float32.
+// The bit layout of a float32.
 constexpr int kMantissaBits = 23;
 constexpr int kHalfMantissa = 1 << (kMantissaBits - 1);
 constexpr int kNanExponent = 255;
 
-// Ignores the sign, and rounds a tie up unless `x` is subnormal.
+// Rounds a float32 to float8_e8m0fnu. It ignores the sign, and rounds a tie up unless `x` is
+// subnormal.
 Value ToExponent(const Value& x) {
   Value bits = Bitcast(x, DType::Int);
   Value exponent = ShiftRightLogical(bits, kMantissaBits) & kNanExponent;
@@ -22,7 +23,8 @@ Value ToExponent(const Value& x) {
   return Bitcast(Convert(rounded, DType::Byte), DType::Float8_e8m0fnu);
 }
 
-// XLA gives NaN for a number that is too large, as earlier releases of PyTorch did.
+// Saturates `x` to the range of float8_e4m3fn if this release of PyTorch does. XLA gives NaN on
+// overflow, as earlier releases of PyTorch did.
 Value WithinE4m3(const Value& x) {
   float largest = c10::Float8_e4m3fn(std::numeric_limits<float>::infinity());
   return std::isnan(largest) ? x : Clamp(x, -largest, largest);
@@ -38,7 +40,8 @@ Value ToFloat8(const Value& x, DType dtype) {
 
 Value ExponentToFloat(const Value& x) {
   Value exponent = Convert(Bitcast(x, DType::Byte), DType::Int);
-  // The top bit of the mantissa makes 2^-127 of the least exponent, and NaN of the greatest.
+  // Exponent 0 means 2^-127 and exponent 255 means NaN. In float32, both need the top bit of the
+  // mantissa set.
   Value is_extreme = Equal(exponent, 0) | Equal(exponent, kNanExponent);
   Value bits = exponent << kMantissaBits;
   return Bitcast(Select(is_extreme, bits | kHalfMantissa, bits), DType::Float);

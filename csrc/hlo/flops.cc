@@ -5,7 +5,8 @@
 namespace torch_tpu::hlo {
 namespace {
 
-// How many products are summed into each element of the result.
+// Returns how many multiply-adds make each element of the result. That is 0 for anything but a
+// matrix product or a convolution.
 double Depth(const Instruction& instruction) {
   const std::any& details = instruction.attributes.details;
   if (const auto* dot = std::any_cast<std::pair<DotDims, DotDims>>(&details))

@@ -5,13 +5,13 @@
 namespace torch_tpu::hlo {
 
 struct Flops {
-  // With the body of each loop counted once, as in XLA's estimates.
+  // The FLOPs with the body of each loop counted once, as in XLA's estimates.
   double once = 0;
-  // In the later rounds of loops.
+  // The FLOPs of every loop iteration after the first.
   double repeated = 0;
 };
 
-// Adds those of the products and convolutions in a region that runs `rounds` times.
+// Adds to `flops` the matrix products and convolutions of a region that runs `rounds` times.
 void CountFlops(const Region& region, Flops& flops, double rounds = 1);
 
 }  // namespace torch_tpu::hlo

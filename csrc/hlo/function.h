@@ -12,24 +12,27 @@ namespace torch_tpu::hlo {
 
 struct Parameter {
   Type type;
-  // The caller's own number for whatever it passes here.
+  // An index of the caller's choosing, by which it later finds the argument to pass here.
   int source = 0;
-  // Set for a number that the host supplies. Converting one asks the host for it again in the
-  // new dtype, which keeps Python's doubles off the device.
+  // Set if the parameter is a runtime scalar. Converting one adds a parameter of the new dtype, so
+  // the host does the conversion and Python's doubles never reach the device.
   std::optional<Overflow> runtime_scalar;
-  // A parameter with a name is part of an interface, and stays even if it is not used.
+  // A named parameter is part of an interface, so it is kept even if the function does not use it.
   std::string name;
-  // Set for a number that is known already, but should stay out of the function's text.
+  // Set for a runtime scalar whose value is already known, but must stay out of the function's text
+  // so that other values can share the program.
   std::optional<ElementBytes> known_value;
 };
 
 using RegionBody = std::function<Values(const Values&)>;
 
-// A StableHLO function under construction. Ops go to the newest one on their thread.
+// A StableHLO function under construction. Ops are emitted into the innermost Function that is
+// alive on the calling thread.
 class Function {
  public:
   struct Definition {
-    // Everything that follows "func.func @name". It has the guards of guard.h, and `body` has none.
+    // The text that follows "func.func @name". It includes the guards of guard.h, but `body` does
+    // not.
     std::string text;
     std::vector<Parameter> parameters;
     Region body;
@@ -44,14 +47,15 @@ class Function {
 
   Value AddParameter(Parameter parameter);
   const Parameter* FindParameter(const Value& value) const;
-  // Lets result number `result` reuse the memory of `parameter`.
+  // Lets the result at index `result` reuse the memory of `parameter`.
   void Alias(const Value& parameter, size_t result);
 
   Values Emit(std::string_view op, const Values& operands, const std::vector<Type>& results,
               Attributes attributes = {}, std::vector<Region> regions = {});
   Region BuildRegion(const std::vector<Type>& arguments, const RegionBody& body);
 
-  // Leaves out the ops and parameters that `results` do not depend on. Call it once, and last.
+  // Ends the function, and drops the ops and parameters that `results` do not depend on. Nothing
+  // may be called after it.
   Definition Finish(const Values& results);
 
  private:

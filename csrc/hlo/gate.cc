@@ -27,7 +27,8 @@ class GatedEmitter {
   }
 
   Values Run(std::map<size_t, Value> previous, size_t verdicts) {
-    // Choosing between a whole cache and its next state would make XLA copy the cache.
+    // Gate the writes themselves where possible. A select between the old and the new state of a
+    // whole array, such as a KV cache, would make XLA copy the array.
     std::erase_if(previous, [&](const auto& update) {
       return GateWrites(function_.results[update.first], update.second);
     });
@@ -47,7 +48,7 @@ class GatedEmitter {
   }
 
  private:
-  // If `result` is `old` with some parts written, marks those writes and returns true.
+  // If `result` is `old` after some partial writes, marks those writes for gating and returns true.
   bool GateWrites(const Value& result, const Value& old) {
     auto producer = producers_.find(result.id);
     if (producer == producers_.end()) return values_.at(result.id).id == old.id;
@@ -58,7 +59,8 @@ class GatedEmitter {
     return true;
   }
 
-  // A scatter drops updates at index -1, and a slice can be written back as it was.
+  // Returns a second operand that makes the write do nothing if a check has failed. A scatter gets
+  // the index -1, which it drops, and a slice update gets the old contents of the slice.
   Value GatedSecondOperand(const Instruction& write, const Values& operands) const {
     if (write.op == "stablehlo.scatter") return Select(passes_, operands[1], -1);
     Values starts(operands.begin() + 2, operands.end());

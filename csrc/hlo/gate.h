@@ -6,10 +6,10 @@
 
 namespace torch_tpu::hlo {
 
-// Emits into the current function what `function` does, but with conditional updates. `previous`
-// maps the index of a result to the value that it replaces. That result equals the replaced value
-// if the scalar `passes` is false, or if one of the function's last `verdicts` results is a
-// failure.
+// Emits a copy of `function` into the current function, in which updates take effect only if every
+// check passes. `previous` maps the index of each result that is an update to the old value that it
+// replaces. Such a result equals the old value if the scalar `passes` is false, or if one of the
+// function's own verdicts (its last `verdicts` results) is a failure.
 Values EmitGated(const Region& function, const Values& arguments,
                  const std::map<size_t, Value>& previous, size_t verdicts, const Value& passes);
 

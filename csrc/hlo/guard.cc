@@ -12,8 +12,10 @@ namespace {
 
 bool IsInexact(const Value& x) { return IsFloat(x) || IsComplex(x); }
 
-// Finds the values that need a guard. A value's sources are the arguments and the values with a
-// pattern that XLA may see in its place. The guard goes on the source, so that all uses share it.
+// Finds the values that need a guard. After simplifying, XLA may see an earlier value in place of a
+// later one: it sees `a * b` in place of `reshape(a * b)`. The arguments and the values with a
+// pattern that it may see are the later value's sources. The guard goes on the source, so that all
+// uses share it.
 class Analysis {
  public:
   explicit Analysis(const Region& function) : merges_(function.arguments.size()) {
@@ -72,7 +74,8 @@ class Analysis {
   }
 
   void VisitCall(const Instruction& call, const Exposure& callee) {
-    // The callee was analyzed without knowing of constants, which can make any of its ops vanish.
+    // The callee was analyzed as if no argument were constant. A constant argument can make any of
+    // its ops vanish, so the other arguments need guards against every pattern.
     bool has_constant = HasConstant(call);
     for (size_t i = 0; i < call.operands.size(); ++i) {
       Protect(call.operands[i], callee.merges[i] | (has_constant ? kAnyComputed : 0));
@@ -90,7 +93,8 @@ class Analysis {
     }
   }
 
-  // XLA drops barriers before it generates code, and so may still contract across one.
+  // XLA drops optimization barriers before it generates code, so it may still form a fused
+  // multiply-add across one.
   void VisitBarrier(const Instruction& barrier) {
     for (size_t i = 0; i < barrier.operands.size(); ++i) {
       if (!IsConstant(barrier.operands[i])) ShowThrough(barrier.operands[i], barrier.results[i]);
@@ -104,8 +108,9 @@ class Analysis {
     for (const Value& operand : instruction.operands) ShowThrough(operand, result);
   }
 
-  // A caller could guard only the whole result, and XLA would then store that array where it could
-  // have recomputed it from a few numbers.
+  // Guards the sources that are smaller than the result, such as a scalar that is broadcast. A
+  // caller could guard only the whole result, and XLA would then store that array instead of
+  // recomputing it from a few elements.
   void GuardSmallSources(const Value& result) {
     if (IsConstant(result)) return;
     for (int source : sources_[result.id]) {
@@ -152,7 +157,7 @@ class Analysis {
     }
   }
 
-  // All of these go by the ids of values.
+  // The maps and sets are keyed by the ids of values.
   std::unordered_map<int, size_t> positions_;
   std::unordered_map<int, Patterns> patterns_;
   std::unordered_map<int, int64_t> sizes_;
@@ -163,17 +168,19 @@ class Analysis {
   std::vector<Patterns> merges_;
 };
 
-// A selection stays inside its fusion, and costs no trip through memory. A barrier would end the
-// fusion on a TPU, and would not stop a contraction on the CPU plugin.
+// Returns `x` through a select that XLA cannot simplify. A select stays inside its fusion, so it
+// costs no memory traffic. An optimization barrier would end the fusion on a TPU, and would not
+// prevent a fused multiply-add on the CPU plugin.
 Value Opaque(const Value& x) {
   if (IsComplex(x)) return Complex(Opaque(Real(x)), Opaque(Imag(x)));
   return Select(Equal(x, x), x, kNan);
 }
 
-// Renames `result`, and returns the instructions that compute its old name from the new one.
+// Gives `result` a new id, and returns the guard's instructions. They define the old id, so
+// existing uses read the guarded value.
 std::vector<Instruction> GuardOf(Value& result, bool is_constant) {
   Region guard = Function::Current().BuildRegion({result.type}, [&](const Values& raw) {
-    // XLA would fold a selection between constants.
+    // XLA would fold a select between constants, so a constant gets an optimization barrier.
     return Values{is_constant ? OptimizationBarrier(raw[0]) : Opaque(raw[0])};
   });
   guard.instructions.back().results[0] = std::exchange(result, guard.arguments[0]);

@@ -9,25 +9,27 @@
 
 namespace torch_tpu::hlo {
 
-// What a function's caller has to know of it, since XLA inlines every call. As the details of a
-// call, it limits the guards around that call to those that are needed.
+// A summary of which rewrites could cross a function's boundary, since XLA inlines every call. A
+// call instruction carries its callee's summary as its details, so that the caller adds only the
+// guards that are needed.
 struct Exposure {
   struct Result {
     Patterns patterns = 0;
-    // The positions of the arguments that show through to it.
+    // The indices of the arguments that XLA may see in place of this result.
     std::set<size_t> arguments;
   };
 
-  // For each argument, the patterns that XLA would merge into the function.
+  // For each argument, the patterns that XLA would merge with the ops that use it.
   std::vector<Patterns> merges;
   std::vector<Result> results;
 };
 using ExposureRef = std::shared_ptr<const Exposure>;
 
-// Of the function that Guarded makes of this one.
+// Returns the exposure that `function` has once Guarded has added its guards.
 ExposureRef ExposureOf(const Region& function);
 
-// The same function with its guards. Their values are new ones of the current function.
+// Returns `function` with its guards inserted. The guards take new value ids from the current
+// Function.
 Region Guarded(Region function);
 
 }  // namespace torch_tpu::hlo

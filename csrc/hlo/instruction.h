@@ -8,11 +8,12 @@
 
 namespace torch_tpu::hlo {
 
-// An array in the function being built. A default Value stands for an absent one.
+// An array in the function being built. A default-constructed Value is undefined, and stands for an
+// absent tensor.
 struct Value {
   int id = -1;
   Type type;
-  // A Python number, which yields to tensors when dtypes are promoted.
+  // True for a Python scalar, which has lower priority than tensors in type promotion.
   bool weak = false;
 
   bool defined() const { return id >= 0; }
@@ -29,13 +30,14 @@ std::vector<Type> TypesOf(const Values& values);
 
 struct Attributes {
   std::string text;
-  // What the text was written from, for bucket/ to rebuild the op with other extents.
+  // The attributes in structured form, such as the permutation of a transpose. Padding rules,
+  // guards and the host evaluator read this instead of parsing `text`.
   std::any details;
-  // What follows the op's types, if its source line is known.
+  // The MLIR location, "loc(...)", or empty if the op's source line is not known.
   std::string location;
 };
 
-// The details of an op that treats every position alike and alone.
+// The details of an elementwise op. They only mark it as one.
 struct Elementwise {};
 
 struct Instruction;
@@ -57,7 +59,7 @@ struct Instruction {
 
 std::string Declaration(const Value& value);
 std::string TypeList(const Values& values);
-// The region's instructions, a line each, and the op that returns its results.
+// Returns the text of the region's instructions, followed by a `return_op` of its results.
 std::string Listing(const Region& region, std::string_view return_op);
 
 }  // namespace torch_tpu::hlo

@@ -5,7 +5,7 @@
 
 #include "hlo/shape.h"
 
-// Arrays of integers on the host, with the semantics of StableHLO's ops.
+// An array of integers on the host. Its methods have the semantics of StableHLO's ops.
 namespace torch_tpu::hlo {
 
 class IntArray {
@@ -14,9 +14,9 @@ class IntArray {
   using Operator = int64_t (*)(int64_t, int64_t);
 
   IntArray() = default;
-  // `elements` are in row-major order. A single one stands for all.
+  // `elements` are in row-major order. A single element fills the whole array (a splat).
   IntArray(Dims shape, Elements elements);
-  // `host` holds an array of this type, whose dtype must be supported.
+  // Copies an array of this type from host memory. Its dtype must be supported.
   static IntArray Read(const Type& type, const void* host);
   static bool Supports(DType dtype);
 
@@ -31,14 +31,14 @@ class IntArray {
   IntArray Transpose(const Dims& permutation) const;
   IntArray Reverse(const Dims& dims) const;
   IntArray Slice(const Placement& placement, const Dims& shape) const;
-  // The array with `part` written into it. What would lie outside is left out.
+  // Returns the array with `part` written into it. Elements that would fall outside are dropped.
   IntArray Overlay(const IntArray& part, const Placement& placement) &&;
 
   IntArray Combine(const IntArray& other, Operator combine) const;
   IntArray Select(const IntArray& if_true, const IntArray& if_false) const;
   IntArray Reduce(const Dims& dims, int64_t initial, Operator combine) const;
   IntArray Scan(int64_t dim, Operator combine) const;
-  // The last dimension of `points` has an index for each of `dims`.
+  // In Gather and Scatter, the last dimension of `points` holds one index for each of `dims`.
   IntArray Gather(const Dims& dims, const IntArray& points, const Dims& shape) const;
   IntArray Scatter(const Dims& dims, const IntArray& points, const IntArray& updates,
                    Operator combine) const;
@@ -48,7 +48,7 @@ class IntArray {
   IntArray Strided(const Dims& shape, const Dims& strides, int64_t offset) const;
 
   Dims shape_;
-  // Shared between copies, and so changed only by a sole owner.
+  // Copies of an array share their elements, so only a sole owner may change them.
   std::shared_ptr<Elements> elements_;
 };
 

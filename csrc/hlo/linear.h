@@ -2,7 +2,7 @@
 
 #include "hlo/reduce.h"
 
-// Products, convolutions and the other ops that XLA implements as a whole.
+// Matrix products, convolutions, random bits and optimization barriers.
 namespace torch_tpu::hlo {
 
 // How many bf16 passes a TPU spends on a float32 product: 1, 3 or 6.
@@ -13,11 +13,13 @@ struct DotDims {
   Dims contracting;
 };
 
-// The result has the batch dimensions, then the free ones of `a`, then those of `b`.
+// A general matrix product. The result has the batch dimensions, then the free dimensions of `a`,
+// then those of `b`.
 Value Dot(const Value& a, const DotDims& a_dims, const Value& b, const DotDims& b_dims,
           DType result, Precision precision);
 
-// Where a convolution finds the two dimensions that are not spatial. The rest keep their order.
+// The positions of the two non-spatial dimensions of a convolution's input, kernel or output. The
+// other dimensions are spatial, in their order.
 struct ConvDims {
   int64_t batch;    // For a kernel: the output features.
   int64_t feature;  // For a kernel: the input features.
@@ -36,10 +38,10 @@ struct Convolution {
 Value Convolve(const Value& x, const Value& kernel, const Convolution& convolution, DType result,
                Precision precision);
 
-// Uniform bits from the Philox stream that the two uint64 scalars select.
+// Returns uniform bits from a Philox stream. `seed` and `counter` are uint64 scalars.
 Value RandomBits(const Value& seed, const Value& counter, const Type& type);
 
-// Keeps XLA from merging or moving computations across it.
+// Returns `x`, but keeps XLA from merging or moving computations across this point.
 Value OptimizationBarrier(const Value& x);
 
 }  // namespace torch_tpu::hlo

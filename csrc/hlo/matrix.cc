@@ -12,7 +12,7 @@ using syntax::Boolean;
 using syntax::Fields;
 using syntax::String;
 
-// These targets are expanded by XLA itself, on any backend.
+// Emits a custom call. XLA expands the targets used in this file into plain ops, on any backend.
 Values CustomCall(const std::string& target, const Values& operands,
                   const std::vector<Type>& results, const std::string& config = "") {
   return Function::Current().Emit(
@@ -57,7 +57,7 @@ Value HouseholderProduct(const Value& vectors, const Value& scales) {
 Values Eigh(const Value& a, double tolerance) {
   constexpr int kMaxSweeps = 100;
   Type values{DiagonalShape(a), c10::toRealValueType(a.dtype())};
-  // The two ones ask for the lower triangle, and for sorting.
+  // The leading "1,1" asks for the lower triangle and for sorted eigenvalues.
   return CustomCall("Eigh", {a}, {a.type, values}, c10::str("1,1,", kMaxSweeps, ",", tolerance));
 }
 

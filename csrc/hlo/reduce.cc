@@ -125,7 +125,7 @@ Value SelectAndScatter(const Value& x, const Value& updates, const Window& windo
 
 Value Scan(const Value& x, const Value& initial, int64_t dim, const Combine& combine) {
   if (x.numel() <= 1) return x;
-  // XLA recognizes this window, and does not take quadratic time over it.
+  // XLA recognizes this window as a scan, so it does not take quadratic time.
   Dims ones(x.rank(), 1);
   Dims zeros(x.rank(), 0);
   Window prefix{WithSize(ones, dim, x.size(dim)), ones, ones, WithSize(zeros, dim, x.size(dim) - 1),

@@ -8,7 +8,8 @@ namespace torch_tpu::hlo {
 enum class KeepDims : bool { kNo, kYes };
 constexpr KeepDims kKeepDims = KeepDims::kYes;
 
-// `body` gets one element of each operand, then another of each. `initial` must be its identity.
+// Reduces several operands together. `body` gets one element of each operand, then a second element
+// of each, and combines the two sets. `initial` must be the identity of `body`.
 Values Reduce(const Values& operands, const Values& initial, const Dims& dims,
               const RegionBody& body, KeepDims keep = KeepDims::kNo);
 Value Sum(const Value& x, const Dims& dims, KeepDims keep = KeepDims::kNo);
@@ -18,7 +19,8 @@ Value Max(const Value& x, const Dims& dims, KeepDims keep = KeepDims::kNo);
 Value Min(const Value& x, const Dims& dims, KeepDims keep = KeepDims::kNo);
 Dims AllDims(const Value& x);
 
-// One entry per dimension that the window slides over.
+// A sliding window. Each field has one entry per dimension that the window slides over, and `low`
+// and `high` are the padding.
 struct Window {
   Dims sizes;
   Dims strides;
@@ -26,35 +28,37 @@ struct Window {
   Dims low;
   Dims high;
 
-  // The number of positions along dimension `i`, if the input there has `extent` elements.
+  // Returns how many positions the window takes along its dimension `i`, for an input of `extent`
+  // elements.
   int64_t Positions(size_t i, int64_t extent) const;
-  // The same window on the last dimensions of a value of this rank.
+  // Returns this window extended to `rank` dimensions, with size 1 in the new leading ones.
   Window Widened(int64_t rank) const;
 };
 
-// The window slides over the last dimensions.
+// Reduces the elements under each position of a window that slides over the last dimensions.
 Values ReduceWindow(const Values& operands, const Values& initial, const Window& window,
                     const RegionBody& body);
 Value ReduceWindow(const Value& x, const Value& initial, const Window& window,
                    const Combine& combine);
-// Adds each of `updates` to the element that its window selects. `stays` says whether an earlier
-// element is still the selected one, given a later, and must hold if the later is Lowest.
+// Adds each element of `updates` at the element of `x` that its window selects, as in the gradient
+// of max pooling. `stays(earlier, later)` says whether the earlier element remains selected. It
+// must be true if `later` is Lowest.
 Value SelectAndScatter(const Value& x, const Value& updates, const Window& window,
                        const Combine& stays);
-// The running combination along `dim`.
+// An inclusive scan along `dim`. With addition, [1, 2, 3] gives [1, 3, 6].
 Value Scan(const Value& x, const Value& initial, int64_t dim, const Combine& combine);
 Value Cumsum(const Value& x, int64_t dim);
 
-// Sorts all operands by the first, stably. `before` compares two of its elements.
+// Sorts all operands stably, with the first operand as the key. `before` compares two keys.
 Values Sort(const Values& operands, int64_t dim, const Combine& before);
-// The same, where `before` gets two elements of the first operand, two of the second, and so on.
+// Like Sort, but `before` gets two elements of the first operand, two of the second, and so on.
 Values SortBy(const Values& operands, int64_t dim, const RegionBody& before);
-// The k greatest along the last dimension, and their int32 positions.
+// Returns the k greatest elements along the last dimension, and their int32 positions.
 Values TopK(const Value& x, int64_t k);
 
 Values If(const Value& condition, const std::function<Values()>& if_true,
           const std::function<Values()>& if_false);
-// The details of a loop: how often it is known to go round, at the least. Only estimates use it.
+// The details of a loop: a lower bound on its number of iterations. Only FLOP estimates use it.
 struct Rounds {
   int64_t least = 1;
 };

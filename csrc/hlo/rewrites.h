@@ -1,4 +1,4 @@
-// The pairs of ops that XLA merges into one with another value. Among them:
+// The pairs of ops that XLA merges in a way that changes the result. For example:
 //
 //   a * b + c        becomes one fused multiply-add, which does not round the product
 //   a / b / c        becomes a / (b * c)
@@ -13,7 +13,7 @@
 
 namespace torch_tpu::hlo {
 
-// What XLA can recognize a value as. A set of these is the union of their bits.
+// The kinds of expression that XLA's rewrites match. `Patterns` is a bitmask of them.
 enum Pattern : uint16_t {
   kProduct = 1 << 0,
   kProductWithConstant = 1 << 1,
@@ -31,14 +31,15 @@ using Patterns = int;
 
 // How one operand of an instruction takes part in a rewrite.
 struct Use {
-  // The operands that XLA would merge into the instruction.
+  // The patterns that XLA would merge into the instruction, if this operand had one of them.
   Patterns merges = 0;
-  // The instruction may vanish, as a reshape or an addition of zero does. XLA then sees this
-  // operand where the result is used.
+  // True if XLA may remove the instruction, as it does a reshape or an addition of zero. The users
+  // of the result then see this operand directly.
   bool shows_through = false;
 };
 
-// `has_constant` says whether any of the instruction's operands is known at compile time.
+// PatternsOf describes the instruction's result, and UseOf one of its operands. `has_constant` says
+// whether any operand is known at compile time.
 Patterns PatternsOf(const Instruction& instruction, bool has_constant);
 Use UseOf(const Instruction& instruction, size_t operand, bool has_constant);
 

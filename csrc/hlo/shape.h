@@ -5,7 +5,7 @@
 // Ops that move elements without computing. A single `dim` may count from the end.
 namespace torch_tpu::hlo {
 
-// As in PyTorch, a 0-dim value accepts 0 and -1.
+// Turns a negative `dim` into a positive one. As in PyTorch, rank 0 accepts both 0 and -1.
 int64_t WrapDim(int64_t dim, int64_t rank);
 bool Contains(const Dims& dims, int64_t dim);
 // The dimensions below `rank` that are not in `dims`.
@@ -33,7 +33,7 @@ Value BroadcastInDim(const Value& x, const Dims& shape, const Dims& dims);
 Value BroadcastTo(const Value& x, const Dims& shape);
 Values Broadcast(Values values);
 
-// The details of a slice or a pad: where the elements of the part lie in the whole.
+// The details of a slice or a pad: where the elements of the smaller array lie in the larger.
 struct Placement {
   Dims starts;
   Dims steps;
@@ -41,12 +41,12 @@ struct Placement {
 
 Value Slice(const Value& x, const Dims& starts, const Dims& limits, const Dims& steps);
 Value SliceDim(const Value& x, int64_t dim, int64_t start, int64_t limit, int64_t step = 1);
-// Removes `dim`, keeping position `index`.
+// Returns position `index` along `dim`, without that dimension, as torch.select does.
 Value At(const Value& x, int64_t dim, int64_t index);
-// For both of these, the window must lie within `x`.
+// In DynamicSlice and DynamicUpdateSlice, the window must lie within `x`.
 Value DynamicSlice(const Value& x, const Values& starts, const Dims& sizes);
 Value DynamicUpdateSlice(const Value& x, const Value& update, const Values& starts);
-// Negative edges crop.
+// Negative `low` or `high` padding crops instead.
 Value Pad(const Value& x, const Value& fill, const Dims& low, const Dims& high, Dims interior = {});
 Value PadDim(const Value& x, const Value& fill, int64_t dim, int64_t low, int64_t high);
 Value Concat(const Values& parts, int64_t dim);

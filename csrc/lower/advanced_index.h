@@ -4,17 +4,17 @@
 
 namespace torch_tpu::lower {
 
-// The meaning of x[entries], where an undefined entry takes a whole dimension.
+// The indexing x[entries] by tensors, in the terms of Gather. An undefined entry is a `:`.
 struct AdvancedIndex {
   AdvancedIndex(const Value& x, const Values& entries);
 
-  // Turns the order of Gather's dimensions into PyTorch's, which keeps those of adjacent indices
-  // in their place.
+  // Returns the permutation from Gather's result to PyTorch's. Gather puts the dimensions of the
+  // indices first, but PyTorch leaves them in place if the indexed dimensions are adjacent.
   Dims ResultOrder() const;
 
   Dims dims;
-  Values positions;  // Checked, not negative, and broadcast together.
-  Dims shape;        // Of Gather's result.
+  Values positions;  // The indices: checked, non-negative, and broadcast together.
+  Dims shape;        // The shape of Gather's result.
 };
 
 }  // namespace torch_tpu::lower

@@ -5,7 +5,7 @@ namespace {
 
 const Dims kHeads = {0, 1};
 
-// The query heads that share a key head become one longer run of positions.
+// Folds the query heads that share a key head into one head with more positions.
 Value Grouped(const Value& x, const Value& key) {
   return Reshape(x, {x.size(0), key.size(1), x.size(1) / key.size(1) * x.size(2), x.size(3)});
 }
@@ -14,17 +14,18 @@ Value Ungrouped(const Value& x, const Value& query) {
   return Reshape(x, WithSize(query.shape(), 3, x.size(3)));
 }
 
-// For each query head: x times the transpose of its key or value head.
+// For each query head, multiplies `x` by the transpose of the matching key or value head.
 Value AgainstRows(const Value& x, const Value& rows) {
   return Ungrouped(Contract(Grouped(x, rows), {kHeads, {3}}, rows, {kHeads, {3}}), x);
 }
 
-// For each query head: the weighted sum of the rows of its key or value head.
+// For each query head, multiplies `weights` by the matching key or value head.
 Value MixRows(const Value& weights, const Value& rows) {
   return Ungrouped(Matmul(Grouped(Convert(weights, rows.dtype()), rows), rows), weights);
 }
 
-// For each key head: the transposed weights times x, summed over its query heads.
+// For each key head, multiplies the transpose of `weights` by `x`, and sums over the query heads
+// that share it.
 Value MixQueries(const Value& weights, const Value& x, const Value& key) {
   return Contract(Grouped(Convert(weights, x.dtype()), key), {kHeads, {2}}, Grouped(x, key),
                   {kHeads, {2}});

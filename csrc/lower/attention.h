@@ -5,36 +5,38 @@
 // Scaled dot-product attention on [batch, head, position, width], with grouped heads.
 namespace torch_tpu::lower {
 
-// A problem, or one tile of it: some of the queries against some of the keys.
+// The inputs of attention, or of one tile of it: some of the queries against some of the keys.
 struct Attention {
   Value query, key, value;
   Optional bias;
   double scale;
-  // These two broadcast to the scores: false where a query must not see a key, and what dropout
-  // multiplies each weight by.
+  // Both broadcast to the scores. `visible` is false where a query must not see a key, and
+  // `dropout` is the factor by which dropout multiplies each weight.
   Optional visible, dropout;
 
   Value Scores() const;
-  // The weighted sums of the values, in float32 or wider.
+  // Applies dropout to `weights`, and returns the weighted sums of `value`, in float32 or wider.
   Value Mix(const Value& weights) const;
-  // Of the query, key, value and bias, as wide. `agreement` is the sum of `grad` times the result.
+  // Returns the gradients of the query, key, value and bias, in float32 or wider. `agreement` is
+  // the sum of `grad * output` along the last dimension.
   Values Gradients(const Value& grad, const Value& logsumexp, const Value& agreement) const;
 };
 
-// With more queries and keys than this it works in tiles, so that its memory grows only linearly.
+// With more queries and keys than this, attention runs in tiles, so that its memory grows only
+// linearly with the length.
 constexpr int64_t kLongestWholeAttention = 1024;
 
-// What whole attention keeps in `visible` and `dropout`, for making those tile by tile.
+// What is needed to make each tile's `visible` and `dropout`, which are too large to make whole.
 struct Masking {
   bool is_causal;
   double dropout;
   Value seed;
 };
 
-// Both paths treat a row that is masked out entirely as weights of zero, not NaN.
+// Replaces a row maximum of -inf by 0, so that a fully masked row gets weights of zero, not NaN.
 Value Finite(const Value& peak);
 
-// Returns the unnormalized result, and each row's greatest score and sum of exponentials.
+// Returns the unnormalized output, each row's greatest score, and each row's sum of exponentials.
 Values AttendInTiles(const Attention& whole, const Masking& masking);
 Values GradientsInTiles(const Attention& whole, const Masking& masking, const Value& grad,
                         const Value& logsumexp, const Value& agreement, bool of_bias);

@@ -11,13 +11,15 @@ constexpr int64_t kSide = 512;
 
 int64_t TileCount(int64_t length) { return (length + kSide - 1) / kSide; }
 
-// A loop needs exact shapes, so this is what lets nearby lengths share a program.
+// Pads `dim` to a whole number of tiles. A loop needs exact shapes, so this is also what lets
+// nearby lengths share a program.
 Value InWholeTiles(const Value& x, int64_t dim = 2) {
   if (x.size(dim) == 1) return x;
   return PadDim(x, ZeroOf(x), dim, 0, TileCount(x.size(dim)) * kSide - x.size(dim));
 }
 
-// Where a tile lies in an array. It takes all of a dimension with no start, or of size 1.
+// Where a tile starts in dimensions 2 and 3 of an array. The tile spans all of a dimension that has
+// no start, or that has size 1.
 struct Place {
   Optional row, column;
 
@@ -60,7 +62,8 @@ class Tiling {
 
   const Attention& padded() const { return padded_; }
 
-  // Goes row by row, and leaves out the tiles that a causal mask hides.
+  // Threads `state` through a loop over the tiles, row by row. Skips tiles that a causal mask
+  // hides.
   Values Fold(Values state, const std::function<Values(const Tile&, const Values&)>& visit) const {
     state.insert(state.begin(), 2, Constant(0, DType::Int));
     Values last = While(
@@ -100,8 +103,8 @@ class Tiling {
     return {part, queries, keys, scores};
   }
 
-  // Each tile has its own stretch of the seed's stream, so that the backward pass can draw it
-  // again.
+  // Returns a tile's dropout factors. Each tile has its own range of the seed's random stream, so
+  // that the backward pass can draw the same factors again.
   Value DropoutAt(const Value& row, const Value& column) const {
     Dims shape = Join(Leading(padded_.query.shape(), 2), {kSide, kSide});
     Value number = row / kSide * (padded_.key.size(2) / kSide) + column / kSide;
@@ -132,7 +135,7 @@ Values AttendInTiles(const Attention& whole, const Masking& masking) {
         Value scores = tile.attention.Scores();
         Value peak = Maximum(rows.Of(so_far[1]), Max(scores, {3}, kKeepDims));
         Value exps = Exp(scores - Finite(peak));
-        // What has been summed so far was relative to a lower peak.
+        // The sums so far are relative to the previous maximum, so rescale them to the new one.
         Value shrink = Exp(rows.Of(so_far[1]) - Finite(peak));
         return {rows.Set(so_far[0], rows.Of(so_far[0]) * shrink + tile.attention.Mix(exps)),
                 rows.Set(so_far[1], peak),

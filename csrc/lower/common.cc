@@ -21,7 +21,8 @@ Value Arrange(const Value& x, const DotDims& dims) {
   return Transpose(x, Join(Join(dims.batch, free), dims.contracting));
 }
 
-// A TPU has no 64-bit integer product. XLA fuses this into a loop and never stores the terms.
+// A matrix product for int64, which a TPU lacks. XLA fuses the multiplication and the sum into one
+// loop, and never stores the terms.
 Value MultiplyAndSum(const Value& a, const DotDims& a_dims, const Value& b, const DotDims& b_dims) {
   TPU_REQUIRE(Pick(a.shape(), a_dims.contracting) == Pick(b.shape(), b_dims.contracting));
   Value left = Arrange(a, a_dims);
@@ -36,9 +37,9 @@ Value MultiplyAndSum(const Value& a, const DotDims& a_dims, const Value& b, cons
   return Sum(left * right, summed_dims);
 }
 
-// A finite number that is close to the elements along `dims` if those are close to each other. It
-// is the first or the last, whichever is smaller, so that one outlier does not cost the others
-// digits.
+// Returns a finite value that is close to the elements along `dims`, if those are close to each
+// other. It is the first or the last element, whichever has the smaller magnitude, so that
+// subtracting a single outlier cannot cost the others their precision.
 Value Pivot(const Value& x, const Dims& dims) {
   if (x.numel() == 0) return ZeroOf(x);
   Value first = x;
@@ -91,7 +92,8 @@ Value Norm(const Value& x, double order, const Dims& dims) {
   return Pow(Sum(Pow(size, order), dims), 1 / order);
 }
 
-// The rounding error of a plain sum can exceed the whole spread of a nearly constant row.
+// The rounding error of a plain sum can exceed the whole spread of a nearly constant row, so this
+// averages the differences from a pivot.
 Value StableMean(const Value& x, const Dims& dims) {
   Value pivot = Pivot(x, dims);
   return pivot + Mean(x - pivot, dims, kKeepDims);
@@ -150,7 +152,7 @@ Value SortsBefore(const Value& a, const Value& b) {
 
 Value InsertionPoints(const Value& sorted, const Value& values, bool right) {
   int64_t size = sorted.size(-1);
-  // Settles the bits of the answer from the highest down.
+  // A binary search, which decides the bits of the answer from the highest down.
   Value count = Constant(0, IndexDType(2 * size), values.shape());
   for (uint64_t step = std::bit_floor<uint64_t>(size); step > 0; step /= 2) {
     Value more = count + step;

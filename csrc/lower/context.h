@@ -9,12 +9,13 @@
 
 namespace torch_tpu::lower {
 
-// What a lowering can ask of its surroundings, beyond its arguments.
+// The state of the op that is being lowered on this thread. Lowerings mostly use it through the
+// functions below.
 struct Context {
   static Context*& Current();
 
   std::string op_name;
-  // From PyTorch's meta function, if the op has one in C++.
+  // The result types according to PyTorch's meta function, if the op has one in C++.
   std::vector<Type> result_types;
   Precision precision = Precision::kHighest;
   bool first_is_contiguous = false;
@@ -26,28 +27,28 @@ struct Context {
   std::vector<Check> checks;
   // The verdict of each check.
   Values checked;
-  // The text of functions that are called.
+  // The StableHLO text of the functions that the lowering calls.
   std::set<std::string> libraries;
-  // The program will not run on this plugin.
+  // True if the program is being exported, and so may run on another plugin.
   bool is_exporting = false;
 
-  // The question that ReadSize asks on the first pass, and its answer on the second.
+  // The value that ReadSize asks for on the first pass, and the answer that it gets on the second.
   Value wanted_size;
   std::optional<int64_t> size;
 };
 
-// The type that PyTorch gives to a result. Only for ops with a C++ meta function.
+// Returns the type that PyTorch gives to a result. The op must have a C++ meta function.
 const Type& ResultType(size_t index = 0);
 
 Precision MatmulPrecision();
-// Of the op's first tensor. Strides hardly ever matter to a lowering.
+// Whether the op's first tensor is contiguous. Strides hardly ever matter to a lowering.
 bool IsFirstContiguous();
 
-// Fresh uint32 or uint64 bits from the op's generator.
+// Returns fresh uint32 or uint64 random bits from the op's generator.
 Value DrawBits(const Dims& shape, DType dtype = DType::UInt32);
 
-// Reads one number that the result's shape depends on. The lowering stops here while the device
-// computes it, and then starts again.
+// Returns the value of a scalar that the result's shape depends on, such as the count in `nonzero`.
+// On the first pass it throws. The device then computes the scalar, and the lowering runs again.
 int64_t ReadSize(const Value& size);
 
 // Raises unless all of `x` is within [low, high]: at the call if the host knows `x`, and otherwise
@@ -58,7 +59,8 @@ void CheckAll(const Value& condition, const std::string& message);
 
 enum class Negative : bool { kRejected, kWraps };
 
-// Checks indices into `size` elements, and narrows them to the dtype that suits that size.
+// Checks that `index` is valid for a dimension of `size` elements, and converts it to
+// IndexDType(size).
 Value CheckedIndex(const Value& index, int64_t size, Negative negative = Negative::kRejected,
                    Check::Raises raises = Check::Raises::kIndexError);
 

@@ -29,8 +29,8 @@ Value DrawNormal(const Dims& shape, DType dtype) {
 
 Values WhileDrawing(Values initial, const std::function<Value(const Values&)>& condition,
                     const RegionBody& body) {
-  // Each round has a seed of its own. Scrambling keeps it apart from those of nested loops, and
-  // from the small seeds that people choose.
+  // Each iteration has its own seed. Scrambling keeps that seed distinct from the seeds of nested
+  // loops, and from the small seeds that people choose.
   constexpr uint64_t kOddMultiplier = 0x9e3779b97f4a7c15;
   Context& context = *Context::Current();
   Value outer_seed = context.seed;

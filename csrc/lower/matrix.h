@@ -3,10 +3,10 @@
 #include "hlo/matrix.h"
 #include "lower/common.h"
 
-// Steps that the files of linear algebra share. The last two dimensions are the matrix.
+// Helpers that the linear algebra ops share. The last two dimensions are the matrix.
 namespace torch_tpu::lower {
 
-// LAPACK's dtypes.
+// The dtypes that LAPACK supports.
 constexpr int kSolvable = kWideFloats | kComplexes;
 
 Value Adjoint(const Value& a);
@@ -14,16 +14,16 @@ Value Identity(const Dims& shape, DType dtype);
 Value Diagonal(const Value& a);
 Value LowerTriangle(const Value& a);
 Value UpperTriangle(const Value& a);
-// `order` lists the wanted rows of each matrix.
+// Gathers rows: `order` lists the rows to take from each matrix.
 Value TakeRows(const Value& a, const Value& order);
 
-// Gives both the same batch dimensions.
+// Broadcasts `a` and `b` to the same batch dimensions.
 Values BroadcastBatches(const Value& a, const Value& b);
 
-// At full precision, whatever the user has allowed for the products of a model.
+// Multiplies at full precision, whatever matmul precision the user has set.
 Value ExactMatmul(const Value& a, const Value& b);
 
-// The first `columns` columns of Q, from the results of Householder.
+// Returns the first `columns` columns of Q, from the results of Householder.
 Value OrthogonalFactor(const Value& vectors, const Value& scales, int64_t columns);
 
 // Raises torch.linalg.LinAlgError unless all of `info` is zero.

@@ -13,13 +13,14 @@
 // How a lowering is declared. It is a function whose parameters follow the op's schema (trailing
 // ones may be left out), and whose parameter types say how each argument is passed:
 //
-//   Value, Optional, Values    tensors; a number in this place becomes a run-time value
-//   RuntimeScalar, Factor             a number that is a run-time value, but no part of type
-//   promotion int64_t, double, bool, DType, Dims, std::string, c10::Scalar, or a std::optional of
-//   one
-//                              a constant: each new value is a new program
+//   Value, Optional, Values   a tensor; a Python scalar passed here becomes a runtime scalar
+//   RuntimeScalar, Factor     a runtime scalar that takes no part in type promotion
+//   any other type            a constant, so that each new value compiles a new program
 //
-// It returns the op's fresh results, then the new values of the arguments that the op mutates.
+// A constant is an int64_t, double, bool, DType, Dims, std::string or c10::Scalar, or a
+// std::optional of one.
+//
+// A lowering returns the op's fresh results, then the new values of the arguments that it mutates.
 //
 // A lowering need not explain bad input. If it throws, the op goes to the CPU's kernel, which
 // raises PyTorch's own error, or else computes the result as a counted fallback.
@@ -31,7 +32,8 @@ using Optional = std::optional<Value>;
 
 struct RuntimeScalar : Value {};
 
-// A coefficient such as `alpha`, which costs nothing when it is 1.
+// A coefficient such as `alpha`. It is undefined when it is 1, so that Times emits no
+// multiplication.
 struct Factor : Value {
   Value Times(const Value& x) const { return defined() ? x * Convert(*this, x.dtype()) : x; }
 };
@@ -65,13 +67,13 @@ enum DTypes : uint8_t {
 };
 void RequireDType(DType dtype, int accepted);
 
-// The strides of an op's results, where PyTorch has no C++ meta function to give them.
+// How to choose the strides of an op's results, if PyTorch has no C++ meta function to give them.
 enum class Strides : uint8_t { kContiguous, kPointwise, kLikeFirst, kMemoryFormat, kColumnMajor };
 
 // What the layers above need to know about an op, beyond its schema. Most ops need none of it.
 struct Traits {
   Strides strides = Strides::kContiguous;
-  // The arguments that the op mutates although its schema does not say so.
+  // The indices of the arguments that the op mutates although its schema does not say so.
   std::vector<size_t> hidden_writes;
   // PyTorch raises if a tensor that the op writes shares memory with one that it reads.
   bool forbids_overlap = false;
@@ -80,7 +82,8 @@ struct Traits {
   // An out= tensor may have another dtype than the result, as it may for every pointwise op.
   bool casts_out = false;
   bool takes_complex32 = false;
-  // Given one mask as the index and a scalar as the value, the lowering takes the mask as it is.
+  // If the index is a single mask and the value is a scalar, the lowering gets the mask itself
+  // rather than the positions where it is true.
   bool selects_by_mask = false;
   // PyTorch's meta function disagrees with the op's real kernels: always, or if `index` is empty.
   bool has_wrong_meta = false;
@@ -96,15 +99,15 @@ struct Lowering {
 };
 
 struct Op {
-  // ATen overloads separated by spaces, or the whole schema of an op of our own. The in-place
-  // and out= forms follow from the functional one.
+  // The names of ATen overloads, separated by spaces, or the whole schema of an op that this
+  // backend defines. The in-place and out= forms are derived from the functional one.
   std::string names;
   int dtypes;
   Lowering lowering;
   Traits traits;
 };
 
-// Defining one adds its ops to the device.
+// Defining a Table at namespace scope registers its ops.
 struct Table {
   Table(std::initializer_list<Op> ops);
 };

@@ -58,7 +58,8 @@ void Adapt(Lowering& lowering, Result (*function)(Parameters...)) {
 
 }  // namespace adapter
 
-// Lambdas decay to function pointers, so that lowerings of one signature share their adapter.
+// The unary plus turns a lambda into a function pointer, so that lowerings with the same signature
+// share one instantiation of Adapt.
 template <typename Function>
 Lowering::Lowering(Function function) {
   adapter::Adapt(*this, +function);

@@ -10,7 +10,8 @@ DType Promote(DType a, DType b) {
   return b == DType::Undefined ? a : c10::promoteTypes(a, b);
 }
 
-// Operands of lower standing matter only if they are of a higher kind.
+// Combines the dtypes of two priority classes. Tensors outrank 0-dim tensors, which outrank Python
+// scalars. The lower class matters only if its kind is higher (bool < integer < float < complex).
 DType Outrank(DType higher, DType lower) {
   if (c10::isComplexType(higher)) return higher;
   if (c10::isComplexType(lower)) {
@@ -43,7 +44,8 @@ Values CallPromoted(const Lowering& lowering, Arguments arguments, int dtypes,
   DType compute = promotion == Promotion::kExact ? common : WideDType(common);
   for (Argument& argument : arguments) {
     if (Value* value = std::get_if<Value>(&argument)) {
-      // A number keeps all the precision that the computation has.
+      // A scalar goes straight to the compute dtype, without being rounded to the common dtype
+      // first.
       *value = Convert(value->rank() == 0 ? *value : Convert(*value, common), compute);
     }
   }

@@ -15,7 +15,7 @@ Taps Transposed(const Taps& taps, int64_t inputs) {
   return transposed;
 }
 
-// Whether output o mixes exactly the o-th run of inputs, all with one weight.
+// Whether each output mixes the next equal-sized block of inputs, with one weight throughout.
 bool IsBlockwise(const Taps& taps, int64_t inputs) {
   int64_t next = 0;
   for (const std::vector<Tap>& row : taps) {
@@ -34,7 +34,7 @@ Value Apply(const Value& x, int64_t dim, const Taps& taps) {
   int64_t outputs = std::ssize(taps);
   Dims result = WithSize(x.shape(), dim, outputs);
   if (x.numel() == 0 || outputs == 0) return Constant(0, x.dtype(), result);
-  // Whole ratios, as in global pooling and doubling, need no gather.
+  // Integer ratios, as in global pooling or upsampling by 2, need no gather.
   if (IsBlockwise(taps, inputs)) {
     Dims blocks = result;
     blocks.insert(blocks.begin() + dim + 1, inputs / outputs);

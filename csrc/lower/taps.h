@@ -2,8 +2,9 @@
 
 #include "lower/op.h"
 
-// Interpolation, adaptive averages and edge padding are linear, and work on one dimension after
-// another. So each is a table of taps, and its gradient is that table transposed.
+// Interpolation, adaptive average pooling and edge padding are linear, and work on one dimension at
+// a time. So each is a table of taps, where a tap is an input position and its weight. The gradient
+// is the same table transposed.
 namespace torch_tpu::lower {
 
 struct Tap {
@@ -12,7 +13,7 @@ struct Tap {
 };
 // For each output position, the input positions that it mixes.
 using Taps = std::vector<std::vector<Tap>>;
-// Gives the taps for spatial dimension `i`.
+// Returns the taps that resize spatial dimension `i` from `inputs` to `outputs` elements.
 using Plan = std::function<Taps(int64_t i, int64_t inputs, int64_t outputs)>;
 
 template <typename Row>
@@ -22,7 +23,7 @@ Taps Tabulate(int64_t outputs, const Row& row) {
   return taps;
 }
 
-// Gives the last dimensions these new sizes.
+// Resamples the last dimensions of `self` to the sizes in `outputs`.
 Value Resample(const Value& self, const Dims& outputs, const Plan& plan);
 Value ResampleBackward(const Value& grad, const Dims& inputs, const Plan& plan);
 

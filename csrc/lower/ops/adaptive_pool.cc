@@ -1,4 +1,4 @@
-// Pooling over windows that follow from the size of the result.
+// Adaptive and fractional pooling, whose windows are derived from the size of the result.
 
 #include <algorithm>
 
@@ -30,7 +30,8 @@ Value AdaptiveAveragePoolBackward(const Value& grad, const Value& x) {
   return ResampleBackward(grad, Trailing(x.shape(), kCount), AdaptiveAverage);
 }
 
-// `windows(x, i)` splits spatial dimension `i` into outputs and the elements of their windows.
+// Returns the maximum of each window and its position, reducing one spatial dimension at a time.
+// `windows(x, i)` replaces spatial dimension `i` by two: the outputs, and each output's window.
 Values MaxOverWindows(const Value& x, int64_t count,
                       const std::function<Value(const Value&, int64_t i)>& windows) {
   TPU_REQUIRE((x.rank() == count + 1 || x.rank() == count + 2) &&
@@ -52,7 +53,7 @@ Values AdaptiveMaxPool(const Value& self, const Dims& outputs) {
       blocks.insert(blocks.begin() + dim, outputs[i]);
       return Reshape(x, blocks);
     }
-    // A short window repeats its last element.
+    // The windows differ in length, so a short one is filled by repeating its last element.
     Dims table = {outputs[i], x.size(dim) / outputs[i] + 2};
     Value output = Iota(table, 0, IndexDType((x.size(dim) + 1) * outputs[i]));
     Value last = ((output + 1) * x.size(dim) - 1) / outputs[i];
@@ -70,7 +71,7 @@ Values FractionalMaxPool(const Value& self, const Dims& sizes, const Dims& outpu
     int64_t dim = x.rank() - count + i;
     int64_t slack = x.size(dim) - sizes[i];
     TPU_REQUIRE(outputs[i] - 1 <= slack);
-    // In two dimensions, the samples start with the width.
+    // In two dimensions PyTorch orders the samples as (width, height), the reverse of the sizes.
     Value sample =
         At(SliceDim(samples, 0, 0, Product(planes) / planes.back()), 2, count == 2 ? 1 - i : i);
     sample = Reshape(sample, Join(planes, Dims(count, 1)));

@@ -12,7 +12,7 @@ Value NonzeroDivisor(const Value& b) {
 
 Value Trunc(const Value& x) { return IsFloat(x) ? Select(x < 0, Ceil(x), Floor(x)) : x; }
 
-// Whether C's remainder has the other sign than Python's.
+// Whether C's remainder (with the dividend's sign) differs from Python's (with the divisor's).
 Value RoundsWrongWay(const Value& remainder, const Value& b) {
   return NotEqual(remainder, 0) & NotEqual(remainder < 0, b < 0);
 }
@@ -41,7 +41,8 @@ Value Divide(const Value& a, const Value& b, const std::optional<std::string>& r
   return *rounding == "floor" ? FloorDivide(a, b) : Trunc(a / NonzeroDivisor(b));
 }
 
-// XLA's own looks only at the exponent's lowest six bits.
+// Exponentiation by squaring. XLA's integer power looks only at the lowest six bits of the
+// exponent.
 Value IntegerPower(const Value& base, const Value& exponent) {
   Values start = Broadcast({FullLike(base, 1), base, exponent});
   int64_t bits = 8 * static_cast<int64_t>(c10::elementSize(base.dtype()));

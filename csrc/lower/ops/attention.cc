@@ -59,7 +59,8 @@ Values AttendBackward(const Value& grad, const Value& query, const Value& key, c
   return grads;
 }
 
-// From [batch, position, 3 x head x width] to a scaled query, a key and a value.
+// Splits packed projections of shape [batch, position, 3 x head x width] into a scaled query, a key
+// and a value.
 Values SplitProjections(const Value& projections, const Value& bias, int64_t heads) {
   TPU_REQUIRE(heads > 0);
   int64_t width = projections.size(2) / 3 / heads;

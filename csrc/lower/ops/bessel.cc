@@ -9,13 +9,14 @@ namespace {
 
 using std::numbers::pi;
 
-// The mean of `f` over [0, 1]. Its points lie along a new last dimension.
+// Integrates `f` over [0, 1] by the midpoint rule. `f` gets a vector of points, and returns its
+// values along a new last dimension.
 Value MeanOverUnit(int64_t points, DType dtype, const std::function<Value(const Value&)>& f) {
   Value samples = f((Iota({points}, 0, dtype) + 0.5) / points);
   return Mean(samples, {samples.rank() - 1});
 }
 
-// exp(-|x|) I0(x). For a large x, only small angles matter.
+// Returns exp(-|x|) I0(x). For a large x only small angles contribute, so the integral stops early.
 Value ScaledI0(const Value& x) {
   Value size = Unsqueeze(Abs(x), -1);
   Value reach = Asin(Minimum(Sqrt(20 / size), 1));
@@ -25,15 +26,16 @@ Value ScaledI0(const Value& x) {
   return Select(IsInf(x), 0, mean * (2 / pi));
 }
 
-// Hankel's factor, the integral of exp(-u) (u + u^2 / 2z)^(order - 1/2) / gamma(order + 1/2), for
-// a real or an imaginary z. It is taken over log u.
+// Returns the factor in Hankel's integral representation: the integral over u > 0 of exp(-u) (u +
+// u^2 / 2z)^(order - 1/2) / gamma(order + 1/2), for a real or an imaginary z. The variable of
+// integration is log u.
 Value HankelFactor(double order, const Value& z) {
   bool is_double = c10::toRealValueType(z.dtype()) == DType::Double;
   Value lined = Unsqueeze(z, -1);
   Value low = Minimum(Log(Abs(lined)), 0) - (is_double ? 76 : 36);
   Value span = 4 - low;
   return MeanOverUnit(is_double ? 512 : 192, low.dtype(), [&](const Value& t) {
-    // Counted from the top, where the terms are largest and their rounding matters most.
+    // Count down from the upper limit, where the terms are largest and rounding matters most.
     Value log_u = 4 - t * span;
     Value weight = span * Exp((order + 0.5) * log_u - Exp(log_u)) / std::tgamma(order + 0.5);
     return Convert(weight, z.dtype()) *
@@ -41,12 +43,12 @@ Value HankelFactor(double order, const Value& z) {
   });
 }
 
-// exp(x) K(x)
+// Returns exp(x) K(x), where K is the modified Bessel function of the second kind.
 Value ScaledK(double order, const Value& x) {
   return Select(Equal(x, 0), kInfinity, std::sqrt(pi / 2) / Sqrt(x) * HankelFactor(order, x));
 }
 
-// J(x) + i Y(x)
+// Returns the Hankel function J(x) + i Y(x).
 Value Hankel(double order, const Value& x) {
   Value wave = Complex(Cos(x), Sin(x));
   Value phase = Constant(c10::polar(1.0, -pi * (order / 2 + 0.25)), wave.dtype());
@@ -54,7 +56,8 @@ Value Hankel(double order, const Value& x) {
          HankelFactor(order, Complex(FullLike(x, 0), -x));
 }
 
-// Near zero, Y is so much larger that it would drown J.
+// Near zero, Y is so much larger than J that the Hankel function loses J's digits, so J uses
+// Bessel's integral there.
 template <int kOrder>
 Value BesselJ(const Value& x) {
   Value near = MeanOverUnit(16, x.dtype(), [&](const Value& t) {

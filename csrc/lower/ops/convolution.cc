@@ -10,13 +10,13 @@ namespace {
 constexpr ConvDims kUsual = {0, 1};
 constexpr ConvDims kSwapped = {1, 0};
 
-// The result of 16-bit floats is float32, so that a bias can join before it is rounded.
+// For 16-bit floats the result is float32, so that a bias can be added before rounding.
 Value ConvolveWide(const Value& x, const Value& kernel, const Convolution& convolution) {
   return Convolve(x, kernel, convolution, WideDType(x.dtype()), PrecisionFor(x.dtype()));
 }
 
-// A convolution of volumes as one of images: the depth of the result joins the batch, and that of
-// the window joins the features.
+// Computes a 3-D convolution as a 2-D one. The depth of the result is folded into the batch, and
+// the depth of the window into the input features.
 Value ConvolveSlices(const Value& x, const Value& kernel, const Convolution& convolution) {
   const Window& window = convolution.window;
   auto usual = [](const Value& v, const ConvDims& dims) { return MoveDim(v, dims.batch, 0); };
@@ -44,7 +44,7 @@ Value ConvolveSlices(const Value& x, const Value& kernel, const Convolution& con
 }
 
 Value ConvolveAny(const Value& x, const Value& kernel, const Convolution& convolution) {
-  // With fewer features than this, the TPU compiler takes minutes over a small volume.
+  // With fewer input features than this, the TPU compiler takes minutes on a small 3-D convolution.
   constexpr int64_t kFewFeatures = 8;
   bool is_thin = x.rank() == 5 && kernel.rank() == 5 && x.numel() > 0 &&
                  x.size(convolution.input.feature) < kFewFeatures &&
@@ -52,14 +52,14 @@ Value ConvolveAny(const Value& x, const Value& kernel, const Convolution& convol
   return is_thin ? ConvolveSlices(x, kernel, convolution) : ConvolveWide(x, kernel, convolution);
 }
 
-// Of `count` points, `step` apart from 0, the first and the end of those within [low, high].
+// Returns the half-open range of i in [0, count) for which i * step is within [low, high].
 std::pair<int64_t, int64_t> PointsWithin(int64_t count, int64_t step, int64_t low, int64_t high) {
   return {(std::max<int64_t>(low, 0) + step - 1) / step,
           high < 0 ? 0 : std::min(count, high / step + 1)};
 }
 
-// Leaves out the taps and the results that meet only padding. Where a small image or a wide
-// dilation comes to a deep layer, those are most of its weights and of their gradient.
+// Convolves, but skips the kernel taps and the results that overlap only padding. When a deep layer
+// gets a small image or has a wide dilation, those are most of its weights and of their gradient.
 Value Run(const Value& x, Value kernel, Convolution convolution) {
   int64_t rank = x.rank();
   TPU_REQUIRE(kernel.rank() == rank);
@@ -106,14 +106,14 @@ struct Conv {
     return Run(x, weight, {kUsual, kUsual, kUsual, window, ones, groups});
   }
 
-  // Also the forward pass of a transposed convolution.
+  // The gradient of the input. This is also the forward pass of a transposed convolution.
   Value InputGradient(const Value& grad, const Value& weight, const Dims& extents) const {
     Window window{sizes, ones, dilations};
     for (int64_t i = 0; i < count; ++i) {
       window.low.push_back(Reach(i) - paddings[i]);
       window.high.push_back(extents[i] + paddings[i] - (grad.size(2 + i) - 1) * strides[i] - 1);
     }
-    // From [group x out, in] to [out, group x in].
+    // Rearrange the weight from [group x out, in] to [out, group x in].
     int64_t outputs = weight.size(0) / groups;
     Value kernel = MoveDim(Reshape(weight, Join({groups, outputs, weight.size(1)}, sizes)), 0, 1);
     kernel = Reshape(kernel, Join({outputs, groups * weight.size(1)}, sizes));
@@ -173,7 +173,7 @@ Values ConvolutionBackward(const Value& grad, const Value& x, const Value& weigh
 }
 
 const Table kOps = {
-    // `convolution` calls this one, which is also the one that torch.jit.trace records.
+    // `convolution` calls `_convolution`, which is also the op that torch.jit.trace records.
     {"_convolution", kFloats, ConvolutionForward, {.strides = Strides::kMemoryFormat}},
     {"convolution_backward", kFloats, ConvolutionBackward, {.strides = Strides::kMemoryFormat}},
 };

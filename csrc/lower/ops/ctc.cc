@@ -5,8 +5,8 @@
 namespace torch_tpu::lower {
 namespace {
 
-// An alignment passes through states: the target's labels, with a blank before and after each.
-// Arrays are [time, batch, state], or the last two of those.
+// The states that an alignment passes through: the target's labels, with a blank before and after
+// each. `scores` is [time, batch, state], and the other arrays broadcast to [batch, state].
 struct Lattice {
   Lattice(const Value& log_probs, const Value& targets, const Value& input_lengths,
           const Value& target_lengths, int64_t blank, int64_t longest) {
@@ -26,7 +26,8 @@ struct Lattice {
     scores = Select(states <= last_state, scores, -kInfinity);
   }
 
-  // The log probability of reaching each state from `from`, before that state's own score.
+  // Returns the log probability of reaching each state in one step from `from`, without that
+  // state's own score. `direction` is 1 to go forward in time, and -1 to go backward.
   Value Step(const Value& from, int64_t direction) const {
     Value never = Constant(-kInfinity, from.dtype());
     auto shifted = [&](const Value& x, int64_t by) {
@@ -37,7 +38,8 @@ struct Lattice {
     return LogAddExp(LogAddExp(from, shifted(from, 1)), skipping);
   }
 
-  // The log probabilities of all beginnings of an alignment, or of all its ends.
+  // Returns the log probabilities of all prefixes of an alignment (alpha) if `direction` is 1, and
+  // of all suffixes (beta) if it is -1.
   Value Walk(int64_t direction) const {
     int64_t times = scores.size(0);
     Value first_time = direction > 0 ? ZeroOf(last_time) : last_time;
@@ -83,7 +85,7 @@ Values Loss(const Value& log_probs, const Value& targets, const Value& input_len
   return {Select(Flatten(is_empty), 0, -total), MoveDim(alphas, 0, 1)};
 }
 
-// As PyTorch's, this is the gradient by the logits that the log probabilities came from.
+// As in PyTorch, this is the gradient with respect to the logits that `log_probs` came from.
 Value LossBackward(const Value& grad, const Value& log_probs, const Value& targets,
                    const Value& input_lengths, const Value& target_lengths, const Value& losses,
                    const Value& alphas, int64_t blank, bool zero_infinity) {

@@ -5,7 +5,8 @@
 namespace torch_tpu::lower {
 namespace {
 
-// `results` are tensors of the function's result types, and `library` is the text that defines it.
+// Calls the function `symbol`, which the StableHLO text `library` defines. `results` are the
+// tensors to be written, and give the call its result types.
 Values CallFunction(const Values& operands, const Values& results, const std::string& symbol,
                     const std::string& library) {
   Context::Current()->libraries.insert(library);

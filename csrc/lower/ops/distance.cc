@@ -16,7 +16,7 @@ Value Distances(const Value& a, const Value& b, double order) {
   return Norm(differences, order, {differences.rank() - 1});
 }
 
-// The gradient of `a` alone.
+// Returns only the gradient of `a`.
 Value DistancesBackward(const Value& grad, const Value& a, const Value& b, double order,
                         const Value& distances) {
   Value differences = Differences(a, b);
@@ -28,7 +28,8 @@ Value DistancesBackward(const Value& grad, const Value& a, const Value& b, doubl
   return Sum(slopes * Unsqueeze(grad, -1), {slopes.rank() - 2});
 }
 
-// Where each pair of rows is in the flattened upper triangle, and -1 on the diagonal.
+// Returns a matrix with the index of each pair of rows in the flattened upper triangle, and -1 on
+// the diagonal.
 Value PairPositions(int64_t rows) {
   Value row = Iota({rows, rows}, 0, IndexDType(2 * rows * rows));
   Value column = SwapLastDims(row);

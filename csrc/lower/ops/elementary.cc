@@ -11,7 +11,7 @@ using std::numbers::ln10;
 using std::numbers::ln2;
 using std::numbers::pi;
 
-// Exact for powers of two, which users expect of a base-2 logarithm.
+// The result is exact for powers of two, as users expect of a base-2 logarithm.
 Value Log2(const Value& x) {
   Value estimate = Log(x) / ln2;
   if (IsComplex(x)) return estimate;
@@ -24,7 +24,7 @@ Value Log10(const Value& x) {
   return Select(Equal(Pow(10, Round(estimate)), x), Round(estimate), estimate);
 }
 
-// x * logarithm, taking 0 * -inf as 0.
+// Returns x * logarithm, but 0 where x is 0, unless the logarithm's argument `y` is NaN.
 Value TimesLog(const Value& x, const Value& y, const Value& logarithm) {
   return Select(Equal(x, 0) & ~IsNan(y), 0, x * logarithm);
 }

@@ -10,7 +10,8 @@ Value Embedding(const Value& table, const Value& index) {
   return Take(table, 0, CheckedIndex(index, table.size(0)));
 }
 
-// Scatter drops an update whose position is out of range.
+// Sums the updates into `rows` rows. An update whose position is out of range, such as -1, is
+// dropped.
 Value SumIntoRows(const Value& updates, const Value& positions, int64_t rows) {
   Value zeros = Constant(0, updates.dtype(), WithSize(updates.shape(), 0, rows));
   return Scatter(zeros, {0}, {positions}, updates, std::plus<>());

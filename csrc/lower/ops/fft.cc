@@ -8,19 +8,20 @@
 namespace torch_tpu::lower {
 namespace {
 
-// The longest transform in double precision that is one matrix product, if it could be split and
-// if it could not.
+// A double-precision transform up to kShortLength is one matrix product. So is one of a prime
+// length, which cannot be split, up to kLongestPrime.
 constexpr int64_t kShortLength = 64;
 constexpr int64_t kLongestPrime = 4096;
 
-// exp(-2 pi i row column / length)
+// Returns the matrix of roots of unity exp(-2 pi i * row * column / length).
 Value Roots(int64_t rows, int64_t columns, int64_t length) {
   Value steps = Iota({rows, columns}, 0) * Iota({rows, columns}, 1) % length;
   Value angle = Convert(steps, DType::Double) * (-2 * std::numbers::pi / length);
   return Complex(Cos(angle), Sin(angle));
 }
 
-// A TPU has no FFT in double precision, so this is Cooley and Tukey's, out of matrix products.
+// A TPU has no FFT in double precision, so this is the Cooley-Tukey algorithm, built from matrix
+// products.
 Value DoubleFft(const Value& x) {
   int64_t length = x.size(-1);
   int64_t rows = length <= kShortLength ? 1 : static_cast<int64_t>(std::sqrt(length));
@@ -37,7 +38,7 @@ Value DoubleFft(const Value& x) {
 
 bool IsDouble(const Value& x) { return c10::toRealValueType(x.dtype()) == DType::Double; }
 
-// These three work on the last dimension, and none of them divides.
+// Transform, HalfSpectrum and FromHalfSpectrum work on the last dimension, and do not normalize.
 Value Transform(const Value& x, bool forward) {
   if (!forward) return Conj(Transform(Conj(x), true));
   return IsDouble(x) ? DoubleFft(x) : Fft("FFT", x, x.size(-1));
@@ -54,7 +55,7 @@ Value FromHalfSpectrum(const Value& half, int64_t length) {
   return Real(Transform(Concat({half, mirrored}, -1), false));
 }
 
-// `normalization` is 0 to divide by nothing, 1 by the root of the size, and 2 by the size.
+// A `normalization` of 0 leaves `x` as it is, 1 divides by sqrt(size), and 2 divides by the size.
 Value Normalized(const Value& x, const Dims& sizes, int64_t normalization) {
   return normalization == 0 ? x : x * std::pow(Product(sizes), -0.5 * normalization);
 }

@@ -16,7 +16,7 @@ Value Ramp(const Value& self, const RuntimeScalar& start, const RuntimeScalar& s
   return Reshape(Convert(start, dtype) + positions * Convert(step, dtype), self.shape());
 }
 
-// PyTorch resizes `out` only if it has another number of elements.
+// Converts `vector` for `out`. PyTorch keeps the shape of `out` if its number of elements is right.
 Value Into(const Value& out, const Value& vector) {
   Value result = Convert(vector, out.dtype());
   return out.numel() == result.numel() ? Reshape(result, out.shape()) : result;
@@ -33,7 +33,7 @@ Value Linspace(const RuntimeScalar& start, const RuntimeScalar& end, int64_t ste
 Value Logspace(const RuntimeScalar& start, const RuntimeScalar& end, int64_t steps, double base,
                const Value& out) {
   TPU_REQUIRE(IsComplex(out) || !(IsComplex(start) || IsComplex(end)));
-  // A rounding error in the exponent grows with the power, so this takes double precision.
+  // The power magnifies any rounding error in the exponent, so compute in double precision.
   DType dtype = IsComplex(out) ? DType::ComplexDouble : DType::Double;
   auto bound = [&](const Value& x) { return Convert(Convert(x, out.dtype()), dtype); };
   Value exponents =

@@ -54,7 +54,7 @@ Value MaskedSelect(const Value& x, const Value& mask) {
   return Take(Flatten(pair[0]), 0, TruePositions(Flatten(pair[1]), ReadCount(pair[1])));
 }
 
-// Each position, as many times as `repeats` says.
+// Repeats each position as often as `repeats` says: [2, 0, 1] gives [0, 0, 2].
 Value RepeatedPositions(const Value& repeats, std::optional<int64_t> known_size) {
   TPU_REQUIRE(repeats.rank() == 1 &&
               (repeats.dtype() == DType::Long || repeats.dtype() == DType::Int));
@@ -72,7 +72,7 @@ enum class Half : bool { kLower, kUpper };
 template <Half kHalf>
 Value TrianglePositions(int64_t rows, int64_t columns, int64_t offset, std::optional<DType> dtype) {
   TPU_REQUIRE(rows >= 0 && columns >= 0);
-  // The last diagonal of the lower part.
+  // The offset of the highest diagonal that belongs to the lower part.
   int64_t edge = std::clamp(offset, -rows - 1, columns + 1) - (kHalf == Half::kUpper);
   int64_t below = 0;
   for (int64_t row = 0; row < rows; ++row) below += std::clamp<int64_t>(row + edge + 1, 0, columns);

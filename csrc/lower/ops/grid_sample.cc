@@ -8,7 +8,7 @@ namespace {
 enum Interpolation : uint8_t { kLinear, kNearest, kCubic };
 enum Padding : uint8_t { kZeros, kBorder, kReflection };
 
-// A quantity, and its derivative by one coordinate of the grid.
+// A quantity, and its derivative with respect to one coordinate of the grid.
 struct Sloped {
   Value value, slope;
 };
@@ -35,7 +35,8 @@ struct Sampling {
             Select((at > 0) & (at < size - 1), position.slope, 0)};
   }
 
-  // Along a new first dimension: the pixels that a coordinate mixes, and their weights.
+  // Returns the pixels that a coordinate interpolates between, and their weights, along a new first
+  // dimension.
   std::pair<Value, Sloped> Neighbours(const Value& coordinate, int64_t size) const {
     double half = (align_corners ? size - 1 : size) / 2.0;
     Sloped position{Unsqueeze((coordinate + 1) * half - (align_corners ? 0 : 0.5), 0),
@@ -59,8 +60,9 @@ struct Sampling {
   }
 };
 
-// Every neighbour of every point of the grid, as [neighbour, batch, point]. So few elements must
-// not come last, where a TPU pads them to 128 and its compiler takes minutes to regroup them.
+// The neighbouring pixels of every point of the grid, as [neighbour, batch, point]. The short
+// neighbour dimension must not come last, where a TPU would pad it to 128, and its compiler would
+// take minutes to regroup it.
 struct Stencil {
   Stencil(const Value& x, const Value& grid, const Sampling& sampling) {
     int64_t count = x.rank() - 2;
@@ -77,7 +79,7 @@ struct Stencil {
       return Reshape(combine(Unsqueeze(a, 1), Unsqueeze(b, 0)),
                      Join({a.size(0) * b.size(0)}, points));
     };
-    // The grid's first coordinate is along the last dimension.
+    // The grid's coordinates are (x, y, z), so the first one indexes the input's last dimension.
     for (int64_t i = 0; i < count; ++i) {
       int64_t size = x.size(-1 - i);
       auto [pixels, shares] = sampling.Neighbours(At(coordinates, 2, i), size);
@@ -95,14 +97,14 @@ struct Stencil {
     return {Iota(positions.shape(), 1, positions.dtype()), Select(is_inside, positions, -1)};
   }
 
-  // As [batch, point, channel].
+  // Returns the sum of each point's neighbours, weighted by `factors`, as [batch, point, channel].
   Value Mix(const Value& x, const Value& factors) const {
     Value found = Gather(Reshape(MoveDim(Widen(x), 1, -1), pixels_shape), {0, 1}, Indices());
     return Sum(Select(Unsqueeze(is_inside, -1), found, 0) * Unsqueeze(factors, -1), {0});
   }
 
   Value positions, is_inside, weights;
-  Values slopes;  // Of the weights, by each coordinate.
+  Values slopes;  // The derivatives of the weights, one per coordinate.
   Dims pixels_shape;
 };
 

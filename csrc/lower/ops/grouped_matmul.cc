@@ -7,7 +7,8 @@ namespace {
 
 constexpr int64_t kTileRows = 256;
 
-// Consecutive rows from `start` on, of which `is_inside` marks those to be done for `group`.
+// A tile of consecutive rows from `start` on. `is_inside` marks the rows that this tile computes
+// for `group`.
 struct RowTile {
   Value group, start, is_inside;
 
@@ -17,8 +18,8 @@ struct RowTile {
   Values MatrixStart() const { return {group, ZeroOf(group), ZeroOf(group)}; }
 };
 
-// Covers every group with tiles of one size, so that neither the shapes nor the amount of work
-// depend much on where the groups end.
+// Threads `initial` through a loop over tiles that cover every group. All tiles have one size, so
+// the shapes do not depend on where the groups end, and the amount of work hardly does.
 Value ForEachTile(int64_t rows, const Value& ends, const Value& initial,
                   const std::function<Value(const RowTile&, const Value&)>& update) {
   TPU_REQUIRE(ends.rank() == 1 && ends.dtype() == DType::Int);
@@ -43,7 +44,7 @@ Value ForEachTile(int64_t rows, const Value& ends, const Value& initial,
                {rows / height})[1];
 }
 
-// [rows, k] by [group, k, n]
+// Multiplies each row of `a` [rows, k] by its group's matrix in `b` [group, k, n].
 Value ByRows(const Value& a, const Value& b, const Value& ends) {
   TPU_REQUIRE(b.size(0) == ends.numel());
   Value zeros = Constant(0, WideDType(a.dtype()), {a.size(0), b.size(2)});
@@ -54,7 +55,8 @@ Value ByRows(const Value& a, const Value& b, const Value& ends) {
   });
 }
 
-// The transpose of [rows, m] by [rows, n], summed within each group.
+// For each group, multiplies the transpose of its rows of `a` [rows, m] by its rows of `b` [rows,
+// n]. The result is [group, m, n].
 Value SummedByGroup(const Value& a, const Value& b, const Value& ends) {
   TPU_REQUIRE(a.size(0) == b.size(0));
   Value zeros = Constant(0, WideDType(a.dtype()), {ends.numel(), a.size(1), b.size(1)});

@@ -5,7 +5,8 @@
 namespace torch_tpu::lower {
 namespace {
 
-// Adds the weights, or else counts, at the positions. A negative position is left out.
+// Sums the weights into the bins at `positions`, or counts if there are no weights. Negative
+// positions are ignored.
 Value Tally(const Value& positions, int64_t bins, const Optional& weights, DType dtype) {
   Value terms = weights ? Flatten(Convert(*weights, WideDType(dtype)))
                         : Constant(1, IndexDType(positions.numel()));
@@ -25,7 +26,8 @@ Value Bincount(const Value& x, const Optional& weights, int64_t min_length) {
   return Tally(Convert(x, IndexDType(bins)), bins, weights, dtype);
 }
 
-// The given range, or else that of the data. An empty one is widened by `margin` at each end.
+// Returns the ends of `range`, or else the minimum and maximum of `x`. If the ends are equal, each
+// moves out by `margin`.
 Values Bounds(const Value& x, const std::optional<std::pair<double, double>>& range,
               double margin) {
   auto [from, to] = range.value_or(std::pair(0.0, 1.0));
@@ -37,7 +39,7 @@ Values Bounds(const Value& x, const std::optional<std::pair<double, double>>& ra
   return {Select(low < high, low, low - margin), Select(low < high, high, high + margin)};
 }
 
-// Integers too, as on CUDA: mixtures of experts count their tokens this way.
+// This accepts integers, as CUDA does, because mixture-of-experts models count tokens with it.
 Value Histc(const Value& self, int64_t bins, double from, double to) {
   TPU_REQUIRE(bins > 0);
   Value x = IsFloat(self) ? Widen(self) : Convert(self, DType::Double);

@@ -16,10 +16,11 @@ struct Axis {
   int64_t outputs;
   bool align_corners;
   Scale scale;
-  // For these, the CPU has a kernel that lets whole ratios of sizes override the scale.
+  // True for a small 2-D result. For those, the CPU's nearest kernel ignores `scale` if the size
+  // stays the same or doubles.
   bool is_small_image;
 
-  // In inputs per output.
+  // The distance between two neighbouring outputs, in input pixels.
   double Step() const {
     if (align_corners) return outputs > 1 ? static_cast<double>(inputs - 1) / (outputs - 1) : 0;
     return scale.value_or(0) > 0 ? 1 / scale.value_or(1) : static_cast<double>(inputs) / outputs;
@@ -35,7 +36,7 @@ struct Axis {
 using Row = std::vector<Tap>;
 using Method = Row (*)(const Axis& axis, int64_t output);
 
-// The choice of a neighbour follows PyTorch's rounding to float32.
+// Computes the position in float32, as PyTorch does, so that both pick the same neighbour.
 Row Nearest(const Axis& axis, int64_t output) {
   if (axis.is_small_image && (axis.outputs == axis.inputs || axis.outputs == 2 * axis.inputs)) {
     return {{output * axis.inputs / axis.outputs, 1}};
@@ -55,7 +56,7 @@ Row Linear(const Axis& axis, int64_t output) {
   return {{left, 1 - share}, {axis.Within(source + 1), share}};
 }
 
-// Keys's kernel, with the slope that it has at a distance of 1.
+// Keys's cubic convolution kernel. `slope` is its derivative at a distance of 1, usually called a.
 double CubicWeight(double distance, double slope) {
   if (distance < 1) return ((slope + 2) * distance - (slope + 3)) * distance * distance + 1;
   return distance < 2 ? slope * (distance - 1) * (distance - 2) * (distance - 2) : 0;
@@ -71,7 +72,7 @@ Row Cubic(const Axis& axis, int64_t output) {
   return row;
 }
 
-// When shrinking, the filter widens so that every input has a share.
+// An antialiasing filter. When downsampling, it widens so that every input contributes.
 Row Filtered(const Axis& axis, int64_t output, double radius, double (*filter)(double distance)) {
   double stretch = std::max(axis.Step(), 1.0);
   double center = axis.Step() * (output + 0.5);

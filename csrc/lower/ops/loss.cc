@@ -12,12 +12,13 @@ Value Reduced(const Value& losses, int64_t reduction) {
   return reduction == kMean ? Mean(losses, AllDims(losses)) : Sum(losses, AllDims(losses));
 }
 
-// The gradient of each loss, given that of their reduction.
+// Returns the gradient of each element's loss, given the gradient of the reduced loss.
 Value Shares(const Value& grad, const Value& x, int64_t reduction) {
   return reduction == kMean ? grad / x.numel() : grad;
 }
 
-// The class of each sample, with a dimension of size 1 where the input has its classes.
+// The class and the weight of each sample. The arrays have size 1 in the input's class dimension,
+// and `counts` is false where the target is `ignore_index`.
 struct Labels {
   Labels(const Value& x, const Value& target, const Optional& class_weights, int64_t ignore_index)
       : dim(x.rank() == 1 ? 0 : 1) {
@@ -91,10 +92,11 @@ Value SmoothL1Backward(const Value& grad, const Value& x, const Value& y, int64_
   return Shares(grad, x, reduction) * (beta == 0 ? Sign(x - y) : Clamp((x - y) / beta, -1, 1));
 }
 
-// Unlike a maximum, this is zero for the NaN of two infinite scores.
+// Returns max(x, 0), except that NaN, as from subtracting two infinite scores, gives 0.
 Value Hinge(const Value& x) { return Select(x > 0, x, 0); }
 
-// How far each wrong class of each sample comes within the margin of the right one.
+// For each sample, how far the score of each wrong class reaches into the margin below the score of
+// the right class.
 struct MarginViolations {
   MarginViolations(const Value& self, const Value& target, double margin,
                    const Optional& class_weights) {
@@ -131,14 +133,15 @@ Value MultiMarginBackward(const Value& grad, const Value& x, const Value& target
   return Reshape(slopes * Unsqueeze(Shares(grad, target, reduction), -1), x.shape());
 }
 
-// How often each class is listed in a target, which ends at its first negative entry.
+// Returns how often each class is listed in `target`, whose rows end at their first negative entry.
 Value TimesListed(const Value& x, const Value& target) {
   Value classes = Convert(target, DType::Int);
   Value ended = Scan(classes < 0, Constant(false, DType::Bool), -1, Maximum);
   return PutAlong(FullLike(x, 0), -1, Select(ended, -1, classes), FullLike(x, 1), std::plus<>());
 }
 
-// For each listed class and each unlisted one, in the last two dimensions.
+// Returns the hinge loss of every pair of a listed and an unlisted class, as [..., listed,
+// unlisted].
 Value HingeOfPairs(const Value& x, const Value& listed) {
   Value is_pair = (Unsqueeze(listed, -1) > 0) & Equal(Unsqueeze(listed, -2), 0);
   return Select(is_pair, Hinge(1 - Unsqueeze(x, -1) + Unsqueeze(x, -2)), 0);

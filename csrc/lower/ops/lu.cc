@@ -6,17 +6,18 @@
 namespace torch_tpu::lower {
 namespace {
 
-// Columns are eliminated one by one within a panel, and by a matrix product beyond it.
+// Within a panel of this many columns, they are eliminated one by one. The rest of the matrix is
+// then updated by one matrix product.
 constexpr int64_t kPanelWidth = 128;
 
-// The slice at a run-time position, keeping its dimension.
+// Returns the row or column at a position that the device computes. `dim` stays, with size 1.
 Value Line(const Value& a, int64_t dim, const Value& position) {
   Values starts(a.rank(), ZeroOf(position));
   starts[WrapDim(dim, a.rank())] = position;
   return DynamicSlice(a, starts, WithSize(a.shape(), dim, 1));
 }
 
-// Swaps row `row` with each matrix's own `other` row.
+// Swaps row `row` with row `other`, which may differ between the matrices of a batch.
 Value SwapRows(const Value& a, const Value& row, const Value& other) {
   Value rows = Iota(a.shape(), -2);
   Value is_other = Equal(rows, other);
@@ -24,7 +25,7 @@ Value SwapRows(const Value& a, const Value& row, const Value& other) {
   return Select(Equal(rows, row), other_row, Select(is_other, Line(a, -2, row), a));
 }
 
-// Which row ends up where, after swapping each in turn with the one that `swaps` names.
+// Returns the order of the rows after swapping row i with row swaps[i], for each i in turn.
 Value RowOrder(const Value& swaps, int64_t rows) {
   Value start = Iota(Join(Leading(swaps.shape(), 1), {rows, 1}), -2);
   auto swap = [&](const Value& i, const Values& order) -> Values {
@@ -100,7 +101,7 @@ Factors Factorize(const Value& a) {
   return {Concat({top, bottom}, -2), Concat({panel.swaps, rest.swaps + width}, -1)};
 }
 
-// Solves A x = b or x A = b, or the same for the adjoint of A.
+// Solves A x = b if `left`, and otherwise x A = b. With `adjoint`, A is replaced by its adjoint.
 Value Solve(const Factors& factors, const Value& b, bool left, bool adjoint) {
   if (!left) return Adjoint(Solve(factors, Adjoint(b), true, !adjoint));
   Values pair = BroadcastBatches(factors.lu, b);
@@ -156,8 +157,8 @@ Values Invert(const Value& a, bool check_errors) {
           CheckedInfo(factors, check_errors)};
 }
 
-// PyTorch's derivatives of a determinant expect to get the factors that LAPACK would have made,
-// which are those of the transpose where that saves a copy.
+// PyTorch's CPU kernel factorizes the transpose of a real, contiguous matrix, which saves a copy
+// for LAPACK. The derivatives of the determinant expect those same factors.
 Factors FactorizeForDeterminant(const Value& a) {
   return Factorize(IsFirstContiguous() && !IsComplex(a) ? SwapLastDims(a) : a);
 }

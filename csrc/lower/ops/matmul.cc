@@ -5,7 +5,7 @@
 namespace torch_tpu::lower {
 namespace {
 
-// beta * x + alpha * product. A beta of zero ignores x, even where that is NaN.
+// Returns beta * x + alpha * product. If beta is zero, x is ignored, even where it is NaN.
 Value ScaleAndAdd(const Value& x, const Value& product, const Factor& beta, const Factor& alpha) {
   TPU_REQUIRE(WideDType(x.dtype()) == product.dtype());
   Value scaled = beta.Times(Widen(x));
@@ -40,7 +40,8 @@ Value Int8Matmul(const Value& a, const Value& b) {
   return Dot(a, {{}, {1}}, b, {{}, {0}}, DType::Int, Precision::kDefault);
 }
 
-// Every float8 is a bfloat16 too, so this is exact on chips without float8 units.
+// Every float8 value is exact in bfloat16, so this multiplies in bfloat16, which needs no float8
+// hardware.
 Value ScaledMatmul(const Value& a, const Value& b, const Value& a_scale, const Value& b_scale,
                    const Optional& bias, Unused /*result_scale*/, std::optional<DType> dtype) {
   TPU_REQUIRE(a.rank() == 2 && b.rank() == 2 && c10::isFloat8Type(a.dtype()) &&
@@ -53,7 +54,8 @@ Value ScaledMatmul(const Value& a, const Value& b, const Value& a_scale, const V
                  dtype.value_or(a.dtype()));
 }
 
-// The same for torch.nn.functional.scaled_mm. The shapes of the scales tell their recipes.
+// ScaledMatmul for torch.nn.functional.scaled_mm. The recipes are ignored, because the shapes of
+// the scales imply them.
 Value ScaledMatmulByRecipe(const Value& a, const Value& b, const Values& a_scales,
                            Unused /*a_recipe*/, Unused /*a_swizzle*/, const Values& b_scales,
                            Unused /*b_recipe*/, Unused /*b_swizzle*/, const Optional& bias,

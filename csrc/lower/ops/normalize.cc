@@ -15,7 +15,8 @@ Moments MomentsOver(const Value& x, const Dims& dims) {
   return {mean, Mean(Square(x - mean), dims, kKeepDims)};
 }
 
-// A weight, a bias or a statistic in the shape that lines it up with the input.
+// Reshapes a weight, a bias or a statistic to broadcast against `x`. A missing one becomes the
+// constant `absent`.
 Value Lined(const Optional& parameter, const Dims& shape, const Value& x, double absent) {
   if (!parameter) return Constant(absent, x.dtype());
   TPU_REQUIRE(WideDType(parameter->dtype()) == x.dtype());
@@ -121,7 +122,7 @@ Values BatchNormWithoutState(const Value& x, const Optional& weight, const Optio
   return results;
 }
 
-// Its fourth result is scratch space for cuDNN.
+// The op's fourth result is scratch space for cuDNN, and is empty here.
 Values BatchNormWithUpdate(const Value& x, const Optional& weight, const Optional& bias,
                            const Value& mean, const Value& variance, const RuntimeScalar& momentum,
                            double eps) {
@@ -140,7 +141,8 @@ Values BatchNormBackward(const Value& grad, const Value& self, const Optional& w
   Value rstd =
       training ? Lined(saved_rstd, shape, x, 1) : Rsqrt(Lined(running_variance, shape, x, 1) + eps);
   Value scale = Lined(weight, shape, x, 1);
-  // The weight is constant within a channel. Applying it last lets all three share their sums.
+  // The weight is constant within a channel, so it can be applied last. The gradients of the input,
+  // the weight and the bias then share their sums.
   Backward backward{Widen(grad), x, mean, rstd, Constant(1, x.dtype()), shape};
   Value unscaled = training ? backward.OfInput(OtherDims({1}, x.rank())) : backward.grad * rstd;
   return backward.All(unscaled * scale, self.type,

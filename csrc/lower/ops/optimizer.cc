@@ -5,13 +5,14 @@
 namespace torch_tpu::lower {
 namespace {
 
-// A hyperparameter in float32, unless the tensor that it applies to is float64.
+// Converts a hyperparameter to a scalar in the dtype of `x`, which is float32 or float64.
 Value Like(const Value& x, const Value& number) { return Reshape(Convert(number, x.dtype()), {}); }
 
-// Differences from 1 are taken in double precision, where 1 - 0.999 keeps its digits.
+// Subtracts in double precision, where 1 - 0.999 keeps its digits.
 Value OneMinus(const Value& number) { return 1 - Convert(number, DType::Double); }
 
-// Collects the new values of an optimizer's lists, the parameters first and the gradients second.
+// One step of an optimizer, which collects the new values of its lists of tensors. List 0 holds the
+// parameters, and list 1 the gradients.
 class Step {
  public:
   Step(std::vector<Values> lists, bool maximize, Optional grad_scale, Optional found_inf)
@@ -24,7 +25,8 @@ class Step {
 
   Value Get(size_t list, size_t i) const { return Widen(lists_[list].at(i)); }
 
-  // Changes nothing if the gradients overflowed.
+  // Records a tensor's new value, and returns `value`. If the gradients overflowed, the tensor
+  // keeps its old value.
   Value Set(size_t list, size_t i, const Value& value) {
     updated_[list].at(i) =
         found_inf_ ? Select(Equal(Reshape(*found_inf_, {}), 1), Get(list, i), value) : value;
@@ -74,7 +76,7 @@ Values Adam(const Values& parameters, const Values& grads, const Values& means,
     Value square = step.Set(3, i, Like(p, beta2) * step.Get(3, i) + Like(p, rate2) * grad * grad);
     if (amsgrad) square = step.Set(4, i, Maximum(step.Get(4, i), square));
 
-    // 1 - beta^count
+    // Adam's bias correction, 1 - beta^count, where `rate` is 1 - beta.
     auto correction = [&](const Value& rate) {
       return -Expm1(Like(p, counts.at(i)) * Log1p(-Like(p, rate)));
     };

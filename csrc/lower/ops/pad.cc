@@ -21,7 +21,7 @@ Value ConstantPad(const Value& x, const Dims& pads, const RuntimeScalar& value) 
 
 enum class Edge : bool { kReflect, kReplicate };
 
-// The two amounts of one dimension, apart from their cropping.
+// The padding at both ends of one dimension, split into non-negative amounts to add and to crop.
 struct Margins {
   Margins(const Value& x, const Dims& pads, size_t pair)
       : dim(x.rank() - 1 - pair),
@@ -34,13 +34,13 @@ struct Margins {
   int64_t dim, size, low, high, low_crop, high_crop;
 };
 
-// The `count` elements that go before the start of `x`.
+// Returns the `count` elements of padding that go before the start of `x`.
 Value Margin(Edge edge, const Value& x, int64_t dim, int64_t count) {
   if (edge == Edge::kReflect) return Reverse(SliceDim(x, dim, 1, count + 1), {dim});
   return BroadcastTo(SliceDim(x, dim, 0, 1), WithSize(x.shape(), dim, count));
 }
 
-// The gradient that such a margin sends to `size` elements.
+// The backward of Margin: returns what a margin's gradient adds to the `size` input elements.
 Value FoldMargin(Edge edge, const Value& grad, int64_t dim, int64_t size) {
   if (edge == Edge::kReplicate)
     return PadDim(Sum(grad, {dim}, kKeepDims), ZeroOf(grad), dim, 0, size - 1);
@@ -72,7 +72,7 @@ Value EdgePadBackward(const Value& output_grad, const Value& x, const Dims& pads
   return Convert(grad, x.dtype());
 }
 
-// The one of these that PyTorch has no meta function for.
+// reflection_pad2d has no C++ meta function, unlike its siblings, so it checks its own input.
 Value Reflect2D(const Value& x, const Dims& pads) {
   TPU_REQUIRE(pads.size() == 4 && (x.rank() == 3 || x.rank() == 4) &&
               Product(Trailing(x.shape(), 3)) > 0);

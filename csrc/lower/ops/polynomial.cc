@@ -5,10 +5,11 @@
 namespace torch_tpu::lower {
 namespace {
 
-// Gives the polynomial of degree k + 1 from those of degrees k - 1 and k.
+// Returns the polynomial of degree k + 1, given the polynomials of degrees k - 1 and k.
 using Recurrence = std::function<Value(const Value& k, const Value& previous, const Value& latest)>;
 
-// The polynomial of degree 0 is 1, and `linear` is that of degree 1.
+// Runs the recurrence up to `degree`. The polynomial of degree 0 is 1, and `linear` is the
+// polynomial of degree 1.
 Value Recur(const Value& degree, const Value& linear, const Recurrence& step) {
   Value wanted = Select(Abs(degree) < kInfinity, Convert(degree, DType::Int), -1);
   Value highest = Max(wanted, AllDims(wanted));
@@ -23,7 +24,7 @@ Value Recur(const Value& degree, const Value& linear, const Recurrence& step) {
   return Select(wanted > 0, reached, Convert(Equal(wanted, 0), linear.dtype()));
 }
 
-// The four kinds differ only in their linear polynomial.
+// The four kinds of Chebyshev polynomial differ only at degree 1, which is kSlope * x + kOffset.
 template <int kSlope, int kOffset>
 Value Chebyshev(const Value& x, const Value& degree) {
   return Recur(degree, kSlope * x + kOffset,
@@ -35,7 +36,7 @@ Value ShiftedChebyshev(const Value& x, const Value& degree) {
   return Chebyshev<kSlope, kOffset>(2 * x - 1, degree);
 }
 
-// The physicists' has a scale of 2, and the probabilists' of 1.
+// `kScale` is 2 for the physicists' Hermite polynomials, and 1 for the probabilists'.
 template <int kScale>
 Value Hermite(const Value& x, const Value& degree) {
   return Recur(degree, kScale * x, [&](const Value& k, const Value& p, const Value& q) {

@@ -5,7 +5,8 @@
 namespace torch_tpu::lower {
 namespace {
 
-// The high padding is what the last window needs, which with `ceil_mode` is more than was asked.
+// Returns a pooling window whose high padding is just what the last position needs. With
+// `ceil_mode`, that can be more than the caller asked for.
 Window PoolWindow(const Value& x, int64_t count, const Dims& size, const Dims& stride,
                   const Dims& padding, const Dims& dilation, bool ceil_mode) {
   TPU_REQUIRE(x.rank() == count + 1 || x.rank() == count + 2);
@@ -34,7 +35,8 @@ Values MaxPool(const Value& x, const Dims& size, const Dims& stride, const Dims&
   Value positions = PlanePositions(x, kCount);
   Value nowhere = Highest(DType::Int);
   Values found = ReduceWindow({x, positions}, {Lowest(x.dtype()), nowhere}, window, KeepMaximum);
-  // Apart from the positions, so that those cost nothing when nobody reads them.
+  // The values get a reduction of their own, so that XLA can drop the slower one above if nobody
+  // reads the positions.
   return {ReduceWindow(x, Lowest(x.dtype()), window, Maximum), Convert(found[1], DType::Long)};
 }
 
@@ -43,7 +45,7 @@ Value MaxPoolBackward(const Value& grad, const Value& x, const Dims& size, const
                       const Dims& padding, const Dims& dilation, bool ceil_mode,
                       const Value& positions) {
   Window window = PoolWindow(x, kCount, size, stride, padding, dilation, ceil_mode);
-  // XLA's own op has no dilation, and on a TPU no float64.
+  // XLA's select_and_scatter supports no dilation, and on a TPU no float64.
   if (Product(window.dilations) > 1 || x.dtype() == DType::Double) {
     return SpreadToPositions(grad, positions, x.shape(), kCount);
   }
@@ -82,7 +84,8 @@ Value AveragePoolBackward(const Value& grad, const Value& self, const Dims& size
   Value shares =
       Widen(grad) / Divisors(x, window, Trailing(grad.shape(), kCount), count_padding, divisor);
 
-  // Puts each share where its window ends, so that an element's window holds all of its shares.
+  // Put each window's share of the gradient where that window ends. A sliding sum then gives each
+  // input the shares of all windows that contain it.
   Window full = window.Widened(x.rank());
   Dims low, high, gaps;
   for (int64_t i = 0; i < x.rank(); ++i) {

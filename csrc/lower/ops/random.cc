@@ -22,7 +22,7 @@ Value Uniform(const Value& self, double low, double high) {
   TPU_REQUIRE(low <= high && high - low <= Largest(self.dtype()));
   Value unit = DrawFraction(self.shape(), WideDType(self.dtype()), Digits(self.dtype()));
   Value x = Convert(unit * (high - low) + low, self.dtype());
-  return Select(Equal(x, high), low, x);  // Rounding can reach the end that is left out.
+  return Select(Equal(x, high), low, x);  // Rounding can reach `high`, which is excluded.
 }
 
 Value OpenUniform(const Value& like) { return DrawOpenUniform(like.shape(), like.dtype()); }
@@ -58,7 +58,7 @@ Values Dropout(const Value& x, double p, std::optional<bool> training) {
   return {Convert(Widen(x) * scale, x.dtype()), kept};
 }
 
-// The greatest whole number that the dtype holds, along with all smaller ones.
+// Returns the greatest integer up to which the dtype represents every integer exactly.
 int64_t GreatestWhole(DType dtype) {
   if (dtype == DType::Bool) return 1;
   if (c10::isFloatingType(dtype)) return int64_t{1} << Digits(dtype);
@@ -72,9 +72,9 @@ Value Integers(const Value& self, int64_t low, std::optional<int64_t> end) {
   int64_t high = end ? *end - 1 : greatest;
   TPU_REQUIRE(IsFloat(self) ||
               (high <= greatest && low >= (c10::isSignedType(self.dtype()) ? ~greatest : 0)));
-  // Zero stands for all 2^64 values.
+  // The count wraps to zero if the range has all 2^64 values.
   uint64_t count = static_cast<uint64_t>(high) - static_cast<uint64_t>(low) + 1;
-  // With 32 bits, the remainder favours no value by more than one part in 65,536.
+  // For a range of up to 2^16 values, 32 bits keep the modulo bias within one part in 65,536.
   bool is_narrow = count > 0 && count <= (1 << 16);
   Value bits = DrawBits(self.shape(), is_narrow ? DType::UInt32 : DType::UInt64);
   return Convert(Convert(count == 0 ? bits : bits % count, DType::Long) + low, self.dtype());
@@ -82,7 +82,8 @@ Value Integers(const Value& self, int64_t low, std::optional<int64_t> end) {
 
 Value Permutation(int64_t count, Unused /*generator*/, const Value& out) {
   TPU_REQUIRE(count >= 0 && count - 1 <= GreatestWhole(out.dtype()));
-  // Equal keys would keep their order, so each round makes that 2^32 times less likely.
+  // Sort by random keys. Equal keys keep their order, which is a bias, so a second round makes a
+  // tie 2^32 times less likely.
   Value order = Iota({count}, 0, IndexDType(count));
   for (int round = 0; round < 2; ++round)
     order = Sort({DrawBits({count}), order}, 0, std::less<>())[1];
@@ -98,11 +99,12 @@ Value Multinomial(const Value& self, int64_t count, bool replacement) {
            "probability tensor contains either `inf`, `nan` or element < 0");
   CheckAll(Max(weights, last) > 0, "invalid multinomial distribution (sum of probabilities <= 0)");
   if (!replacement || count == 1) {
-    // The winners of a race in which each category's time is exponential at its own rate.
+    // The Gumbel top-k trick: add Gumbel noise to the log weights, and take the greatest.
     Value speeds = Log(weights) - Log(-Log(OpenUniform(weights)));
     return Convert(TopK(Convert(speeds, DType::Float), count)[1], DType::Long);
   }
-  // A parallel sum is not monotonic, which could give an impossible category a sliver.
+  // A parallel cumulative sum is not monotonic, so rounding could give a category of zero weight a
+  // small chance. The running maximum prevents that.
   Value totals = Scan(Select(weights > 0, Cumsum(weights, -1), 0), ZeroOf(weights), -1, Maximum);
   Value points = DrawOpenUniform(WithSize(weights.shape(), -1, count), weights.dtype());
   return Convert(InsertionPoints(totals, points * Max(totals, last, kKeepDims), false),

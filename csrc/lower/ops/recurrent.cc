@@ -1,4 +1,5 @@
-// The gates of LSTM and GRU cells. PyTorch builds its recurrent layers from these and products.
+// The gates of LSTM and GRU cells. PyTorch builds its recurrent layers from these ops and matrix
+// products.
 
 #include "lower/common.h"
 
@@ -17,7 +18,7 @@ Values Gates(const Value& sums, const Optional& bias, const Value& state, int64_
 
 Value SigmoidSlope(const Value& y) { return y * (1 - y); }
 
-// The last result of each cell holds what its backward pass needs.
+// The last result of Lstm, and of Gru, holds what the backward pass needs.
 Values Lstm(const Value& from_input, const Value& from_hidden, const Value& cell,
             const Optional& input_bias, const Optional& hidden_bias) {
   Values a = Gates(from_input, input_bias, cell, 4);

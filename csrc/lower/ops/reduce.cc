@@ -23,7 +23,7 @@ Value NonEmpty(const Value& x) {
 
 enum class Extreme : bool { kLeast, kGreatest };
 
-// The extreme and its first position. NaN beats everything.
+// Returns the maximum or minimum along `dim`, and its first position. A NaN wins over any number.
 template <Extreme kExtreme>
 Values FindExtreme(const Value& self, int64_t dim) {
   Value x = AtLeast1D(self);
@@ -56,7 +56,8 @@ Values VarianceAndMean(const Value& self, const MaybeDims& over, std::optional<d
   Dims dims = ReducedDims(x, over);
   double freedom = static_cast<double>(Product(Pick(x.shape(), dims))) - correction.value_or(1);
   Value mean = StableMean(x, dims);
-  // The second subtraction takes out what rounding the mean has left, as the CPU's doubles do.
+  // Subtracting the mean again removes the rounding error of the first mean. The CPU gets the same
+  // accuracy by computing in double precision.
   Value centered = x - mean;
   centered = centered - Mean(centered, dims, kKeepDims);
   Value variance = Sum(SquaredAbs(centered), dims, KeepDims{keep}) / std::max(freedom, 0.0);

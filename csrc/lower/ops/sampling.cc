@@ -1,4 +1,4 @@
-// Distributions that take a loop to draw from.
+// Distributions whose sampling needs a loop.
 
 #include "lower/common.h"
 #include "lower/draw.h"
@@ -8,13 +8,14 @@ namespace {
 
 Value Any(const Value& x) { return Max(x, AllDims(x)); }
 
-// Marsaglia and Tsang's rejection method, for shapes of at least 1.
+// Draws from gamma distributions by Marsaglia and Tsang's rejection method. The shape parameter
+// must be at least 1.
 Value LargeGamma(const Value& shape) {
   Value d = shape - 1.0 / 3;
   auto attempt = [&](const Values& state) -> Values {
     Value x = DrawNormal(d.shape(), d.dtype());
     Value step = x * Rsqrt(9 * d);
-    // The cube of 1 + step is 1 + excess, which keeps its digits when the shape is large.
+    // `excess` is (1 + step)^3 - 1, in a form that keeps its digits when the shape is large.
     Value excess = step * (3 + step * (3 + step));
     Value bound = 0.5 * x * x + d * (Log1p(excess) - excess);
     Value accepted = state[1] & (Log(DrawOpenUniform(d.shape(), d.dtype())) < bound);
@@ -24,7 +25,7 @@ Value LargeGamma(const Value& shape) {
       {d, d < kInfinity}, [](const Values& state) { return Any(state[1]); }, attempt)[0];
 }
 
-// As a logarithm, because small shapes give samples that underflow.
+// Returns the logarithm of a gamma sample, because the sample itself underflows for a small shape.
 Value LogGamma(const Value& self) {
   Value shape = Widen(self);
   CheckAll(shape >= 0, "concentrations must not be negative");
@@ -48,7 +49,8 @@ Value Dirichlet(const Value& shape) {
                1 - Epsilon(shape.dtype()) / 2);
 }
 
-// The median of the trials' uniform numbers has a beta distribution, and settles half of them.
+// Think of each trial as a uniform number that succeeds if it is below p. Their median has a beta
+// distribution, so drawing it decides half of the trials at once. The loop repeats on the rest.
 Value Binomial(const Value& trials, const Value& probability) {
   auto halve = [](const Values& state) -> Values {
     const Value &successes = state[0], &left = state[1], &p = state[2];
@@ -65,7 +67,9 @@ Value Binomial(const Value& trials, const Value& probability) {
       [](const Values& state) { return Any(state[1] >= 1); }, halve)[0];
 }
 
-// Leaps ahead by many arrivals, whose time has a gamma distribution, until a leap overshoots.
+// Counts the arrivals of a unit-rate Poisson process up to time `rate`. Each step leaps ahead by
+// many arrivals, whose total time has a gamma distribution. When a leap overshoots, a binomial draw
+// decides how many of its arrivals were in time.
 Value Poisson(const Value& self) {
   Value rate = Widen(self);
   Value is_valid = (rate >= 0) & (rate < kInfinity);

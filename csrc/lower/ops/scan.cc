@@ -20,7 +20,8 @@ Values RunningExtreme(const Value& self, int64_t dim, const Value& worst, const 
   return {Reshape(extreme, self.shape()), Reshape(position, self.shape())};
 }
 
-// Each round doubles the reach. As a Scan, its combination would abort the TPU compiler.
+// A scan by doubling, in log2(n) steps. The TPU compiler aborts on a Scan that combines with
+// LogAddExp.
 Value LogCumSumExp(const Value& self, int64_t dim) {
   Value x = Widen(AtLeast1D(self));
   for (int64_t reach = 1; reach < x.size(WrapDim(dim, x.rank())); reach *= 2) {

@@ -6,7 +6,7 @@
 namespace torch_tpu::lower {
 namespace {
 
-// Scatters `updates` into `x` at positions that the caller has fixed.
+// A function that scatters `updates` into `x`, at positions that were bound when it was made.
 using Put = std::function<Value(const Value& x, const Value& updates, const Combine& combine)>;
 
 // Sums of 16-bit floats are rounded once, at the end.
@@ -39,7 +39,7 @@ Value PutReduced(const Put& put, Value x, const Value& updates, const std::strin
   return sums / counts - Convert(sums % counts < 0, sums.dtype());
 }
 
-// As torch.scatter: `index` has an entry for every update.
+// Returns a Put that works as torch.scatter does: `index` has an entry for every update.
 Put AlongDim(const Value& self, int64_t dim, const Value& index) {
   if (index.numel() == 0) return [](const Value& x, const Value&, const Combine&) { return x; };
   Value positions = CheckedIndex(AtLeast1D(index), AtLeast1D(self).size(dim), Negative::kRejected,
@@ -51,7 +51,8 @@ Put AlongDim(const Value& self, int64_t dim, const Value& index) {
   };
 }
 
-// As torch.index_add: `index` has an entry for every slice of updates.
+// Returns a Put that works as torch.index_add does: `index` has an entry for every slice of the
+// updates.
 Put BySlices(const Value& self, int64_t dim, const Value& index,
              Negative negative = Negative::kRejected) {
   TPU_REQUIRE(index.rank() <= 1);
@@ -84,7 +85,8 @@ Value IndexPut(const Value& x, const Values& entries, const Value& values, bool 
   for (int64_t dim = 0; dim < std::ssize(entries); ++dim) {
     const Value& mask = entries[dim];
     if (!mask.defined() || !(IsBool(mask) || mask.dtype() == DType::Byte)) continue;
-    // A mask gets here only alone, and with a single value.
+    // A mask gets here only if it is the sole index and the value is a scalar (see
+    // Traits::selects_by_mask).
     Value chosen =
         BroadcastInDim(Convert(mask, DType::Bool), x.shape(), Range(dim, dim + mask.rank()));
     return Select(chosen, accumulate ? x + values : values, x);

@@ -37,7 +37,8 @@ Value LogSoftmaxBackward(const Value& grad, const Value& y, int64_t dim) {
   return Widen(grad) - Exp(Widen(y)) * Sum(Widen(grad), ReducedDims(y, Dims{dim}), kKeepDims);
 }
 
-// The mask is true where `x` is left out. One of type 1 is [batch, key], for scores of attention.
+// The mask is true where `x` is left out. A mask of type 1 is a key padding mask, [batch, key], for
+// attention scores.
 Value MaskedSoftmax(const Value& x, Value mask, std::optional<int64_t> dim,
                     std::optional<int64_t> mask_type) {
   if (mask_type == 1 && mask.rank() == 2 && x.rank() == 4)

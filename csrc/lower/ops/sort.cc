@@ -15,7 +15,8 @@ Values Sorted(const Value& self, int64_t dim, bool descending) {
 
 Values Top(const Value& x, int64_t k, int64_t dim, bool largest) {
   if (largest && x.rank() > 0 && (x.dtype() == DType::Float || x.dtype() == DType::BFloat16)) {
-    // TopK orders by bits, which would put a NaN with its sign set last.
+    // TopK orders floats by their bits, which would put a NaN with its sign bit set last. So
+    // replace every NaN by a positive one.
     Values top = TopK(MoveDim(Select(IsNan(x), kNan, x), dim, -1), k);
     return {MoveDim(top[0], -1, dim), MoveDim(top[1], -1, dim)};
   }
@@ -23,7 +24,7 @@ Values Top(const Value& x, int64_t k, int64_t dim, bool largest) {
   return {SliceDim(sorted[0], dim, 0, k), SliceDim(sorted[1], dim, 0, k)};
 }
 
-// The sorted element and its position at one rank per row.
+// Returns the element at index `rank` of each sorted row, and its position before sorting.
 Values AtRank(const Value& x, const Values& sorted, const Value& rank, int64_t dim, bool keep) {
   Dims dims = ReducedDims(x, Dims{dim});
   Dims shape = keep && x.rank() > 0 ? WithSize(x.shape(), dim, 1)
@@ -61,7 +62,7 @@ Value MedianOfAll(const Value& x) {
   return x.numel() == 0 ? Constant(kNan, x.dtype()) : Median<kNans>(Flatten(x), 0, false)[0];
 }
 
-// The least of the most frequent values, and its last position.
+// Returns the most frequent value (the least one if there is a tie), and its last position.
 Values Mode(const Value& x, int64_t dim, bool keep) {
   int64_t size = NonEmptySize(x, dim);
   dim = WrapDim(dim, x.rank());

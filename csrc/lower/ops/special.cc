@@ -11,7 +11,8 @@ using std::numbers::inv_sqrtpi;
 using std::numbers::pi;
 using std::numbers::sqrt2;
 
-// exp(x^2) erfc(x). Where the first would overflow, Laplace's continued fraction takes over.
+// Returns exp(x^2) erfc(x). For a large x, where exp(x^2) would overflow, it uses Laplace's
+// continued fraction.
 Value Erfcx(const Value& x) {
   Value fraction = x;
   for (int depth = 16; depth > 0; --depth) fraction = x + 0.5 * depth / fraction;
@@ -23,7 +24,7 @@ Value LogNormalCdf(const Value& x) {
   return Select(x < -1, Log(Erfcx(-t) / 2) - t * t, Log1p(-Erfc(t) / 2));
 }
 
-// 2p - 1 loses the digits of a small p, so the tails are solved for by Newton's method.
+// erfinv(2p - 1) loses the digits of a small p, so the tails use Newton's method instead.
 Value NormalQuantile(const Value& p) {
   Value tail = Minimum(p, 1 - p);
   Value far = For(6, {-Sqrt(-2 * Log(tail))}, [&](const Value& /*i*/, const Values& x) -> Values {
@@ -40,11 +41,12 @@ Value Entropy(const Value& x) {
 
 Value DigammaWithPole(const Value& x) { return Select(Equal(x, 0), -1 / x, Digamma(x)); }
 
-// For q > 0: the first terms, and Euler and Maclaurin's formula for the rest. XLA's own unrolls
-// these loops, which in float64 takes the TPU compiler a gigabyte per call.
+// The Hurwitz zeta function for q > 0: the first terms of the sum, and the Euler-Maclaurin formula
+// for the rest. XLA's zeta unrolls these loops, which in float64 costs the TPU compiler a gigabyte
+// per call.
 Value PositiveZeta(const Value& s, const Value& q) {
   constexpr int kFirstTerms = 10;
-  // Bernoulli's B(2k) / (2k)!.
+  // B(2k) / (2k)!, where B are the Bernoulli numbers.
   const std::vector<double> weights = {1 / 12.0,          -1 / 720.0,
                                        1 / 30240.0,       -1 / 1209600.0,
                                        1 / 47900160.0,    -691 / 1307674368000.0,
@@ -68,7 +70,7 @@ Value PositiveZeta(const Value& s, const Value& q) {
   return Select(Equal(last, 0), head, head + tail);
 }
 
-// The terms below zero of a negative q are summed by reflection.
+// For a negative q, the terms in which q + n is below zero are summed by reflection.
 Value HurwitzZeta(const Value& s, const Value& q) {
   Value fraction = q - Floor(q);
   Values starts = Broadcast({Select(q <= 0, fraction, q), 1 - fraction, 1 - q, s});
@@ -88,7 +90,7 @@ Value PolygammaOf(int64_t order, const Value& x) {
          ((order % 2 == 1 ? 1 : -1) * std::tgamma(order + 1));
 }
 
-// x^a e^-x / Gamma(a), by Stirling's series for a + 16. XLA's own log-gamma, in float64, takes the
+// Returns x^a e^-x / Gamma(a), using Stirling's series at a + 16. XLA's lgamma in float64 costs the
 // TPU compiler seconds and a gigabyte per call.
 Value GammaWeight(const Value& a, const Value& x) {
   constexpr int kShift = 16;
@@ -105,15 +107,16 @@ Value GammaWeight(const Value& a, const Value& x) {
   return rising * Sqrt(z / (2 * pi)) * Exp(a * Log(x * inverse) + (z - x) - series * inverse);
 }
 
-// The regularized incomplete gamma functions P and Q, for float64 operands. The smaller of the
-// two is computed, by a series below the mode and by a continued fraction above it.
+// Returns the regularized incomplete gamma functions P and Q, for float64 operands. Where x < a + 1
+// a series gives P, and elsewhere a continued fraction gives Q. The other is 1 minus that.
 Values IncompleteGamma(const Value& a, const Value& x) {
   Value is_regular = (a > 0) & (x > 0) & (a < kInfinity) & (x < kInfinity);
   Value uses_series = x < a + 1;
   Value one = Constant(1, DType::Double, is_regular.shape());
   Value first = Select(uses_series, one / a, one / (x + 1 - a));
 
-  // Lentz's `c` and `d` serve the fraction, and `d` doubles as the series' latest term.
+  // `c` and `d` are the state of Lentz's method for the continued fraction. For the series, `d` is
+  // the latest term.
   enum : uint8_t { kStep, kSum, kC, kD, kActive };
   auto refine = [&](const Values& s) -> Values {
     const Value& i = s[kStep];
@@ -121,7 +124,7 @@ Values IncompleteGamma(const Value& a, const Value& x) {
     Value c = b + i * (a - i) / s[kC];
     Value d = Select(uses_series, s[kD] * x / (a + i), 1 / (b + i * (a - i) * s[kD]));
     Value sum = Select(uses_series, s[kSum] + d, s[kSum] * c * d);
-    // A TPU's double has 48 bits.
+    // A TPU's float64 has only 48 bits of precision, so the tolerance cannot be tighter.
     Value moves = Abs(sum - s[kSum]) > 1e-14 * Abs(sum);
     return {i + 1, Select(s[kActive], sum, s[kSum]), c, d, s[kActive] & moves};
   };
@@ -136,14 +139,16 @@ Values IncompleteGamma(const Value& a, const Value& x) {
           Select(is_regular, Select(uses_series, 1 - smaller, smaller), 1 - limit)};
 }
 
-// Its exponent is a difference of large terms, which float32 would leave no digits of.
+// Computes in float64, because GammaWeight's exponent is a difference of large terms, which would
+// lose all its digits in float32.
 template <int kWhich>
 Value Igamma(const Value& a, const Value& x) {
   return Convert(IncompleteGamma(Convert(a, DType::Double), Convert(x, DType::Double))[kWhich],
                  a.dtype());
 }
 
-// How a gamma sample moves with its shape, at a fixed quantile.
+// Returns the derivative of a gamma sample with respect to its shape parameter, at a fixed
+// quantile.
 Value GammaSampleSlope(const Value& shape, const Value& sample) {
   Value a = Convert(shape, DType::Double);
   Value x = Convert(sample, DType::Double);

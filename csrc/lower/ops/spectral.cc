@@ -12,7 +12,8 @@ constexpr int kMaxSweeps = 30;
 
 Dims MatrixDims(const Value& a) { return {a.rank() - 2, a.rank() - 1}; }
 
-// Dividing a matrix by this keeps its squares from overflowing or vanishing.
+// Returns each matrix's largest magnitude. Dividing by it keeps squares from overflowing or
+// underflowing.
 Value Magnitude(const Value& a) {
   Value largest = Max(Abs(a), MatrixDims(a), kKeepDims);
   CheckInfo(~(largest < kInfinity), "the matrix contains non-finite values");
@@ -26,8 +27,8 @@ Values HermitianEigen(const Value& self, const std::string& triangle) {
   return {found[1] * Squeeze(magnitude, -1), found[0]};
 }
 
-// Rotates each row of `top` with that of `bottom`, to make their first `length` elements
-// orthogonal. The third result says whether any pair needed it.
+// Applies a Jacobi rotation to each row of `top` and the matching row of `bottom`, which makes
+// their first `length` elements orthogonal. The third result says whether any pair needed it.
 Values RotatePairs(const Value& top, const Value& bottom, int64_t length) {
   auto inner = [&](const Value& a, const Value& b) {
     return Sum(SliceDim(Conj(a) * b, -1, 0, length), {a.rank() - 1}, kKeepDims);
@@ -41,14 +42,15 @@ Values RotatePairs(const Value& top, const Value& bottom, int64_t length) {
   Value tangent = Select(turns, CopySign(1 / (Abs(zeta) + Sqrt(1 + zeta * zeta)), zeta), 0);
   Value cosine = Convert(1 / Sqrt(1 + tangent * tangent), top.dtype());
   Value sine = cosine * Convert(tangent, top.dtype()) * Sign(gamma);
-  // Rounding alone keeps long rows a little above the tolerance, which is no reason to go on.
+  // Rounding alone keeps long rows slightly above the tolerance, which should not force a new
+  // sweep.
   Value matters = turns & (Abs(gamma) > tolerance * (2 * std::sqrt(length)));
   return {cosine * top - Conj(sine) * bottom, sine * top + cosine * bottom,
           Max(matters, AllDims(matters))};
 }
 
-// One-sided Jacobi. Rows meet as the players of a round-robin tournament do, which needs only
-// slices, and leaves them in their first order after each sweep.
+// Makes the rows orthogonal by one-sided Jacobi. Rows are paired as in a round-robin tournament,
+// which needs only slices, and restores their original order after each sweep.
 Value Orthogonalize(const Value& rows, int64_t length) {
   int64_t half = (rows.size(-2) + 1) / 2;
   auto part = [](const Value& x, int64_t from, int64_t to) { return SliceDim(x, -2, from, to); };
@@ -89,13 +91,15 @@ Values Svd(const Value& a, bool full_matrices) {
   auto norms = [&](int64_t from, int64_t to) {
     return Norm(SliceDim(both, -1, from, to), 2, {a.rank() - 1});
   };
-  // Rounding makes V's columns drift from unit length, and A's drift with them.
+  // Rounding makes V's columns drift from unit length, and A's columns drift by the same factor, so
+  // rescale both.
   both = both / Convert(Unsqueeze(norms(rows, rows + columns), -1), a.dtype());
   Value values = norms(0, rows);
   Values sorted = Sort({values, Iota(values.shape(), -1)}, -1, std::greater<>());
   both = TakeRows(both, sorted[1]);
 
-  // QR normalizes those columns, and fills in for any that are zero or missing.
+  // QR normalizes A's rotated columns into U, and completes the basis where they are zero or too
+  // few.
   Values packed = Householder(SwapLastDims(SliceDim(both, -1, 0, rows)));
   Value u = OrthogonalFactor(packed[0], packed[1], full_matrices ? rows : columns);
   Value signs = Select(Real(Diagonal(packed[0])) < 0, Constant(-1, a.dtype()), 1);
@@ -103,7 +107,8 @@ Values Svd(const Value& a, bool full_matrices) {
           Unsqueeze(signs, -1) * Conj(SliceDim(both, -1, rows, rows + columns))};
 }
 
-// Halves the matrix until its series converges quickly, then squares the sum as many times.
+// Scaling and squaring: halves the matrix until its Taylor series converges quickly, then squares
+// the sum once per halving.
 Value MatrixExp(const Value& self) {
   constexpr int kTerms = 18;
   TPU_REQUIRE(self.rank() >= 2 && self.size(-1) == self.size(-2));

@@ -1,4 +1,5 @@
-// The steps of SyncBatchNorm, between which it exchanges statistics. Those are float32 or wider.
+// The steps of SyncBatchNorm, between which the ranks exchange statistics. The statistics are
+// float32 or wider.
 
 #include "lower/common.h"
 
@@ -31,7 +32,8 @@ Values CombineStatistics(Unused /*x*/, const Value& means, const Value& rstds,
                          const RuntimeScalar& momentum, double eps, const Value& counts) {
   Value sizes = Unsqueeze(Convert(counts, means.dtype()), 1);
   Value total = Sum(sizes, {0});
-  // Averaging the distances from one rank's mean is exact if all ranks have the same.
+  // Average the differences from one rank's mean, so that the result is exact if all ranks have the
+  // same mean.
   Value pivot = Max(Select(sizes > 0, means, -kInfinity), {0});
   Value mean = pivot + Sum(Select(sizes > 0, (means - pivot) * sizes, 0), {0}) / total;
   Value spreads = Select(sizes > 0, 1 / Square(rstds) - eps + Square(means - mean), 0);
@@ -50,7 +52,8 @@ Value Normalize(const Value& x, const Optional& weight, const Optional& bias, co
   return Convert(bias ? y + PerChannel(*bias, x) : y, x.dtype());
 }
 
-// The two sums that the ranks add up, and the gradients of the weight and the bias.
+// Returns sum(grad) and sum(grad * (x - mean)), which the ranks then all-reduce, and the gradients
+// of the weight and the bias.
 Values GradientSums(const Value& grad, const Value& x, const Value& mean, const Value& rstd,
                     const Optional& weight, bool of_input, bool of_weight, bool of_bias) {
   Value plain = Sum(Widen(grad), AllButChannels(x));

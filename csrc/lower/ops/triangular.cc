@@ -26,8 +26,8 @@ Value HasFailed(const Value& factor) {
   return ~Min(Real(Diagonal(factor)) > 0, {factor.rank() - 2});
 }
 
-// The order of the first leading minor that is not positive definite, or 0. XLA tells only that
-// there is one, so this searches for it, in a loop that good input never enters.
+// Returns the order of the first leading minor that is not positive definite, or 0. XLA reports
+// only that there is one, so this finds it by bisection, in a loop that valid input never enters.
 Value FirstBadMinor(const Value& a, const Value& failed) {
   Value extent = Maximum(Iota(a.shape(), -1), Iota(a.shape(), -2));
   Value high = Select(failed, Constant(a.size(-1), DType::Int), 0);

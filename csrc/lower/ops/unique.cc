@@ -11,7 +11,8 @@ Value StartsRun(const Value& x) {
   return Max(differs, Range(1, x.rank())) | Equal(Iota({x.size(0)}, 0), 0);
 }
 
-// The first slice of each run of equal ones, the run of each slice, and the length of each run.
+// Groups equal consecutive slices into runs. Returns the first slice of each run, the run that each
+// slice belongs to, and the length of each run.
 Values Runs(const Value& x) {
   Value starts = StartsRun(x);
   Value ones = Convert(starts, IndexDType(x.size(0)));
@@ -21,7 +22,8 @@ Values Runs(const Value& x) {
           Convert(ends - firsts, DType::Long)};
 }
 
-// Sorts stably by each column in turn, starting from the last.
+// Returns the permutation that sorts the slices lexicographically. It sorts stably by each column
+// in turn, starting from the last.
 Value LexicalOrder(const Value& x) {
   Value rows = Reshape(x, {x.size(0), x.numel() / x.size(0)});
   Value start = Iota({x.size(0)}, 0, IndexDType(x.size(0)));
@@ -47,7 +49,7 @@ Values Unique(const Value& self, Neighbours neighbours, std::optional<int64_t> d
     runs = Runs(Take(x, 0, order));
     runs[1] = Scatter(runs[1], {0}, {order}, runs[1], Overwrite);
   }
-  // Along a dimension, PyTorch returns these two whether or not they are wanted.
+  // With `dim`, PyTorch returns the inverse and the counts whether or not they were requested.
   if (dim) return {MoveDim(runs[0], 0, *dim), runs[1], runs[2]};
   return {runs[0], wants_inverse || wants_counts ? Reshape(runs[1], self.shape()) : none,
           wants_counts ? runs[2] : none};

@@ -45,7 +45,8 @@ Hash FormOf(const hlo::Region& function) {
 }
 
 Dynamism Dynamism::Poisonous(const hlo::Region& function) {
-  // Some extents and numbers stay as they are, so that the two kinds meet.
+  // Leave some extents and constants static, so that tests cover ops that mix static and dynamic
+  // operands.
   Dynamism dynamism;
   dynamism.scale_ = Scale::kPoisonous;
   for (const Value* value : ValuesOf(function)) {
@@ -75,7 +76,8 @@ void Dynamism::AddDifferences(const hlo::Region& a, const hlo::Region& b) {
   Identify();
 }
 
-// Token ids, positions and masks take next to no memory, but often have programs of their own.
+// Whether every dynamic value is a small integer array, such as token ids, positions or a mask.
+// Those take almost no memory but often get programs of their own, so coarse buckets suit them.
 bool Dynamism::IsBookkeeping(const hlo::Region& function) const {
   constexpr int64_t kMostRows = 128;
   return std::ranges::all_of(ValuesOf(function), [&](const Value* value) {
@@ -98,7 +100,7 @@ int64_t Dynamism::Bucket(int64_t size) const {
 }
 
 Layout Dynamism::LayoutOf(const Value& value) const {
-  // Positions along a padded dimension are 32-bit numbers.
+  // Positions along a padded dimension are int32, so a very long dimension stays exact.
   constexpr int64_t kLongestPadded = int64_t{1} << 28;
   Layout layout = Exact(value.shape());
   auto found = dims_.find(value.id);

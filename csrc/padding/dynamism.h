@@ -8,23 +8,26 @@
 
 namespace torch_tpu::padding {
 
-// Equal for functions that differ at most in their extents, positions and constants.
+// Returns a hash that is equal for functions that differ at most in their extents, slice and pad
+// positions, and constants.
 Hash FormOf(const hlo::Region& function);
 
-// What has been seen to differ among functions of one form. It is only advice: padding gives the
-// right results whatever it says.
+// The dimensions, positions and constants that have been seen to differ among functions of one form
+// (see FormOf). It affects only how often programs are compiled: padding gives correct results
+// whatever it says.
 class Dynamism {
  public:
-  // For tests: most of a function, with padding that would show in any result that it reached.
+  // For tests: marks most of a function as dynamic, and asks for padding (NaN or extreme integers)
+  // that would show in any result that it leaked into.
   static Dynamism Poisonous(const hlo::Region& function);
 
   void AddDifferences(const hlo::Region& a, const hlo::Region& b);
 
   // The extent that `size` is padded to in this function.
   int64_t Bucket(int64_t size) const;
-  // Of a value of the function.
+  // Returns the layout of one of the function's values, with its dynamic dimensions padded.
   Layout LayoutOf(const hlo::Value& value) const;
-  // Whether its constant, or where it slices or pads, differs.
+  // Whether the instruction's constant, or the position at which it slices or pads, has differed.
   bool Varies(const hlo::Instruction& instruction) const;
 
   bool empty() const { return dims_.empty() && varying_.empty(); }
@@ -37,7 +40,8 @@ class Dynamism {
   bool IsBookkeeping(const hlo::Region& function) const;
   void Identify();
 
-  // By the id of a value, and of an instruction's first result.
+  // `dims_` maps a value's id to its dynamic dimensions. `varying_` holds the id of the first
+  // result of each instruction that varies.
   std::map<int, std::set<int64_t>> dims_;
   std::set<int> varying_;
   Scale scale_ = Scale::kFine;

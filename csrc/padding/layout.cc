@@ -104,7 +104,7 @@ void ForEachRun(const Layout& layout,
   std::vector<Axis::Factor> outer = all.factors();
   int64_t count = 1;
   int64_t room = 1;
-  // A run ends at the innermost padding.
+  // A run spans the inner factors, up to and including the innermost one that has padding.
   for (; !outer.empty() && count == room; outer.pop_back()) {
     count *= outer.back().size;
     room *= outer.back().bound;

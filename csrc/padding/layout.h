@@ -1,4 +1,4 @@
-// How an array lies in a buffer that has room for it to grow.
+// How an array lies in a padded buffer. This is unrelated to XLA's tiled layouts and c10::Layout.
 #pragma once
 
 #include <functional>
@@ -10,14 +10,15 @@
 
 namespace torch_tpu::padding {
 
-// One dimension. It is a product of factors that are padded one by one, so that flattening
-// [batch, length] and taking it apart again moves no element.
+// One dimension of a padded array. It is a product of factors, each padded from its size to its
+// bound. For example, [2, 3] with 3 padded to 4 flattens to "a b c _ d e f _". Keeping the factors
+// lets a reshape flatten [batch, length] and split it again without moving any element.
 class Axis {
  public:
   struct Factor {
     int64_t size;
     int64_t bound;
-    // A program knows only the bound, and gets the size when it runs.
+    // If true, the program's text holds only the bound, and the size is a runtime scalar.
     bool is_dynamic;
 
     bool operator==(const Factor&) const = default;
@@ -26,14 +27,14 @@ class Axis {
   static Axis Fixed(int64_t size);
   static Axis Dynamic(int64_t size, int64_t bound);
 
-  // Makes `factor` the innermost.
+  // Appends `factor` as the innermost factor.
   void Append(const Factor& factor);
 
   const std::vector<Factor>& factors() const { return factors_; }
   int64_t size() const;
   int64_t bound() const;
   bool is_dynamic() const;
-  // Whether all of its elements come before all of its padding.
+  // Whether all elements come before all padding, as in "a b c d e f _ _".
   bool is_compact() const;
   Axis Compacted() const;
 
@@ -48,14 +49,16 @@ using Layout = std::vector<Axis>;
 Layout Exact(const Dims& shape);
 Dims Bounds(const Layout& layout);
 bool IsDynamic(const Layout& layout);
-// Of the sizes as well as the bounds.
+// Hashes the sizes as well as the bounds.
 Hash HashOf(const Layout& layout);
 
 Axis Merged(const Layout& layout);
-// Null if that would divide a factor that moves.
+// Splits an axis into dimensions of these sizes. Returns null if that would divide a dynamic
+// factor, or if the factors do not line up with the sizes.
 std::optional<Layout> Split(const Axis& axis, const Dims& sizes);
 
-// Visits each run of elements that lie together in both the exact array and the padded one.
+// Visits each run of elements that is contiguous in both the exact array and the padded one, with
+// its offset in each and its length.
 void ForEachRun(const Layout& layout,
                 const std::function<void(int64_t exact, int64_t padded, int64_t count)>& visit);
 

@@ -9,7 +9,7 @@ Value SizeOf(const Axis::Factor& factor) {
   return factor.is_dynamic ? RuntimeInt(factor.size) : Constant(factor.size, DType::Int);
 }
 
-// For each factor, how far along it each slot is.
+// Returns one vector per factor, which holds each slot's index within that factor.
 Values Digits(const Axis& axis) {
   Dims bounds;
   for (const Axis::Factor& factor : axis.factors()) bounds.push_back(factor.bound);
@@ -28,10 +28,10 @@ Value WindowAlong(const Value& x, int64_t dim, const Value& start, int64_t size)
   return DynamicSlice(x, StartsAlong(x, dim, start), WithSize(x.shape(), dim, size));
 }
 
-// `bound` slots of `x` from `start` on. Those from outside it hold anything.
+// Returns `bound` slots of `x` from `start` on. Slots that lie outside `x` may hold anything.
 Value Shifted(const Value& x, int64_t dim, const Value& start, int64_t bound) {
-  // XLA moves a window that sticks out back inside, so there have to be margins. Taking the nearest
-  // window first keeps them from making a copy of all of `x`.
+  // XLA clamps a window that sticks out, which would shift its contents, so `x` needs margins.
+  // Slicing the nearest window first avoids copying all of `x` to add them.
   if (x.size(dim) > bound) {
     Value nearest = Clamp(start, 0, x.size(dim) - bound);
     return Shifted(WindowAlong(x, dim, nearest, bound), dim, start - nearest, bound);
@@ -40,7 +40,8 @@ Value Shifted(const Value& x, int64_t dim, const Value& start, int64_t bound) {
                      bound);
 }
 
-// An axis with more factors came from flattening, and will be taken apart again.
+// Prefers the dynamic axis with more factors. It came from flattening, and will probably be split
+// again.
 Axis Finer(const Axis& a, const Axis& b) {
   auto rank = [](const Axis& axis) { return axis.is_dynamic() ? axis.factors().size() : 0; };
   return rank(b) > rank(a) ? b : a;

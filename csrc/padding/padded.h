@@ -1,4 +1,5 @@
-// Padded values, and the steps from which the rules are made.
+// Padded values, and the helpers from which the padding rules are built. A position is an index
+// into the exact array, and a slot is an index into the padded one.
 #pragma once
 
 #include "hlo/elementwise.h"
@@ -9,45 +10,52 @@ namespace torch_tpu::padding {
 
 using namespace hlo;  // NOLINT(google-build-using-namespace)
 
-// `value` has the layout's bounds as its shape, and its padding may hold anything.
+// An array with padding. The shape of `value` is the layout's bounds, and the padding may hold
+// anything.
 struct Padded {
   Value value;
   Layout layout;
-  // The argument that this continues, and whose buffer it could take over, or -1.
+  // The index of the argument that this array grows from, as a KV cache does under `cat`, or -1.
+  // The array could reuse that argument's buffer.
   int extends = -1;
 };
 
-// An int32 that reaches the program when it runs.
+// Returns `number` as an int32 runtime scalar, which keeps it out of the program's text.
 Value RuntimeInt(int64_t number);
 
-// Vectors with an element for each slot: the position that it holds, and whether it holds any.
+// Both return a vector with one element per slot. Positions gives the position that the slot holds,
+// and IsFilled whether it holds an element rather than padding.
 Value Positions(const Axis& axis);
 Value IsFilled(const Axis& axis);
-// The inverse of Positions, for int32 positions of any shape.
+// Maps int32 positions, of any shape, to their slots. It is the inverse of Positions.
 Value Slots(const Axis& axis, const Value& positions);
 
 // Sets the padding of these dimensions to the scalar `fill`.
 Value Masked(const Padded& x, const Dims& dims, const Value& fill);
 
-// The same elements in another layout.
+// These return the same elements in another layout. Compacted moves the padding of `dim` to its
+// end, and Cropped removes it.
 Padded Arranged(Padded x, int64_t dim, const Axis& axis);
 Padded Arranged(Padded x, const Layout& layout);
 Padded Compacted(const Padded& x, int64_t dim);
 Padded Cropped(const Padded& x, int64_t dim);
-// Gives one dimension of each value the same axis, if possible with no element moved.
+// Gives dimension `a_dim` of `a` and `b_dim` of `b` the same axis, if possible without moving any
+// element. AlignAll does so for every dimension of every value.
 void Align(Padded& a, int64_t a_dim, Padded& b, int64_t b_dim);
 void AlignAll(std::vector<Padded>& values);
 
-// The rest take compact dimensions.
+// The functions below require dimension `dim` to be compact.
 
-// Crops or pads at the end.
+// Crops or pads the end of `dim`, so that it has `bound` slots.
 Value Resized(const Value& x, int64_t dim, int64_t bound);
-// The slots of `x` from `start` on that `axis` needs. Its elements must all lie in `x`.
+// Returns the slice of `x` from `start` on, laid out as `axis`. The slice's elements must lie
+// within `x`, but its padding need not.
 Value Excerpt(const Value& x, int64_t dim, const Value& start, const Axis& axis);
-// The inverse: `x`, with the elements of `part` from `start` on.
+// Returns `x` with the elements of `part`, which is laid out as `axis`, written from `start` on.
 Value Overlaid(const Value& x, int64_t dim, const Value& start, const Value& part,
                const Axis& axis);
-// The same for the first `count` of them, which may stick out of `x` at either end.
+// Returns `x` with the first `count` elements of `part` written from `start` on. Elements that fall
+// off either end of `x` are dropped.
 Value Overlaid(const Value& x, int64_t dim, const Value& start, const Value& part,
                const Value& count);
 

@@ -37,7 +37,7 @@ class Rewriter {
   }
 
  private:
-  // The function that made `x` may have had other buckets.
+  // Pads `x` to this function's buckets. The function that produced `x` may have used others.
   Padded Rebucketed(const Padded& x) const {
     Layout layout;
     for (const Axis& old : x.layout) {
@@ -87,7 +87,7 @@ class Rewriter {
     return op;
   }
 
-  // Nothing is padded inside a region.
+  // Emits a copy of a nested region, with exact shapes: nothing is padded inside a region.
   Values Inline(const Region& region, const Values& arguments) {
     for (size_t i = 0; i < arguments.size(); ++i) {
       values_[region.arguments[i].id] = {arguments[i], Exact(arguments[i].shape())};
@@ -99,7 +99,8 @@ class Rewriter {
     return Unpadded(Find(region.results), region.results);
   }
 
-  // A new dimension will most likely meet an earlier one of its size, so it takes that one's axis.
+  // Returns the layout that a value should have. A dynamic dimension will probably be combined with
+  // an earlier one of the same size, so it takes that one's axis.
   Layout Wanted(const Value& original) const {
     Layout layout = dynamism_.LayoutOf(original);
     for (Axis& axis : layout) {
@@ -109,7 +110,8 @@ class Rewriter {
     return layout;
   }
 
-  // Whatever a rule returns, just those dimensions end up padded that have been seen to move.
+  // Records the padded form of `original`. Whatever layout a rule returned, only the dynamic
+  // dimensions end up padded.
   void Define(const Value& original, Padded x) {
     Layout wanted = Wanted(original);
     for (int64_t dim = 0; dim < original.rank(); ++dim) {

@@ -5,8 +5,9 @@
 
 namespace torch_tpu::padding {
 
-// Emits into the current function what `function` does, with all that `dynamism` names padded or
-// given at run time. The text then depends on the buckets alone, unless an op has no rule.
+// Emits a copy of `function` into the current function. The dimensions that `dynamism` marks are
+// padded, and their sizes and the varying constants become runtime scalars. The text then depends
+// only on the buckets, unless an op has no padding rule.
 std::vector<Padded> Rewrite(const Region& function, const Dynamism& dynamism,
                             const std::vector<Padded>& arguments);
 

@@ -1,5 +1,5 @@
-// A rule does on padded values what one kind of StableHLO op does on exact ones. Where it cannot
-// handle the padding of a dimension, it crops that.
+// A rule does to padded values what one kind of StableHLO op does to exact ones. If a rule cannot
+// handle the padding of a dimension, it crops that dimension first.
 #pragma once
 
 #include <initializer_list>
@@ -15,11 +15,11 @@ using Paddeds = std::vector<Padded>;
 struct Rewriting {
   const Instruction& instruction;
   Paddeds operands;
-  // What its last result should come out as, in those dimensions that no operand settles.
+  // The layout that the last result should have, in the dimensions that no operand determines.
   Layout wanted;
-  // Its positions or its constant have to stay out of the program's text.
+  // True if the instruction's positions or constant vary, and so must become runtime scalars.
   bool varies;
-  // Emit the instruction's regions anew.
+  // One function per region of the instruction, which emits a copy of that region.
   std::vector<RegionBody> bodies;
 
   template <typename T>
@@ -28,7 +28,8 @@ struct Rewriting {
   }
   DType dtype() const { return instruction.results.back().dtype(); }
 
-  // The same op with the same attributes, on other operands and with results in this layout.
+  // Emits the instruction again with the same attributes, but on `inputs`, and with results of the
+  // given layout or types.
   Paddeds Repeat(const Values& inputs, const Layout& layout) const;
   Values Repeat(const Values& inputs, const std::vector<Type>& results) const;
 };
@@ -40,12 +41,12 @@ Layout JoinAxes(Layout first, const Layout& second);
 
 using Rule = Paddeds (*)(Rewriting& op);
 
-// Defining one adds its rules.
+// Defining a Rules object at namespace scope registers its rules.
 struct Rules {
   Rules(std::initializer_list<std::pair<std::string_view, Rule>> rules);
 };
 
-// Null for an op that needs exact shapes.
+// Returns the rule for an instruction, or null if the op needs exact shapes.
 Rule FindRule(const Instruction& instruction);
 
 }  // namespace torch_tpu::padding

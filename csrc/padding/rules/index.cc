@@ -1,11 +1,12 @@
-// Gather and scatter, whose indices count positions and have to be turned into slots.
+// Gather and scatter. Their indices are positions in the exact array, and have to be turned into
+// slots of the padded one.
 
 #include "padding/rule.h"
 
 namespace torch_tpu::padding {
 namespace {
 
-// The last dimension of `points` lists a point's indices.
+// Splits `points` along its last dimension, into one array of indices per indexed dimension.
 Values IndicesOf(const Padded& points) {
   Value all = Cropped(points, points.value.rank() - 1).value;
   Values indices;
@@ -35,7 +36,7 @@ Paddeds PadGather(Rewriting& op) {
   return {{Gather(x.value, dims, indices), layout}};
 }
 
-// Scatter drops an update whose index is -1.
+// Padding and out-of-range points get the index -1, so that the scatter drops their updates.
 Paddeds PadScatter(Rewriting& op) {
   Padded &x = op.operands[0], &points = op.operands[1], &updates = op.operands[2];
   const auto& dims = op.Details<Dims>();

@@ -1,4 +1,4 @@
-// Ops that combine the elements along a dimension, where the padding must count for nothing.
+// Ops that combine the elements along a dimension, where padding must not affect the result.
 
 #include "hlo/reduce.h"
 
@@ -27,13 +27,13 @@ Paddeds PadDot(Rewriting& op) {
   Layout layout =
       JoinAxes(PickAxes(a.layout, Join(a_dims.batch, OtherDims(a_paired, a.value.rank()))),
                PickAxes(b.layout, OtherDims(b_paired, b.value.rank())));
-  // Both sides, because zero times NaN is NaN.
+  // Mask both operands, because zero times NaN is NaN.
   Value zero = Constant(0, a.value.dtype());
   return op.Repeat({Masked(a, a_dims.contracting, zero), Masked(b, b_dims.contracting, zero)},
                    layout);
 }
 
-// One more operand tells the padding, which goes last.
+// An extra operand marks the slots that hold elements, so that the padding sorts last.
 Paddeds PadSort(Rewriting& op) {
   auto dim = op.Details<int64_t>();
   for (Padded& operand : op.operands) operand = Compacted(operand, dim);
@@ -52,7 +52,8 @@ Paddeds PadSort(Rewriting& op) {
   return InLayout(sorted, layout);
 }
 
-// Of equal elements the first wins, so padding loses even to the lowest.
+// The padding is set to the lowest value. Ties go to the earlier slot, so it loses even to an
+// element with that value.
 Paddeds PadTopK(Rewriting& op) {
   int64_t last = op.operands[0].value.rank() - 1;
   Padded x = Compacted(op.operands[0], last);

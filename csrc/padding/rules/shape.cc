@@ -47,8 +47,9 @@ Paddeds PadBitcast(Rewriting& op) {
   return op.Repeat({x.value}, layout);
 }
 
-// Where the padding does not survive a reshape, the dimensions concerned are flattened and arranged
-// anew. Each of `groups` is one such flattened run, in the arrangement that `layout` needs.
+// Reshapes `x` to `layout`. A group is a run of dimensions flattened into one axis. `old_groups`
+// says where each group has its padding in `x`, and `groups` where `layout` needs it. Elements move
+// only if the two differ.
 Padded Regrouped(const Padded& x, const Layout& old_groups, const Layout& groups,
                  const Layout& layout) {
   Value value = x.value;
@@ -63,7 +64,7 @@ Paddeds PadReshape(Rewriting& op) {
   const Dims& to = op.instruction.results[0].shape();
   Layout old_groups, groups, layout;
   for (int64_t i = 0, j = 0; j < std::ssize(to);) {
-    // The fewest dimensions of each side that hold the same elements.
+    // Find the next group: the fewest input and output dimensions that hold the same elements.
     Dims inputs;
     Dims outputs = {j++};
     auto excess = [&] { return Product(Pick(to, outputs)) - Product(Pick(from, inputs)); };
@@ -83,7 +84,8 @@ Paddeds PadReshape(Rewriting& op) {
   return {Regrouped(x, old_groups, groups, layout)};
 }
 
-// XLA draws in row-major order, so the exact array's bits are the first of the padded one's.
+// XLA draws bits in row-major order, so a larger draw begins with the bits of the exact one. Draw
+// with all padding at the end, and then rearrange.
 Paddeds PadRandomBits(Rewriting& op) {
   Padded state = Cropped(op.operands[0], 0);
   Dims leading = Range(0, std::ssize(op.wanted));

@@ -11,7 +11,7 @@ Value Position(const Rewriting& op, int64_t position) {
   return op.varies ? RuntimeInt(position) : Constant(position, DType::Int);
 }
 
-// What `count` elements, `step` apart, reach over.
+// Returns the axis that `count` elements cover when they are `step` apart.
 Axis Span(const Axis& count, int64_t step) {
   int64_t size = (count.size() - 1) * step + 1;
   return count.is_dynamic() ? Axis::Dynamic(size, (count.bound() - 1) * step + 1)
@@ -49,7 +49,8 @@ Paddeds PadDynamicSlice(Rewriting& op) {
   return {x};
 }
 
-// Settles the dimensions from `dim` on. `x` has those of `part` before that.
+// Returns `x` with `part` written into it, handling one dimension per call from `dim` on. `x` is
+// already sliced to the extents of `part` in the dimensions before `dim`.
 Value Updated(const Rewriting& op, const Value& x, const Padded& part, int64_t dim) {
   if (dim == x.rank()) return part.value;
   const Axis& axis = part.layout[dim];
@@ -93,12 +94,12 @@ Paddeds PadPad(Rewriting& op) {
   return {{x.value, x.layout}};
 }
 
-// Later parts are written into the room behind the first, so a growing cache is not copied.
+// Later parts are written into the padding of the first, so a growing KV cache is not copied.
 Paddeds PadConcatenate(Rewriting& op) {
   auto dim = op.Details<int64_t>();
   Padded& first = op.operands[0];
   bool is_dynamic = false;
-  // The first round finds the axes, and the second gives them to every part.
+  // The first pass collects the common axes in `first`, and the second gives them to every part.
   for (int round = 0; round < 2; ++round) {
     for (Padded& part : op.operands) {
       for (int64_t other : OtherDims({dim}, first.value.rank())) {

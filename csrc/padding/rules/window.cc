@@ -1,4 +1,5 @@
-// Ops that slide a window. Masked, our padding is as good as more of the window's own.
+// Ops that slide a window. Once a bucket's padding is masked, it acts like the window's own
+// padding.
 
 #include "hlo/linear.h"
 #include "hlo/reduce.h"
@@ -7,7 +8,7 @@
 namespace torch_tpu::padding {
 namespace {
 
-// The dimensions along which the window does more than take each element alone.
+// Returns the dimensions in which the window has a size, stride or padding that matters.
 Dims SlidingDims(const Window& window) {
   Dims dims;
   for (int64_t i = 0; i < std::ssize(window.sizes); ++i) {
@@ -18,13 +19,15 @@ Dims SlidingDims(const Window& window) {
   return dims;
 }
 
-// The high padding that gives the window this many positions along `extent` elements.
+// Returns the high padding with which the window takes `positions` positions along an input of
+// `extent` elements.
 int64_t HighPadding(const Window& window, size_t i, int64_t extent, int64_t positions) {
   int64_t reach = (window.sizes[i] - 1) * window.dilations[i] + 1;
   return (positions - 1) * window.strides[i] + reach - window.low[i] - extent;
 }
 
-// A scan's window is as long as its dimension, and any longer one would do.
+// A scan's window is as long as its dimension. Growing it to the bound gives the same result, and
+// keeps the exact size out of the program's text.
 void LengthenScan(Window& window, int64_t dim, const Axis& axis) {
   if (window.sizes[dim] == axis.size() && window.low[dim] == axis.size() - 1 &&
       window.high[dim] == 0 && window.dilations[dim] == 1) {
@@ -84,7 +87,7 @@ Paddeds PadConvolution(Rewriting& op) {
   auto [convolution, precision] = op.Details<std::pair<Convolution, Precision>>();
   auto& [input, weights, output, window, input_dilations, feature_groups, batch_groups] =
       convolution;
-  // Groups divide a dimension by its exact size.
+  // Grouped convolutions divide a dimension by its exact size, so that dimension cannot be padded.
   if (feature_groups > 1) {
     x = Cropped(x, input.feature);
     kernel = Cropped(kernel, weights.feature);
@@ -104,7 +107,8 @@ Paddeds PadConvolution(Rewriting& op) {
             out = output.Spatial(rank)[i];
     x = Compacted(x, in);
     kernel = Compacted(kernel, across);
-    // Elements past the last window would meet the kernel's padding, and infinity times 0 is NaN.
+    // Treat the elements past the last window as padding, so that they are masked. They would
+    // otherwise be multiplied by the kernel's padding, and infinity times 0 is NaN.
     if (x.layout[in].is_dynamic() && window.high[i] < 0 && input_dilations[i] == 1) {
       x.layout[in] = Axis::Dynamic(x.layout[in].size() + window.high[i], x.layout[in].bound());
     }

@@ -12,10 +12,11 @@ namespace at {
 struct RecordFunction;
 }
 
-// What the host spends its time on, for `torch.profiler` and `torch.tpu.explain`.
+// Records what the host spends its time on, for `torch.profiler` and `torch.tpu.explain`.
 namespace torch_tpu {
 
-// Finding a site takes the GIL, so it happens only while this count is above zero.
+// How many observers want source lines. Finding the user's source line (a Site) takes the GIL, so
+// it happens only while this count is above zero.
 inline std::atomic<int> site_watchers = 0;
 
 inline const Site* CurrentSite() { return site_watchers > 0 ? interpreter().find_site() : nullptr; }
@@ -23,14 +24,15 @@ inline const Site* CurrentSite() { return site_watchers > 0 ? interpreter().find
 struct Note {
   std::string detail;
   std::string advice;
-  // If another line than the current one is to blame.
+  // The source line to blame. Null means the current line.
   const Site* site = nullptr;
 };
 
-// Totals the spans of all threads that have notes, for as long as it exists.
+// Sums the counts and times of the spans that have notes, from all threads, for as long as it
+// exists.
 class Journal {
  public:
-  // Site, name, detail and advice.
+  // The source line, the span's name, and the note's detail and advice.
   using Key = std::tuple<const Site*, std::string, std::string, std::string>;
   struct Total {
     int64_t count = 0;
@@ -49,12 +51,13 @@ class Journal {
   std::map<Key, Total> totals_;
 };
 
-// A stretch of one thread's time.
+// Times a scope on one thread.
 class Span {
  public:
-  // Only for the profiler. `name` must be a literal.
+  // This span is reported only to the profiler. `name` must be a string literal.
   explicit Span(const char* name);
-  // For journals too, which get its time without that of the noted spans within it.
+  // This span is also reported to every Journal, minus the time of nested spans that have notes.
+  // `describe` is called only if someone is watching.
   Span(const char* name, c10::function_ref<Note()> describe);
   Span(const Span&) = delete;
   Span& operator=(const Span&) = delete;

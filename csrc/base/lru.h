@@ -21,7 +21,7 @@ class Lru {
     return &found->second->second;
   }
 
-  // Adds a default value if the key is new.
+  // Returns the value for `key`, and inserts a default value if the key is new.
   T& operator[](const Hash& key) {
     if (T* found = Find(key)) return *found;
     Trim(capacity_ - 1);
@@ -31,7 +31,7 @@ class Lru {
 
   size_t size() const { return entries_.size(); }
 
-  // Returns how many entries there were for which `condition(key, value)` held.
+  // Erases the entries for which `condition(key, value)` holds, and returns how many there were.
   template <typename Condition>
   size_t EraseIf(const Condition& condition) {
     return entries_.remove_if([&](const auto& entry) {
@@ -39,7 +39,7 @@ class Lru {
     });
   }
 
-  // Keeps at most `count` entries.
+  // Drops the least recently used entries until at most `count` remain.
   void Trim(size_t count) {
     for (; entries_.size() > count; entries_.pop_back()) index_.erase(entries_.back().first);
   }
@@ -52,8 +52,9 @@ class Lru {
   std::unordered_map<Hash, typename Entries::iterator, Hash::Bucket> index_;
 };
 
-// For what holds a function's text. That of a compiled graph is a thousand times an op's, and
-// changing shapes bring one for each shape, so large entries have a lower limit of their own.
+// An LRU cache for values that hold a function's text. A compiled graph's text is a thousand times
+// as long as an op's, and each new shape adds another, so large entries have a separate, smaller
+// capacity.
 template <typename T>
 class FunctionLru {
  public:

@@ -14,25 +14,27 @@ struct Installation {
   std::string cpu_plugin;
   std::string libtpu;  // Empty if it is not installed.
   int tpu_devices = 0;
-  std::string tpu_kind;  // Such as "v6e".
+  std::string tpu_kind;  // For example, "v6e".
 };
 Installation& installation();
 
 enum class Mode : uint8_t { kFused, kPerOp, kBlocking };
 enum class Fallback : uint8_t { kWarn, kError, kAllow };
-// The last is for tests: it pads nearly everything, with NaN and extreme integers.
+// Whether to pad dynamic dimensions. kPoisoned is for tests: it pads nearly everything, and fills
+// the padding with NaN and extreme integers.
 enum class Buckets : uint8_t { kOn, kOff, kPoisoned };
 
 enum class TransportChoice : uint8_t { kAuto, kXla, kGloo };
 
-// The TORCH_TPU_* variables.
+// The settings that come from the TORCH_TPU_* environment variables.
 struct Settings {
   std::string plugin_path;
   std::optional<int> device_count;  // Unknown for a plugin given by path, until it starts.
   int cpu_devices = 1;
   // How many processes torchrun has started on this host, or 1.
   int local_ranks = 1;
-  // Whether all of `device_count` are names for one chip.
+  // True if every device index refers to this process's single chip, so that "tpu:<local rank>"
+  // works under torchrun.
   bool names_one_chip = false;
   Mode mode = Mode::kFused;
   Fallback fallback = Fallback::kWarn;
@@ -44,15 +46,17 @@ struct Settings {
   std::optional<std::filesystem::path> dump_directory;
 };
 
-// Without the spaces around it, and empty if it is not set.
+// Returns an environment variable without surrounding whitespace, or "" if it is not set.
 std::string Variable(const char* name);
-// Null if it is not set.
+// Returns an environment variable as an integer, or null if it is not set. Raises unless it is
+// within [least, greatest].
 std::optional<int> ReadNumber(const char* name, int least, int greatest);
 
-// Reads the environment anew. A wrong value raises an error that names its variable.
+// Reads the settings from the environment, without caching. A bad value raises an error that names
+// its variable.
 Settings ReadSettings();
 
-// The settings in force: those of the device's first use.
+// The settings in force. They are read once, when the device is first used.
 Settings& settings();
 
 }  // namespace torch_tpu

@@ -19,14 +19,14 @@ inline int64_t Product(const Dims& dims) {
   return std::accumulate(dims.begin(), dims.end(), int64_t{1}, std::multiplies<>());
 }
 
-// The dimensions from `begin` up to `end`.
+// Returns begin, begin + 1, ..., end - 1.
 inline Dims Range(int64_t begin, int64_t end) {
   Dims dims(std::max<int64_t>(end - begin, 0));
   std::iota(dims.begin(), dims.end(), begin);
   return dims;
 }
 
-// The narrowest integer that can address `count` elements. A TPU only emulates 64 bits.
+// Returns int32 if that can index `count` elements, and otherwise int64, which a TPU only emulates.
 inline DType IndexDType(int64_t count) {
   return count <= std::numeric_limits<int32_t>::max() ? DType::Int : DType::Long;
 }
@@ -47,18 +47,19 @@ struct Type {
   auto operator<=>(const Type&) const = default;
 };
 
-// As a user would write it: "float32[2, 3]".
+// Returns the type as a user would write it, such as "float32[2, 3]".
 std::string Spelling(const Type& type);
 
 enum class Overflow : uint8_t { kWrap, kRaise };
 
-// XLA's arithmetic takes a subnormal number for zero, and so `log(x + 1e-40)` would lose its guard.
-// If `number` is subnormal in `dtype`, this returns the least normal number with its sign.
+// If `number` is subnormal in `dtype`, returns the smallest normal number with the same sign, and
+// otherwise `number`. XLA flushes subnormals to zero, so without this `log(x + 1e-40)` would lose
+// its epsilon.
 c10::Scalar RaiseSubnormal(const c10::Scalar& number, DType dtype);
 
 // One element of any dtype, as it lies in memory.
 using ElementBytes = std::array<char, sizeof(c10::complex<double>)>;
-// It raises subnormal numbers.
+// Converts `number` to the bytes of one `dtype` element, after applying RaiseSubnormal.
 ElementBytes Encode(const c10::Scalar& number, DType dtype, Overflow overflow = Overflow::kWrap);
 
 }  // namespace torch_tpu

@@ -17,7 +17,8 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kExtension = ".xla";
 
-// An entry is this line, then the payload. The hash ties the payload to its key.
+// An entry is this header line, then the payload. The hash detects a damaged payload, or one that
+// belongs to another key.
 std::string Header(const Hash& key, std::string_view payload) {
   return "torch_tpu executable 1 " + Hash(key).Add(payload).Hex() + "\n";
 }
@@ -54,8 +55,9 @@ void DiskCache::Store(const Hash& key, const std::string& payload) {
   mkdir(directory_.c_str(), S_IRWXU);
   if (!IsSafe(directory_)) return;
 
-  // Readers see the old entry or the new one, never a part. A draft that a killed writer leaves
-  // behind has the same extension, so it is evicted in its turn.
+  // Write to a temporary file and rename it, so that readers never see a partial entry. The
+  // temporary file has the extension of an entry, so one that a killed writer leaves behind is
+  // eventually evicted.
   std::string draft = directory_ / ("draft-XXXXXX" + std::string(kExtension));
   int descriptor = mkstemps(draft.data(), kExtension.size());
   if (descriptor < 0) return;
@@ -67,7 +69,8 @@ void DiskCache::Store(const Hash& key, const std::string& payload) {
   if (file) fs::rename(draft, PathOf(key), error);
   fs::remove(draft, error);
 
-  // Listing the folder is slow, so it happens at the first write and then only now and then.
+  // Listing the folder is slow, so evict only at the first write, and then after each sixteenth of
+  // the capacity has been written.
   bytes_until_eviction_ -= std::ssize(payload);
   if (bytes_until_eviction_ < 0) {
     bytes_until_eviction_ = capacity_bytes_ / 16;

@@ -13,7 +13,8 @@ namespace torch_tpu::cache {
 // read or is damaged is a miss, and one that cannot be written is skipped.
 class DiskCache {
  public:
-  // Entries are machine code, so others may write to the folder only if it `is_trusted`.
+  // Entries are machine code, so a folder that other users can write to is used only if
+  // `is_trusted`.
   DiskCache(std::filesystem::path directory, int64_t capacity_bytes, bool is_trusted);
 
   std::optional<std::string> Load(const Hash& key) const;

@@ -9,7 +9,8 @@ namespace {
 
 constexpr size_t kNowhere = std::string_view::npos;
 
-// These two return the first of their kind in `text`, and advance `text` past it.
+// TakeName and TakeType return the first value name or tensor type in `text`, and advance `text`
+// past it.
 std::string_view TakeName(std::string_view& text) {
   text.remove_prefix(std::min(text.find('%'), text.size()));
   std::string_view name = text.substr(0, text.find_first_of(",) "));
@@ -24,7 +25,7 @@ std::string_view TakeType(std::string_view& text) {
   return type;
 }
 
-// The element type and the closing bracket, such as "f32>" of "tensor<2x3xf32>".
+// Returns the element type with the closing bracket, such as "f32>" for "tensor<2x3xf32>".
 std::string_view ElementOf(std::string_view type) {
   return type.substr(type.find_last_of("x<") + 1);
 }
@@ -34,8 +35,8 @@ bool IsNarrower(std::string_view operand, std::string_view result) {
   return result == "i32>" && (operand == "i8>" || operand == "ui8>");
 }
 
-// `line` holds one product, in the generic syntax or in that of StableHLO. `converted` counts the
-// conversions, which need names.
+// Widens the operands of the one matrix product on `line`, which is in MLIR's generic syntax or in
+// StableHLO's own. `converted` counts the conversions so far, to give each a unique name.
 std::string Widened(std::string_view line, int& converted) {
   size_t op = line.find("stablehlo.dot");
   size_t signature = line.find(" : (", op);
@@ -69,7 +70,7 @@ std::string Widened(std::string_view line, int& converted) {
   return conversions + product;
 }
 
-// Whether the line defines one value, and does so by a product.
+// Whether the line defines a value as a matrix product.
 bool IsProduct(std::string_view line) {
   size_t equals = line.find(" = ");
   if (equals == kNowhere || line[line.find_first_not_of(" \t")] != '%') return false;

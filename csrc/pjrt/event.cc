@@ -25,7 +25,7 @@ bool Event::IsReady() const {
 }
 
 bool Event::IsReadyBy(Clock::time_point deadline) const {
-  // Falling asleep and waking take longer than a small program or transfer does.
+  // Poll first, because sleeping and waking take longer than a small program or transfer does.
   constexpr std::chrono::microseconds kPolling(50);
   for (auto until = Clock::now() + kPolling; Clock::now() < until; std::this_thread::yield()) {
     if (IsReady()) return true;
@@ -52,7 +52,7 @@ void Event::OnReady(std::function<void()> callback) const {
   auto subscription = std::make_unique<Subscription>(event_, std::move(callback));
   PJRT_CALL(event_->plugin(), Event_OnReady, .event = event_->get(), .callback = Notify,
             .user_arg = subscription.get());
-  std::ignore = subscription.release();  // To Notify.
+  std::ignore = subscription.release();  // Notify now owns it.
 }
 
 }  // namespace torch_tpu::pjrt

@@ -14,16 +14,18 @@ class Event {
       : event_(std::make_shared<Owned<PJRT_Event>>(plugin, event)) {}
 
   bool IsReady() const;
-  // Returns whether the work has ended, in success or failure, by then. Ctrl-C ends the wait.
+  // Waits until the work has ended, in success or failure, or until the deadline. Returns whether
+  // it has ended. Ctrl-C interrupts the wait.
   bool IsReadyBy(Clock::time_point deadline) const;
-  // These two throw if the work failed. Ctrl-C ends only the first.
+  // Both wait for the work, and throw if it failed. Ctrl-C interrupts Await, but not AwaitToTheEnd.
   void Await() const;
   void AwaitToTheEnd() const;
-  // `callback` runs on any thread, and must not destroy a buffer: that can wait for the thread.
+  // `callback` may run on any thread. It must not destroy a buffer, because the destruction can
+  // wait for that same thread.
   void OnReady(std::function<void()> callback) const;
 
  private:
-  // Shared with its callbacks.
+  // Pending callbacks share ownership, which keeps the event alive until they have run.
   std::shared_ptr<const Owned<PJRT_Event>> event_;
 };
 

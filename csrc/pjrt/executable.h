@@ -17,7 +17,8 @@ class Executable {
 
   Executable(Plugin plugin, PJRT_LoadedExecutable* loaded);
 
-  // Consumes the arguments that the program aliases to results, except those in `kept`.
+  // Starts the program on `device`. Arguments that the program aliases to results are donated,
+  // except those whose indices are in `kept`.
   Launch Execute(PJRT_Device* device, const std::vector<PJRT_Buffer*>& arguments,
                  const std::vector<int64_t>& kept) const;
   std::string Serialize() const;

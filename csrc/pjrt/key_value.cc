@@ -10,7 +10,8 @@ PJRT_Error* Fail(const Args& args, PJRT_Error_Code code, const std::string& mess
   return (*args.callback_error)(code, message.data(), message.size());
 }
 
-// No exception may pass through the plugin.
+// Runs `action` for one of the plugin's callbacks. An exception becomes a PJRT error, because none
+// may unwind through the plugin.
 template <typename Args, typename Action>
 PJRT_Error* WithStore(Args& args, const Action& action) {
   try {

@@ -9,13 +9,13 @@
 
 namespace torch_tpu::pjrt {
 
-// Through which the plugin's clients in several processes find each other.
+// A store through which the plugin's clients in several processes find each other.
 struct KeyValueStore {
   std::function<void(const std::string& key, const std::string& value)> put;
-  // Null if the key is still missing after the timeout.
+  // Waits for a key, and returns null if it is still missing after the timeout.
   std::function<std::optional<std::string>(const std::string& key, std::chrono::milliseconds)> get;
 
-  // It must outlive the client that is created with `args`.
+  // Points the callbacks in `args` at this store, which must outlive the client created from them.
   void LendTo(PJRT_Client_Create_Args& args);
 };
 

@@ -57,7 +57,8 @@ std::string CompileOptions(std::string_view platform, std::string_view stablehlo
   if (optimization_level > 0) build += NumberField(kOptimizationLevel, optimization_level);
   std::string options = BytesField(kBuildOptions, build);
   if (device_ids.empty()) options += NumberField(kPortable, 1);
-  // A TPU has little room for a program's list of arguments. This is the bound that JAX keeps to.
+  // A TPU has little room for a program's list of arguments, so a long list becomes one tuple. JAX
+  // uses the same limit.
   if (platform == "tpu" && ArgumentCount(stablehlo) > 2000) options += NumberField(kTupled, 1);
   // Otherwise fused bf16 ops skip their rounding, and results depend on where programs are cut.
   options += Override("xla_allow_excess_precision", false);

@@ -8,15 +8,16 @@
 
 namespace torch_tpu::pjrt {
 
-// The serialized CompileOptionsProto of a program with a replica on each of these devices. With
-// none it is portable, and runs on one. An `optimization_level` of 0 is the compiler's own choice.
+// Returns the serialized CompileOptionsProto of a program with one replica on each of `device_ids`.
+// If the list is empty, the program is portable: it runs on any single device. An
+// `optimization_level` of 0 leaves the level to the compiler.
 std::string CompileOptions(std::string_view platform, std::string_view stablehlo = {},
                            const Dims& device_ids = {}, int optimization_level = 0);
 
-// The serialized ProfileOptions of a trace of both host and device.
+// Returns the serialized ProfileOptions for a trace of both host and device.
 std::string ProfileOptions();
 
-// It points into `stablehlo`.
+// Wraps the text for PJRT without copying it, so `stablehlo` must outlive the result.
 PJRT_Program AsProgram(const std::string& stablehlo);
 
 }  // namespace torch_tpu::pjrt

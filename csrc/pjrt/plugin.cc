@@ -23,7 +23,8 @@ const PJRT_Api* Load(const std::string& path) {
   return api;
 }
 
-// For destructors, which have nobody to report to.
+// Runs `release` for a destructor, which cannot report errors. A forked child skips it, because it
+// must not call into the plugin.
 template <typename Function>
 void Release(const Function& release) noexcept {
   if (forked) return;

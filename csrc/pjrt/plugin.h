@@ -13,7 +13,8 @@ class Plugin {
  public:
   explicit Plugin(const std::string& path);
 
-  // Use it through PJRT_CALL. Returns `args` with their outputs filled in, or throws.
+  // Calls an entry of the plugin's API, and returns `args` with the outputs filled in, or throws.
+  // Use it through PJRT_CALL.
   template <typename Args>
   Args Call(PJRT_Error* (*const& entry)(Args*), const char* name, Args args) const {
     RequireEntry(static_cast<const void*>(&entry), name);
@@ -39,7 +40,7 @@ class Plugin {
 void WatchForForks();
 bool IsForkedChild();
 
-// Gives an object back to the plugin that made it.
+// The deleter of Owned, which destroys an object through the plugin that made it.
 struct Destroy {
   Plugin plugin;
   void operator()(PJRT_Buffer* buffer) const;

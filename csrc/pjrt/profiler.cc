@@ -16,8 +16,8 @@ const profiling::Api* FindApi(const Plugin& plugin) {
   return reinterpret_cast<const profiling::Extension*>(extension)->api;
 }
 
-// XLA returns a byte more than the message has. Each field of an XSpace is a byte for its tag, a
-// length, and that many bytes.
+// Trims a serialized XSpace to its whole fields, because XLA returns one byte more than the message
+// has. Each field is a tag byte, a varint length, and that many bytes.
 std::string_view WholeFields(std::string_view bytes) {
   size_t end = 0;
   while (end < bytes.size() && bytes[end] != 0) {

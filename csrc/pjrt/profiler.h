@@ -5,12 +5,12 @@
 
 namespace torch_tpu::pjrt {
 
-// A trace by the plugin's own profiler, which starts as this is made.
+// A session of the plugin's own profiler. The constructor starts it.
 class Profiler {
  public:
   explicit Profiler(const Plugin& plugin);
 
-  // Returns a serialized XSpace, which is what XProf reads.
+  // Ends the session and returns a serialized XSpace, which is the format that XProf reads.
   std::string Stop();
 
  private:

@@ -8,7 +8,8 @@ namespace torch_tpu::pjrt::profiling {
 struct Session;
 struct Error;
 
-// For `destroy_error`, only the fields up to `error` count.
+// The arguments of `error_message` and `destroy_error`. The latter reads only the fields up to
+// `error`.
 struct ErrorArgs {
   size_t struct_size = sizeof(ErrorArgs);
   void* unused = nullptr;
@@ -29,7 +30,7 @@ struct SessionArgs {
   Session* session = nullptr;
 };
 
-// The bytes belong to the session.
+// The session owns the memory that `bytes` points to.
 struct CollectArgs {
   size_t struct_size = sizeof(CollectArgs);
   Session* session = nullptr;

@@ -8,16 +8,16 @@
 
 namespace torch_tpu::pjrt {
 
-// Chips that need not be present, such as "v6e:1x1".
+// A description of chips, such as "v6e:1x1", for compiling without the chips being present.
 class Topology {
  public:
   Topology(const std::string& plugin_path, const std::string& name);
 
-  // Of one device.
+  // Returns the memory of one device.
   int64_t MemoryBytes() const;
 
-  // Returns the compiler's estimates by its own names, such as "flops", and the sizes of the
-  // program's memory.
+  // Compiles a program, and returns XLA's cost estimates under XLA's own names, such as "flops",
+  // along with the sizes of the program's memory.
   std::map<std::string, double> Compile(const std::string& stablehlo, const Dims& device_ids,
                                         int optimization_level) const;
 

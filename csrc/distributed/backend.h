@@ -4,7 +4,7 @@
 
 namespace torch_tpu::distributed {
 
-// The backend "tpu_dist" of torch.distributed.
+// Creates the torch.distributed backend "tpu_dist" for one process group.
 c10::intrusive_ptr<c10d::Backend> NewBackend(Hosts hosts);
 
 }  // namespace torch_tpu::distributed

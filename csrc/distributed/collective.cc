@@ -14,7 +14,8 @@ hlo::Combine CombineOf(Collective::Reduction reduction) {
   return reduction == Collective::kMin ? hlo::Minimum : hlo::Maximum;
 }
 
-// No plugin has XLA's own broadcast. Summing the bits with zeros keeps every float as it is.
+// No plugin implements XLA's collective broadcast, so this is an all-reduce to which the other
+// ranks contribute zeros. Summing the bits as integers keeps every float exact, even -0 and NaN.
 Value Broadcast(const Value& x, int root, int64_t ranks) {
   Value bits =
       hlo::Select(hlo::Equal(hlo::ReplicaId(), root), hlo::Bitcast(x, BitsOf(x.dtype())), 0);

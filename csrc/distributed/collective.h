@@ -6,23 +6,25 @@
 
 namespace torch_tpu::distributed {
 
-// One of the few exchanges that all of torch.distributed is made from. Each takes a vector of real
-// numbers from every rank, of one length and dtype, and gives each a vector.
+// One of the few primitives from which every call of torch.distributed is built. Each takes a real
+// (not complex) vector from every rank, all of the same length and dtype, and returns a vector to
+// every rank.
 struct Collective {
   enum Kind : uint8_t { kAllReduce, kReduceScatter, kBroadcast, kAllGather, kAllToAll, kSend };
   enum Reduction : uint8_t { kSum, kProduct, kMin, kMax };
 
-  // What the user called, for messages.
+  // The name of the function that the user called, for error messages.
   std::string name;
   Kind kind;
   Reduction reduction = kSum;
   int root = 0;
 
-  // All that the ranks have to agree on, in words.
+  // Describes everything that the ranks must agree on, such as "all_reduce on 8 elements of Float
+  // by sum".
   std::string Describe(const Type& input) const;
   Type ResultType(const Type& input, int64_t ranks) const;
-  // A program with a replica for each rank, so its text is the same on all. Of the two in a send,
-  // the first is the sender.
+  // Returns a program with one replica per rank, whose text is the same on every rank. A send has
+  // two replicas, of which replica 0 is the sender.
   std::string Stablehlo(const Type& input, int64_t ranks) const;
 };
 

@@ -7,22 +7,24 @@ namespace torch_tpu::distributed {
 using at::Tensor;
 using Tensors = std::vector<Tensor>;
 
-// Collectives on tensors of any shape and dtype, made from a transport's few on vectors. Each takes
-// the name of the user's call, and writes to `out`.
+// Collectives on tensors of any shape and dtype, built from a Transport's few primitives on
+// vectors. `name` is the function that the user called, for error messages. Results are written to
+// `out` or `outs`.
 class Exchange {
  public:
-  // Chooses the transport, so all ranks have to make theirs.
+  // The ranks agree on a transport here, so every rank of the group must call this constructor.
   explicit Exchange(Hosts hosts);
 
   void AllReduce(const std::string& name, const Tensor& out, const Tensor& in,
                  const c10d::ReduceOp& op);
   void Broadcast(const std::string& name, const Tensor& tensor, int root);
-  // In these, `outs` or `ins` is one tensor for all ranks, or a tensor of any size for each.
+  // In the next three, `outs` or `ins` is either a single tensor that holds the parts of all ranks,
+  // or one tensor per rank, whose sizes may differ.
   void AllGather(const std::string& name, const Tensors& outs, const Tensor& in);
   void ReduceScatter(const std::string& name, const Tensor& out, const Tensors& ins,
                      const c10d::ReduceOp& op);
   void Scatter(const Tensor& out, const Tensors& ins, int root);
-  // The counts are of rows. With none, all ranks get as many.
+  // The counts are rows per rank. Empty counts mean an even split.
   void AllToAll(const Tensor& out, const Tensor& in, Dims out_counts, Dims in_counts);
   Transport::Completion Send(const Tensor& tensor, int to, int tag);
   Transport::Completion Receive(const Tensor& tensor, int from, int tag);
@@ -35,7 +37,7 @@ class Exchange {
   Tensor Reduce(Collective collective, Tensor vector, DType dtype, const c10d::ReduceOp& op);
   Tensor ReduceOnEachRank(const Collective& collective, const Tensor& vector,
                           const c10d::ReduceOp& op);
-  // Returns the most rows that any rank sends to any.
+  // Returns the greatest number of rows that any rank sends to any rank.
   int64_t AgreeOnCounts(const Dims& out_counts, const Dims& in_counts) const;
 
   Hosts hosts_;

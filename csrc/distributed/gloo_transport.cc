@@ -36,7 +36,7 @@ class GlooTransport final : public Transport {
     return result.to(vector.device());
   }
 
-  // A header goes first, so that the receiver can tell a mismatch.
+  // A header with the length and dtype goes first, so that the receiver can detect a mismatch.
   Completion Send(const Tensor& vector, int to, int tag) override {
     std::vector<Tensor> type = {Header(vector)}, bytes = {HostCopy(vector).view(at::kByte)};
     std::array works = {hosts_.gloo->send(type, to, HeaderTag(tag)),
@@ -70,14 +70,15 @@ class GlooTransport final : public Transport {
 
   static int HeaderTag(int tag) { return kFirstFreeTag + 2 * (tag % (1 << 29)); }
 
-  // Gloo aborts the process on a message that is too long. With another tag it is not delivered.
+  // Gloo aborts the process if a message is longer than the receiver's buffer. The tag therefore
+  // depends on the size, so that a message of the wrong size is never delivered.
   static int TagFor(const Tensor& vector, int tag) {
     return HeaderTag(static_cast<int>(Hash::Bucket()(Hash().Add(tag).Add(vector.nbytes())) >> 35)) +
            1;
   }
 
   GlooWork Start(const Collective& collective, const Tensor& input, const Tensor& result) const {
-    // Gloo knows few dtypes, and those that only move data need none.
+    // Gloo supports few dtypes, so collectives that only move data send raw bytes.
     Tensor from = input.view(at::kByte), to = result.view(at::kByte);
     std::vector<Tensor> numbers = {input}, bytes = {from};
     Dims even;

@@ -18,7 +18,7 @@ std::string AsText(const at::Tensor& bytes) {
   return {text, strnlen(text, kLongestCall)};
 }
 
-// Sends to one rank while it receives as much from another.
+// Sends `ours` to rank `to`, and returns a tensor of the same size received from rank `from`.
 at::Tensor Swap(const Hosts& hosts, const std::string& call, const at::Tensor& ours, int to,
                 int from, int tag) {
   std::vector<at::Tensor> sent = {ours}, received = {at::empty_like(ours)};
@@ -53,7 +53,8 @@ at::Tensor Swap(const Hosts& hosts, const std::string& call, const at::Tensor& o
 int64_t Hosts::Rendezvous(const std::string& call, int64_t number) const {
   if (AreSimulated()) return number;
   auto hash = static_cast<int64_t>(Hash::Bucket()(Hash().Add(call)));
-  // The greatest complement is that of the least hash. Each round doubles the ranks heard from.
+  // A max over (hash, ~hash) gives the max and the min of the hashes at once. They are equal only
+  // if every rank made the same call. Each round doubles the number of ranks heard from.
   at::Tensor greatest = at::tensor({number, hash, ~hash});
   for (int reach = 1; reach < size(); reach *= 2) {
     int to = (rank() + reach) % size();

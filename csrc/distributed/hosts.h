@@ -7,25 +7,27 @@
 
 namespace torch_tpu::distributed {
 
-// The processes of a group, as they reach each other without any device: through Gloo and a store.
+// The processes of a group, and their means to communicate without a device: Gloo and a store.
 struct Hosts {
-  // Returns once every rank has called it with the same `call`, and gives them the greatest of
-  // their numbers. A device would hang on an absent rank or a mismatch, where this throws.
+  // Blocks until every rank has called it, and returns the greatest `number` that any rank passed.
+  // Throws if a rank is absent or passed a different `call`. A collective on the device would hang
+  // in those cases.
   int64_t Rendezvous(const std::string& call, int64_t number = 0) const;
-  // The same between this rank and one other.
+  // Like Rendezvous, but only between this rank and `peer`.
   void RendezvousWith(const std::string& call, int peer) const;
 
-  // Waits for Gloo's work, and names `call` in its errors.
+  // Calls `start` and waits for the Gloo work that it returns. Errors mention `call`.
   void Await(const std::string& call,
              const std::function<c10::intrusive_ptr<c10d::Work>()>& start) const;
 
-  // What a rank tells all others, once.
+  // Publishes this rank's value for `topic`, which other ranks read with Lookup. Call it once per
+  // topic.
   void Publish(const std::string& topic, const std::string& value) const;
   std::string Lookup(const std::string& topic, int of_rank) const;
 
   int rank() const { return gloo->getRank(); }
   int size() const { return gloo->getSize(); }
-  // In a plan, only this rank exists, and the others are taken to do just as it does.
+  // True in a plan, where only this rank runs, and the others are assumed to do just as it does.
   bool AreSimulated() const { return !store; }
 
   c10::intrusive_ptr<c10d::Backend> gloo;
@@ -33,7 +35,7 @@ struct Hosts {
   std::chrono::milliseconds timeout;
 };
 
-// Gloo's tags below this one are for meetings.
+// Gloo's tags below this one are reserved for rendezvous.
 constexpr int kFirstFreeTag = 2;
 
 }  // namespace torch_tpu::distributed

@@ -19,7 +19,7 @@
 namespace torch_tpu::distributed {
 namespace {
 
-// As long as PyTorch waits for a process group.
+// This timeout is PyTorch's default for a process group.
 constexpr std::chrono::minutes kPatience(30);
 
 int Required(const char* name, int least, int greatest = INT_MAX) {
@@ -45,7 +45,8 @@ StoreRef ConnectToStore(int rank) {
       "torch_tpu", c10::make_intrusive<c10d::TCPStore>(Variable("MASTER_ADDR"), options));
 }
 
-// That of the interface which leads to the master. Connecting a datagram socket sends nothing.
+// Returns the IP address of the network interface that leads to MASTER_ADDR. Connecting a datagram
+// socket picks the route, but sends nothing.
 std::string OwnAddress() {
   addrinfo wanted{.ai_family = AF_INET, .ai_socktype = SOCK_DGRAM};
   addrinfo* master = nullptr;
@@ -66,8 +67,8 @@ std::string OwnAddress() {
   return text.data();
 }
 
-// The chips along x, y and z. Unless TPU_TOPOLOGY says otherwise, a slice is as near to a square as
-// its size allows, or for some kinds of chip to a cube.
+// Returns the number of chips along x, y and z. Unless TPU_TOPOLOGY gives the shape, the slice is
+// taken to be as close as possible to a square, or for some kinds of chip to a cube.
 Dims SliceShape(int chips) {
   Dims shape;
   std::istringstream given(Variable("TPU_TOPOLOGY"));
@@ -86,7 +87,7 @@ Dims SliceShape(int chips) {
 }
 
 void SetBounds(int ranks) {
-  // A tpu7x chip is two devices, which are a fourth dimension.
+  // A tpu7x chip is two devices, which add a fourth dimension to the bounds.
   bool has_halves = installation().tpu_kind == "tpu7x";
   if (Variable("TPU_PROCESS_BOUNDS").empty()) {
     std::string slice = c10::Join(",", SliceShape(has_halves ? ranks / 2 : ranks));
@@ -98,7 +99,8 @@ void SetBounds(int ranks) {
 }
 
 void ExchangeAddresses(c10d::Store& store, int rank, int ranks, int local_rank) {
-  // libtpu's usual port. One that the system picked might be taken again before libtpu binds it.
+  // Count from libtpu's usual port. If the system picked a free port, another process might take it
+  // before libtpu binds it.
   constexpr int kFirstPort = 8476;
   SetDefault("TPU_PROCESS_PORT", std::to_string(kFirstPort + local_rank));
   store.set(c10::str("address/", rank), OwnAddress() + ":" + Variable("TPU_PROCESS_PORT"));
@@ -112,7 +114,8 @@ void ExchangeAddresses(c10d::Store& store, int rank, int ranks, int local_rank) 
 std::unique_ptr<pjrt::KeyValueStore> ForPlugin(const StoreRef& shared) {
   StoreRef store = c10::make_intrusive<c10d::PrefixStore>("plugin", shared);
   auto put = [store](const std::string& key, const std::string& value) { store->set(key, value); };
-  // The store's own wait would block the plugin's other threads, one of which may put this key.
+  // Poll, because waiting in the store would block the plugin's other threads, and one of them may
+  // be the one to put this key.
   auto get = [store](const std::string& key,
                      std::chrono::milliseconds timeout) -> std::optional<std::string> {
     auto deadline = std::chrono::steady_clock::now() + timeout;
@@ -143,7 +146,7 @@ std::unique_ptr<pjrt::KeyValueStore> PrepareLibtpu() {
 
   SetBounds(ranks);
   SetDefault("CLOUD_TPU_TASK_ID", std::to_string(rank));
-  // libtpu has two names for this.
+  // libtpu has two variables for the visible chips, so set both.
   std::string chip = Variable("TPU_VISIBLE_CHIPS").empty() ? Variable("TPU_VISIBLE_DEVICES")
                                                            : Variable("TPU_VISIBLE_CHIPS");
   for (const char* name : {"TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"}) {

@@ -4,8 +4,9 @@
 
 namespace torch_tpu::distributed {
 
-// Under torchrun on TPU hosts: sets those of libtpu's variables that the user has not, so that each
-// process gets one chip of the slice, and returns torchrun's store. Otherwise returns null.
+// Under torchrun on TPU hosts, sets libtpu's environment variables so that each process gets one
+// chip of the slice, and returns torchrun's store. Variables that the user has set are kept.
+// Returns null anywhere else.
 std::unique_ptr<pjrt::KeyValueStore> PrepareLibtpu();
 
 }  // namespace torch_tpu::distributed

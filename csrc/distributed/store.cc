@@ -14,14 +14,15 @@ std::string NewToken() {
   return c10::str(entropy(), "-", entropy(), "-", entropy());
 }
 
-// Rank 0 names the part, and answers each rank under a token that only that rank has.
+// Rank 0 picks the prefix. Each other rank posts a random token, and rank 0 replies under that
+// token, so that no rank can read a reply left from an earlier attempt.
 StoreRef Lead(const StoreRef& store, int ranks, std::chrono::milliseconds timeout) {
   std::string name = NewToken();
   StoreRef part = c10::make_intrusive<c10d::PrefixStore>(name, store);
   auto deadline = Clock::now() + timeout;
   for (int other = 1; other < ranks; ++other) {
     std::string token_key = c10::str("token/", other);
-    // The token may still be that of an earlier attempt.
+    // The posted token may be left from an earlier attempt, so keep replying until the rank joins.
     while (!part->check({c10::str("joined/", other)})) {
       TORCH_CHECK_WITH(DistBackendError, Clock::now() < deadline, "rank ", other,
                        " has not joined the others in ", Seconds(timeout), " s");

@@ -88,3 +88,5 @@ target_link_libraries(_C PRIVATE core lower c10 torch_cpu torch_python ${CMAKE_D
 
 install(TARGETS _C DESTINATION torch_tpu)
 install(FILES "${GENERATED}/_build.py" DESTINATION torch_tpu)
+
+add_subdirectory(tests/unit)

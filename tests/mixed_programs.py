@@ -131,7 +131,7 @@ class Program:
         with self.catching_bad_indices():
             slots[position] = x[0, :1]
             if cuts:
-                _C.cut("a test")
+                _C.cut(_C.CutReason.MARK_STEP)
             self.seen.append(slots.float().sum().item())
         return x
 

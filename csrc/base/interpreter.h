@@ -19,16 +19,16 @@ struct Site {
   auto operator<=>(const Site&) const = default;
 };
 
-// A base of what Ctrl-C throws. It is no c10::Error, because nothing has failed.
+// The base class of what Ctrl-C throws. It is not a c10::Error, because nothing has failed.
 struct Interruption {};
 
-// What the layers that know no Python need of it. The bindings fill it in.
+// The services of Python that the layers below the bindings need. The bindings fill them in.
 struct Interpreter {
   // Throws an Interruption if the user has pressed Ctrl-C, and this is the main thread.
-  void (*check_interrupt)();
-  void (*without_gil)(c10::function_ref<void()>);
-  // Null on a thread that runs no code of the user's.
-  const Site* (*find_site)();
+  void (*check_interrupt)() = [] {};
+  void (*without_gil)(c10::function_ref<void()>) = [](c10::function_ref<void()> wait) { wait(); };
+  // Returns the user's current line, or null on a thread that runs none of the user's code.
+  const Site* (*find_site)() = []() -> const Site* { return nullptr; };
 };
 
 inline Interpreter& interpreter() {
@@ -39,7 +39,7 @@ inline Interpreter& interpreter() {
 using Clock = std::chrono::steady_clock;
 constexpr std::chrono::milliseconds kBetweenInterruptChecks(50);
 
-// Returns whether the future is ready by then. Ctrl-C ends the wait.
+// Returns whether the future is ready by the deadline. Ctrl-C ends the wait.
 template <typename Future>
 bool WaitUntil(const Future& future, Clock::time_point deadline = Clock::time_point::max()) {
   while (future.wait_until(std::min(deadline, Clock::now() + kBetweenInterruptChecks)) !=

@@ -105,8 +105,8 @@ std::optional<int> ReadNumber(const char* name, int least, int greatest) {
   if (text.empty()) return std::nullopt;
   int number = least - 1;
   const char* end = text.data() + text.size();
-  bool is_scalar = std::from_chars(text.data(), end, number).ptr == end;
-  TORCH_CHECK_VALUE(is_scalar && number >= least && number <= greatest, name,
+  bool is_number = std::from_chars(text.data(), end, number).ptr == end;
+  TORCH_CHECK_VALUE(is_number && number >= least && number <= greatest, name,
                     " must be a number from ", least, " to ", greatest, ", but is '", text, "'");
   return number;
 }

@@ -63,7 +63,7 @@ std::string HostProcessor() {
   return description;
 }
 
-// All that shapes an executable, apart from its program.
+// Hashes everything that an executable depends on, apart from its program.
 Hash Toolchain() {
   const pjrt::Client& client = pjrt::client();
   Hash hash;
@@ -98,10 +98,13 @@ void SaveToDisk(const Hash& key, const pjrt::Executable& executable) {
   }
 }
 
+// If two threads have loaded one program, both get the first executable. Ranks within one process
+// find each other only if they run the very same one.
 ExecutableRef Remember(const Hash& text_hash, const ExecutableRef& executable) {
   std::scoped_lock lock(memory().mutex);
-  memory().executables[text_hash] = {executable, memory().lookups};
-  return executable;
+  Loaded& loaded = memory().executables[text_hash];
+  if (!loaded.executable) loaded = {executable, memory().lookups};
+  return loaded.executable;
 }
 
 ExecutableRef Compile(const std::string& stablehlo, const Dims& device_ids) {
@@ -113,7 +116,7 @@ ExecutableRef Compile(const std::string& stablehlo, const Dims& device_ids) {
   return executable;
 }
 
-// PJRT cannot stop a compilation, so it gets a thread that can be left to itself.
+// PJRT cannot stop a compilation. So it runs on a thread of its own, which Ctrl-C can leave behind.
 std::shared_future<ExecutableRef> StartCompiling(const std::string& stablehlo,
                                                  const Hash& text_hash, const Dims& device_ids,
                                                  const Hash& key) {

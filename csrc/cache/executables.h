@@ -14,8 +14,8 @@ namespace torch_tpu::cache {
 using ExecutableRef = std::shared_ptr<const pjrt::Executable>;
 
 // Returns the program's executable from memory, else from disk, else from the compiler. Only the
-// cache keeps executables alive between runs, so callers remember them by `text_hash`. That has to
-// cover the ids of the devices that its replicas run on, if it has any.
+// cache keeps executables alive between runs, so callers remember them by `text_hash`. If the
+// program has replicas, that hash has to cover `device_ids` too.
 ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash,
                            const Dims& device_ids = {}, const Note& why = {});
 
@@ -26,7 +26,7 @@ bool IsCompiling();
 ExecutableRef Find(const Hash& text_hash);
 
 // A loaded executable takes device memory. This unloads those that nobody holds, and returns
-// whether there were any. It spares one that is in steady use and has had to be loaded again
+// whether there were any. It spares an executable that is in steady use and has been unloaded once
 // before.
 bool ReleaseIdleExecutables();
 void ForgetExecutables();

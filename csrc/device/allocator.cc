@@ -2,36 +2,28 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include <array>
 #include <deque>
 
 #include "base/settings.h"
 #include "cache/executables.h"
 #include "device/runtime.h"
-#include "execute/memory.h"
+#include "device/state.h"
 #include "lower/context.h"
 #include "pjrt/client.h"
-#include "tape/tape.h"
-#include "tools/plan.h"
 
 namespace torch_tpu::device {
 namespace {
 
-// The bytes of a device's live storages, whether or not they have been computed yet.
-Gauge& StorageBytes(c10::DeviceIndex device) {
-  static std::array<Gauge, kMaxDevices> gauges;
-  return gauges.at(device);
-}
-
 struct Allocation {
-  graph::Storage state;
+  Storage state;
   c10::DeviceIndex device = 0;
   int64_t counted_bytes = 0;
   void* address = nullptr;
 };
 
 // Libraries compare and subtract data pointers, so each allocation has a range of addresses of its
-// own, far from any real memory. To pickle a storage, PyTorch wraps that address in a second one.
+// own, far from any real memory. To pickle a storage, PyTorch wraps its address in a second
+// storage.
 class Pool {
  public:
   Allocation* Take() {
@@ -48,14 +40,15 @@ class Pool {
   }
 
   void GiveBack(Allocation* allocation) {
-    graph::Storage dying;  // After the lock is released, because that calls the plugin.
+    // This is destroyed after the lock is released, because freeing a buffer calls the plugin.
+    Storage dying;
     std::scoped_lock lock(mutex_);
     std::swap(dying, allocation->state);
     allocation->counted_bytes = 0;
     unused_.push_back(allocation);
   }
 
-  void ForEach(int device, c10::function_ref<void(graph::Storage&)> visit) {
+  void ForEach(int device, c10::function_ref<void(Storage&)> visit) {
     std::scoped_lock lock(mutex_);
     for (Allocation& allocation : all_) {
       if (allocation.device == device) visit(allocation.state);
@@ -84,7 +77,7 @@ Pool& pool() {
 
 void Free(void* context) {
   auto* allocation = static_cast<Allocation*>(context);
-  StorageBytes(allocation->device).Subtract(allocation->counted_bytes);
+  DeviceState::At(allocation->device).storage_bytes().Subtract(allocation->counted_bytes);
   pool().GiveBack(allocation);
 }
 
@@ -93,13 +86,12 @@ c10::DataPtr Allocate(c10::DeviceIndex device, size_t bytes) {
   device = Claim(device);
   // The placeholders of a lowering stand for memory that is counted elsewhere.
   int64_t counted = lower::Context::Current() ? 0 : static_cast<int64_t>(bytes);
-  static const int64_t capacity = graph::DeviceMemory(device).total;
-  if (counted < 0 || (counted > capacity && !IsPlanning()))
-    graph::ThrowOutOfMemory(device, counted);
+  DeviceState& state = DeviceState::At(device);
+  if (counted < 0 || counted > state.LargestTensorBytes()) state.memory().ThrowOutOfMemory(counted);
   Allocation* allocation = pool().Take();
   allocation->device = device;
   allocation->counted_bytes = counted;
-  StorageBytes(device).Add(counted);
+  state.storage_bytes().Add(counted);
   // As on CUDA, an empty storage has no address.
   return {bytes > 0 ? allocation->address : nullptr, allocation, Free, {kTpu, device}};
 }
@@ -123,8 +115,9 @@ class Allocator final : public c10::DeviceAllocator {
   // No buffers are cached, but the tape may be holding on to tensors that have been deleted.
   void emptyCache(c10::MempoolId_t /*pool*/) override {
     if (!pjrt::HasClient()) return;
-    for (int device = 0; device < DeviceCount(); ++device)
-      graph::Tape::Lock(device)->Launch("the cache is emptied");
+    for (c10::DeviceIndex device = 0; device < DeviceCount(); ++device) {
+      DeviceState::Lock(device)->recorder().Report(tape::CutReason::kEmptyCache);
+    }
     cache::ReleaseIdleExecutables();
   }
 
@@ -132,10 +125,10 @@ class Allocator final : public c10::DeviceAllocator {
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
     RequireDevice(device);
-    device = Canonical(device);
+    DeviceState& state = DeviceState::At(Canonical(device));
     c10::CachingDeviceAllocator::DeviceStats stats;
-    Fill(StorageBytes(device), stats.allocated_bytes);
-    Fill(graph::BufferBytes(device), stats.reserved_bytes);
+    Fill(state.storage_bytes(), stats.allocated_bytes);
+    Fill(state.memory().buffer_bytes(), stats.reserved_bytes);
     return stats;
   }
 
@@ -143,19 +136,15 @@ class Allocator final : public c10::DeviceAllocator {
 
   void resetPeakStats(c10::DeviceIndex device) override {
     RequireDevice(device);
-    device = Canonical(device);
-    StorageBytes(device).ResetPeak();
-    graph::BufferBytes(device).ResetPeak();
+    DeviceState& state = DeviceState::At(Canonical(device));
+    state.storage_bytes().ResetPeak();
+    state.memory().buffer_bytes().ResetPeak();
   }
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
     RequireDevice(device);
-    device = Canonical(device);
-    if (std::shared_ptr<graph::Planner> planner = PlannerOf(device)) {
-      int64_t total = planner->capacity_bytes();
-      return {std::max<int64_t>(total - StorageBytes(device).current(), 0), total};
-    }
-    MemoryInfo info = graph::DeviceMemory(device);
+    DeviceState::Access state = DeviceState::Lock(Canonical(device));
+    MemoryInfo info = state->runner().Memory(state->storage_bytes().current());
     return {info.free, info.total};
   }
 };
@@ -177,18 +166,18 @@ c10::Storage NewStorage(c10::DeviceIndex device, size_t bytes) {
 void ResizeStorage(const c10::Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   c10::DataPtr resized = Allocate(storage.device().index(), bytes);
-  auto tape = graph::Tape::Lock(storage.device().index());
+  DeviceState::Access state = DeviceState::Lock(storage.device().index());
   if (bytes > 0)
     static_cast<Allocation*>(resized.get_context())->state = std::move(StateOf(storage));
   storage.set_data_ptr_noswap(std::move(resized));
   storage.set_nbytes(bytes);
 }
 
-void ForEachStorage(int device, c10::function_ref<void(graph::Storage&)> visit) {
+void ForEachStorage(int device, c10::function_ref<void(Storage&)> visit) {
   pool().ForEach(device, visit);
 }
 
-graph::Storage& StateOf(const c10::Storage& storage) {
+Storage& StateOf(const c10::Storage& storage) {
   auto* allocation = storage.data_ptr().cast_context<Allocation>(Free);
   if (allocation) return allocation->state;
   allocation = pool().Find(storage.data());

@@ -2,10 +2,9 @@
 
 #include <c10/core/Storage.h>
 
-#include "base/metrics.h"
-#include "tape/data.h"
+#include "device/storage.h"
 
-// Storages on the device. Allocating one takes no device memory: that comes with the first write.
+// Storages on the device. Allocating one takes no device memory. Its first write does.
 namespace torch_tpu::device {
 
 constexpr c10::DeviceType kTpu = c10::DeviceType::PrivateUse1;
@@ -15,9 +14,9 @@ void RegisterAllocator();
 c10::Storage NewStorage(c10::DeviceIndex device, size_t bytes);
 // Keeps the contents that still fit.
 void ResizeStorage(const c10::Storage& storage, size_t bytes);
-graph::Storage& StateOf(const c10::Storage& storage);
+Storage& StateOf(const c10::Storage& storage);
 
-// The device's tape must be locked.
-void ForEachStorage(int device, c10::function_ref<void(graph::Storage&)> visit);
+// The device must be locked.
+void ForEachStorage(int device, c10::function_ref<void(Storage&)> visit);
 
 }  // namespace torch_tpu::device

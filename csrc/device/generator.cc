@@ -8,6 +8,7 @@
 #include "base/settings.h"
 #include "device/allocator.h"
 #include "device/runtime.h"
+#include "device/state.h"
 
 namespace torch_tpu::device {
 namespace {
@@ -28,7 +29,7 @@ class Generator final : public c10::GeneratorImpl {
     return position_.seed;
   }
 
-  // The same 16 bytes as CUDA's state, which DTensor takes apart.
+  // The state is the same 16 bytes as CUDA's, which DTensor takes apart.
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     at::TensorBase state = at::detail::empty_cpu({sizeof(position_)}, c10::kByte);
     std::memcpy(state.mutable_data_ptr(), &position_, sizeof(position_));
@@ -51,18 +52,6 @@ class Generator final : public c10::GeneratorImpl {
   StreamPosition position_{c10::default_rng_seed_val, 0};
 };
 
-const std::vector<at::Generator>& DefaultGenerators() {
-  static const auto& generators = []() -> auto& {
-    auto* created = new std::vector<at::Generator>;
-    for (c10::DeviceIndex index = 0; index < kMaxDevices; ++index) {
-      created->push_back(NewGenerator(index));
-      created->back().seed();
-    }
-    return *created;
-  }();
-  return generators;
-}
-
 }  // namespace
 
 at::Generator NewGenerator(c10::DeviceIndex device) {
@@ -70,11 +59,12 @@ at::Generator NewGenerator(c10::DeviceIndex device) {
 }
 
 const at::Generator& DefaultGenerator(c10::DeviceIndex device) {
-  return DefaultGenerators().at(device > 0 && IsOneChip() ? 0 : device);
+  return DeviceState::At(device > 0 && IsOneChip() ? 0 : device).default_generator();
 }
 
 void SeedAllDevices(uint64_t seed) {
-  for (at::Generator generator : DefaultGenerators()) {
+  for (c10::DeviceIndex index = 0; index < kMaxDevices; ++index) {
+    at::Generator generator = DeviceState::At(index).default_generator();
     std::scoped_lock lock(generator.mutex());
     generator.set_current_seed(seed);
   }

@@ -10,7 +10,7 @@ namespace torch_tpu::device {
 
 const at::Generator& DefaultGenerator(c10::DeviceIndex device);
 at::Generator NewGenerator(c10::DeviceIndex device);
-// Without counting the devices, which could start the plugin.
+// Seeds every possible device, because counting the real ones could start the plugin.
 void SeedAllDevices(uint64_t seed);
 
 struct StreamPosition {

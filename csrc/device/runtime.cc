@@ -4,26 +4,23 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <array>
-#include <chrono>
 
 #include "base/settings.h"
 #include "device/allocator.h"
+#include "device/event.h"
 #include "device/generator.h"
 #include "device/pinned.h"
 #include "hlo/syntax.h"
 #include "pjrt/client.h"
-#include "tape/tape.h"
 
 namespace torch_tpu::device {
 namespace {
-
-using graph::Tape;
 
 thread_local c10::DeviceIndex current_device = 0;
 // Streams are only labels: a device has one queue, which keeps any order that they could ask for.
 thread_local std::array<c10::StreamId, kMaxDevices> current_streams{};
 
-// The index of the process's one chip, or -1 while there is no such thing.
+// The index of the process's one chip, or -1 if it has several or has made no tensor yet.
 std::atomic<c10::DeviceIndex> claimed_index = -1;
 
 c10::DeviceIndex IndexOf(c10::Device device) {
@@ -41,15 +38,10 @@ void SetDevice(c10::DeviceIndex device) {
   current_device = device;
 }
 
-bool HasFinished(c10::DeviceIndex device) {
-  return Tape::Lock(Canonical(device))->Query("a stream or an event is queried");
-}
+// A thread may record an event anew while another thread waits for its earlier recording.
+using EventHandle = std::shared_ptr<const Event>;
 
-struct Event {
-  c10::DeviceIndex device;
-  // Set for a timed event, which waits for the device when it is recorded.
-  std::optional<std::chrono::steady_clock::time_point> time;
-};
+EventHandle EventOf(void* handle) { return std::atomic_load(static_cast<EventHandle*>(handle)); }
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
@@ -77,8 +69,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeDevice(c10::DeviceIndex device) const override {
     Span span("tpu::synchronize", [] { return Note{"the host waits for the device"}; });
-    Tape::Lock(IndexOf({kTpu, device}))
-        ->Synchronize("the device is synchronized", graph::Discarded::kRun);
+    DeviceState::Lock(IndexOf({kTpu, device}))->Synchronize(tape::CutReason::kSynchronize);
   }
 
   c10::Stream getStream(c10::Device device) const override {
@@ -97,7 +88,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
                     std::exchange(current_streams.at(IndexOf(stream.device())), stream.id()));
   }
   bool queryStream(const c10::Stream& stream) const override {
-    return HasFinished(stream.device_index());
+    DeviceState::Access state = DeviceState::Lock(IndexOf(stream.device()));
+    state->recorder().Report(tape::CutReason::kQuery);
+    return state->Query(tape::Work::All());
   }
   void synchronizeStream(const c10::Stream& stream) const override {
     synchronizeDevice(stream.device_index());
@@ -105,31 +98,22 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   void record(void** handle, const c10::Stream& stream, c10::DeviceIndex /*device*/,
               c10::EventFlag flag) const override {
-    if (!*handle) *handle = new Event;
-    Event& event = *static_cast<Event*>(*handle);
-    event.device = stream.device_index();
-    if (flag == c10::EventFlag::BACKEND_DEFAULT) {
-      synchronizeDevice(event.device);
-      event.time = std::chrono::steady_clock::now();
-    }
+    auto event =
+        std::make_shared<const Event>(IndexOf(stream.device()),
+                                      /*is_timed=*/flag == c10::EventFlag::BACKEND_DEFAULT);
+    if (!*handle) *handle = new EventHandle;
+    std::atomic_store(static_cast<EventHandle*>(*handle), std::move(event));
   }
   void block(void* /*handle*/, const c10::Stream& /*stream*/) const override {}
-  bool queryEvent(void* handle) const override {
-    auto* event = static_cast<Event*>(handle);
-    return !event || event->time || HasFinished(event->device);
-  }
+  bool queryEvent(void* handle) const override { return !handle || EventOf(handle)->Query(); }
   void synchronizeEvent(void* handle) const override {
-    auto* event = static_cast<Event*>(handle);
-    if (event && !event->time) synchronizeDevice(event->device);
+    if (handle) EventOf(handle)->Synchronize();
   }
   double elapsedTime(void* start, void* end, c10::DeviceIndex /*device*/) const override {
-    const auto& from = static_cast<Event*>(start)->time;
-    const auto& to = static_cast<Event*>(end)->time;
-    TORCH_CHECK_VALUE(from && to, "both events must be created with enable_timing=True");
-    return std::chrono::duration<double, std::milli>(*to - *from).count();
+    return EventOf(start)->MillisecondsUntil(*EventOf(end));
   }
   void destroyEvent(void* handle, c10::DeviceIndex /*device*/) const noexcept override {
-    delete static_cast<Event*>(handle);
+    delete static_cast<EventHandle*>(handle);
   }
 };
 
@@ -182,7 +166,8 @@ c10::DeviceIndex DeviceCount() noexcept {
     }
     return static_cast<c10::DeviceIndex>(running_count);
   } catch (const std::exception&) {
-    // With no device, scripts would quietly choose the CPU. With one, using it gives the error.
+    // With no device, scripts would quietly choose the CPU. With one, its first use raises the
+    // error.
     return 1;
   }
 }
@@ -208,6 +193,8 @@ c10::DeviceIndex Claim(c10::DeviceIndex device) {
   c10::DeviceIndex none = -1;
   return claimed_index.compare_exchange_strong(none, device) ? device : none;
 }
+
+bool IsPlanning() { return DeviceState::At(0).is_planning(); }
 
 void RequireDevice(c10::DeviceIndex device) {
   int64_t count = std::ssize(pjrt::client().devices());

@@ -12,11 +12,14 @@ c10::DeviceIndex DeviceCount() noexcept;
 c10::DeviceIndex CurrentDevice();
 
 // Under torchrun a process has one chip, which scripts call tpu:0 or tpu:LOCAL_RANK. PyTorch takes
-// different indices for different devices, so all stand for the one that the first tensor got.
+// different indices for different devices, so every index maps to that of the first tensor.
 bool IsOneChip();
 c10::DeviceIndex Canonical(c10::DeviceIndex device);
-// The same for a new tensor, which may be the first.
+// Like `Canonical`, but for a new tensor. The first tensor settles the index.
 c10::DeviceIndex Claim(c10::DeviceIndex device);
+
+// A plan covers all devices at once.
+bool IsPlanning();
 
 // Starts the client, and throws unless this device can be used.
 void RequireDevice(c10::DeviceIndex device);

@@ -109,11 +109,6 @@ at::Tensor SameView(const at::Tensor& like, c10::Storage storage) {
   return tensor;
 }
 
-graph::Geometry GeometryOf(const at::Tensor& tensor) {
-  return {tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset(),
-          StoredDType(tensor.scalar_type()), static_cast<int64_t>(tensor.storage().nbytes())};
-}
-
 bool FillsStorage(const at::Tensor& tensor) {
   return tensor.storage_offset() == 0 && tensor.nbytes() == tensor.storage().nbytes() &&
          tensor.is_non_overlapping_and_dense();

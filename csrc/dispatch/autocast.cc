@@ -6,33 +6,33 @@
 #include "device/tensor.h"
 #include "trace/call.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::dispatch {
 namespace {
 
 enum class Rule : uint8_t { kLowPrecision, kFloat32, kFloat32Result, kWidest };
 
 DType TargetOf(Rule rule, c10::ArrayRef<c10::IValue> arguments) {
   if (rule == Rule::kFloat32) return DType::Float;
-  DType dtype = at::autocast::get_autocast_dtype(kTpu);
+  DType dtype = at::autocast::get_autocast_dtype(device::kTpu);
   if (rule == Rule::kLowPrecision) return dtype;
-  for (const at::Tensor& tensor : TensorsIn(arguments)) {
-    dtype = at::autocast::prioritize(dtype, tensor, kTpu);
+  for (const at::Tensor& tensor : trace::TensorsIn(arguments)) {
+    dtype = at::autocast::prioritize(dtype, tensor, device::kTpu);
   }
   return dtype;
 }
 
 // One boxed kernel per rule, because PyTorch's typed ones take minutes to compile.
 template <Rule kRule>
-void Cast(const c10::OperatorHandle& op, Stack* stack) {
+void Cast(const c10::OperatorHandle& op, trace::Stack* stack) {
   c10::impl::ExcludeDispatchKeyGuard once(c10::DispatchKey::AutocastPrivateUse1);
-  Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
+  trace::Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
   if (kRule != Rule::kFloat32Result) {
     DType dtype = TargetOf(kRule, arguments);
-    arguments = MapTensors(arguments, [&](const at::Tensor& tensor) {
-      return at::autocast::cached_cast(dtype, tensor, kTpu);
+    arguments = trace::MapTensors(arguments, [&](const at::Tensor& tensor) {
+      return at::autocast::cached_cast(dtype, tensor, device::kTpu);
     });
   } else if (auto dtype = op.schema().argumentIndexWithName("dtype")) {
-    bool is_eligible = at::autocast::is_eligible(arguments[0].toTensor(), kTpu);
+    bool is_eligible = at::autocast::is_eligible(arguments[0].toTensor(), device::kTpu);
     if (is_eligible && arguments[*dtype].isNone()) arguments[*dtype] = DType::Float;
   }
   std::ranges::move(arguments, std::back_inserter(*stack));
@@ -49,10 +49,10 @@ void Add(torch::Library& aten, const std::string& op, const std::string& overloa
 
 void RegisterAutocast() {
   constexpr c10::DispatchKey kKey = c10::DispatchKey::AutocastPrivateUse1;
-  auto& all = NewLibrary("_", kKey);
+  auto& all = device::NewLibrary("_", kKey);
   all.fallback(torch::CppFunction::makeFallthrough());
 
-  auto& aten = NewLibrary("aten", kKey);
+  auto& aten = device::NewLibrary("aten", kKey);
 #define LOW_PRECISION(op, ...) Add<Rule::kLowPrecision>(aten, #op, #__VA_ARGS__);
 #define FLOAT32(op, ...) Add<Rule::kFloat32>(aten, #op, #__VA_ARGS__);
 #define FLOAT32_RESULT(op, ...) Add<Rule::kFloat32Result>(aten, #op, #__VA_ARGS__);
@@ -67,4 +67,4 @@ void RegisterAutocast() {
   FLOAT32(binary_cross_entropy)
 }
 
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::dispatch

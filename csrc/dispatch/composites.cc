@@ -19,7 +19,7 @@
 #include "lower/attention.h"
 #include "trace/call.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::dispatch {
 namespace {
 
 using at::Tensor;
@@ -36,9 +36,9 @@ bool Equal(const Tensor& a, const Tensor& b) {
   return a.sizes() == b.sizes() && (a.numel() == 0 || a.eq(b).all().item<bool>());
 }
 
-// The bounds settle the size on the host, and reach the device as run-time values.
+// The bounds settle the size on the host, and reach the device as runtime scalars.
 Tensor& Ramp(const c10::Scalar& start, const c10::Scalar& step, int64_t size, Tensor& out) {
-  if (out.numel() != size) ResizeOutput(out, {size}, {1});
+  if (out.numel() != size) device::ResizeOutput(out, {size}, {1});
   Record("ramp_", {out, start, step});
   return out;
 }
@@ -58,7 +58,8 @@ Tensor& InclusiveRange(const c10::Scalar& start, const c10::Scalar& end, const c
   return Ramp(start, step, size, out);
 }
 
-// PyTorch's own is an out= call, which takes a new buffer. Adam would hold its state twice.
+// PyTorch's own `mul_.Scalar` is an out= call, which takes a new buffer. Adam would then hold its
+// state twice.
 Tensor& Scale(Tensor& self, const c10::Scalar& factor) {
   return self.mul_(at::native::wrapped_scalar_tensor(factor));
 }
@@ -84,8 +85,8 @@ Tensor CtcLossBackward(const Tensor& grad, const Tensor& log_probs, const Tensor
                                 zero_infinity);
 }
 
-// Attention stays one op, unless an odd shape, or dropout on a short one, needs PyTorch's own
-// composition.
+// Attention stays one op. An unusual shape, or dropout on a short sequence, gets PyTorch's own
+// composition of several ops instead.
 int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& value,
                         const OptionalTensor& mask, double dropout, bool /*is_causal*/,
                         std::optional<double> /*scale*/, bool enable_gqa) {
@@ -136,19 +137,19 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> AttentionBackward(
 }
 
 // `x[mask] = number` is a selection, which needs no look at the mask.
-bool IsMaskedFill(const Overload& overload, c10::ArrayRef<c10::IValue> arguments) {
-  std::vector<Tensor> indices = TensorsIn(arguments[1]);
+bool IsMaskedFill(const trace::Overload& overload, c10::ArrayRef<c10::IValue> arguments) {
+  std::vector<Tensor> indices = trace::TensorsIn(arguments[1]);
   return overload.implementation->traits().selects_by_mask && indices.size() == 1 &&
          IsMask(indices[0]) && arguments[2].toTensor().dim() == 0;
 }
 
 }  // namespace
 
-void PrepareIndices(const Overload& overload, Stack& stack) {
+void PrepareIndices(const trace::Overload& overload, trace::Stack& stack) {
   c10::ArrayRef<c10::IValue> arguments =
       torch::jit::last(stack, overload.schema.arguments().size());
   const Tensor& self = arguments[0].toTensor();
-  TORCH_CHECK(IsTpu(self),
+  TORCH_CHECK(device::IsTpu(self),
               "indices should be either on cpu or on the same device as the indexed "
               "tensor (",
               self.device(), ")");
@@ -180,7 +181,7 @@ void PrepareIndices(const Overload& overload, Stack& stack) {
 }
 
 void RegisterComposites() {
-  auto& aten = NewLibrary();
+  auto& aten = device::NewLibrary();
   aten.impl("arange.start_out", Arange);
   aten.impl("range.out", InclusiveRange);
   aten.impl("equal", Equal);
@@ -201,4 +202,4 @@ void RegisterComposites() {
   aten.impl("_scaled_dot_product_fused_attention_overrideable_backward", AttentionBackward);
 }
 
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::dispatch

@@ -2,19 +2,20 @@
 
 #include "dispatch/record.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::dispatch {
 namespace {
 
 class BoxedEntry final : public c10::OperatorKernel {
  public:
-  explicit BoxedEntry(const Overload& overload) : overload_(&overload) {}
+  explicit BoxedEntry(const trace::Overload& overload) : overload_(&overload) {}
 
-  void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/, Stack* stack) {
+  void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/,
+                  trace::Stack* stack) {
     Record(*overload_, *stack);
   }
 
  private:
-  const Overload* overload_;
+  const trace::Overload* overload_;
 };
 
 c10::IValue Borrow(const at::Tensor& tensor) {
@@ -37,7 +38,7 @@ struct Borrowed {
 // Boxing makes a second reference to each tensor. For one that Python owns, both making that and
 // dropping it take the GIL, which costs more than all the rest of recording.
 template <typename Self, typename... Others>
-std::optional<torch::CppFunction> UnboxedIfFits(const Overload& overload) {
+std::optional<torch::CppFunction> UnboxedIfFits(const trace::Overload& overload) {
   constexpr bool kInPlace = std::is_same_v<Self, at::Tensor&>;
   using Result = std::conditional_t<kInPlace, at::Tensor&, at::Tensor>;
   static const c10::FunctionSchema schema =
@@ -56,16 +57,16 @@ std::optional<torch::CppFunction> UnboxedIfFits(const Overload& overload) {
   });
 }
 
-// For an op on a tensor and these other arguments, be it in place or not.
+// Returns an unboxed entry if the op takes a tensor and then these other arguments.
 template <typename... Others>
-std::optional<torch::CppFunction> Unboxed(const Overload& overload) {
+std::optional<torch::CppFunction> Unboxed(const trace::Overload& overload) {
   return overload.written.empty() ? UnboxedIfFits<const at::Tensor&, const Others&...>(overload)
                                   : UnboxedIfFits<at::Tensor&, const Others&...>(overload);
 }
 
 }  // namespace
 
-torch::CppFunction EntryFor(const Overload& overload) {
+torch::CppFunction EntryFor(const trace::Overload& overload) {
   using at::Scalar;
   using at::Tensor;
   for (auto* common : {Unboxed<>, Unboxed<Tensor>, Unboxed<Scalar>, Unboxed<Tensor, Scalar>,
@@ -75,4 +76,4 @@ torch::CppFunction EntryFor(const Overload& overload) {
   return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedEntry>(overload));
 }
 
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::dispatch

@@ -4,9 +4,9 @@
 
 #include "trace/overload.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::dispatch {
 
-// What PyTorch's dispatcher calls for an overload, which must outlive it.
-torch::CppFunction EntryFor(const Overload& overload);
+// Returns the function that PyTorch's dispatcher calls for an overload, which must outlive it.
+torch::CppFunction EntryFor(const trace::Overload& overload);
 
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::dispatch

@@ -15,28 +15,30 @@
 #include "trace/call.h"
 #include "trace/trace.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::dispatch {
 namespace {
 
 c10::Device DeviceOf(c10::ArrayRef<c10::IValue> arguments) {
-  for (const at::Tensor& tensor : TensorsIn(arguments)) {
-    if (IsTpu(tensor)) return tensor.device();
+  for (const at::Tensor& tensor : trace::TensorsIn(arguments)) {
+    if (device::IsTpu(tensor)) return tensor.device();
   }
   for (const c10::IValue& argument : arguments) {
     if (argument.isDevice() && argument.toDevice().has_index()) return argument.toDevice();
   }
-  return {kTpu, CurrentDevice()};
+  return {device::kTpu, device::CurrentDevice()};
 }
 
-// Seeded from the device's generator, so that its seed and state govern these draws too.
+// The CPU's generator is seeded from the device's, so that the device's seed governs these draws
+// too.
 at::Generator CpuGenerator(const c10::IValue& given, c10::Device device) {
-  auto [seed, offset] = Reserve(given.toOptional<at::Generator>(), device.index(), 4);
+  auto [seed, offset] = device::Reserve(given.toOptional<at::Generator>(), device.index(), 4);
   return at::detail::createCPUGenerator(Hash::Bucket()(Hash().Add(seed).Add(offset)));
 }
 
-Stack OnCpu(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments,
-            c10::Device device) {
-  Stack copies = MapTensors(arguments, [](const at::Tensor& tensor) { return tensor.cpu(); });
+trace::Stack OnCpu(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments,
+                   c10::Device device) {
+  trace::Stack copies =
+      trace::MapTensors(arguments, [](const at::Tensor& tensor) { return tensor.cpu(); });
   auto generator_type = c10::OptionalType::create(c10::GeneratorType::get());
   for (size_t i = 0; i < copies.size(); ++i) {
     if (copies[i].isDevice()) copies[i] = c10::Device(c10::kCPU);
@@ -60,25 +62,25 @@ void Report(const std::string& name, const std::string& reason) {
 }
 
 void CopyBack(const c10::IValue& original, const c10::IValue& copy) {
-  std::vector<at::Tensor> targets = TensorsIn(original);
-  std::vector<at::Tensor> sources = TensorsIn(copy);
+  std::vector<at::Tensor> targets = trace::TensorsIn(original);
+  std::vector<at::Tensor> sources = trace::TensorsIn(copy);
   for (size_t i = 0; i < targets.size(); ++i) {
-    if (!IsTpu(targets[i])) continue;
-    ResizeOutput(targets[i], sources[i].sizes(), DenseStrides(sources[i]));
+    if (!device::IsTpu(targets[i])) continue;
+    device::ResizeOutput(targets[i], sources[i].sizes(), device::DenseStrides(sources[i]));
     targets[i].copy_(sources[i]);
   }
 }
 
-void MissingOp(const c10::OperatorHandle& op, Stack* stack) {
+void MissingOp(const c10::OperatorHandle& op, trace::Stack* stack) {
   RunOnCpu(op, *stack, "the tpu device has no lowering for it");
 }
 
 }  // namespace
 
-void RunOnCpu(const c10::OperatorHandle& op, Stack& stack, const std::string& reason,
+void RunOnCpu(const c10::OperatorHandle& op, trace::Stack& stack, const std::string& reason,
               const std::vector<size_t>& also_written) {
   const c10::FunctionSchema& schema = op.schema();
-  TORCH_CHECK(!Trace::Current(), "it needs ", schema.name(), ", and ", reason);
+  TORCH_CHECK(!trace::Trace::Current(), "it needs ", schema.name(), ", and ", reason);
   TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
                               schema.name(),
                               " has no kernel for the tpu device, nor for the CPU. "
@@ -91,14 +93,15 @@ void RunOnCpu(const c10::OperatorHandle& op, Stack& stack, const std::string& re
     return Note{schema.name() + ": " + reason, "use another op or dtype, or write a custom op"};
   });
   at::AutoDispatchBelowADInplaceOrView below_autograd;
-  Stack arguments = torch::jit::pop(stack, schema.arguments().size());
+  trace::Stack arguments = torch::jit::pop(stack, schema.arguments().size());
   c10::Device device = DeviceOf(arguments);
-  Stack copies = OnCpu(schema, arguments, device);
+  trace::Stack copies = OnCpu(schema, arguments, device);
 
-  // First, so that bad input gets the CPU's own error and is not taken for a missing op.
-  Stack results = copies;
+  // The CPU runs before the report, so that bad input gets the CPU's own error and is not taken for
+  // a missing op.
+  trace::Stack results = copies;
   op.callBoxed(results);
-  for (const at::Tensor& tensor : TensorsIn(results)) {
+  for (const at::Tensor& tensor : trace::TensorsIn(results)) {
     TORCH_CHECK_NOT_IMPLEMENTED(
         tensor.layout() == c10::kStrided && !tensor.is_quantized() && !tensor.is_nested(),
         schema.name(), ": the tpu device has no sparse, quantized or nested tensors");
@@ -109,13 +112,13 @@ void RunOnCpu(const c10::OperatorHandle& op, Stack& stack, const std::string& re
     bool is_declared = schema.is_mutable({c10::SchemaArgType::input, i});
     if (is_declared || std::ranges::count(also_written, i) > 0) CopyBack(arguments[i], copies[i]);
   }
-  std::vector<at::Tensor> originals = TensorsIn(arguments);
-  std::vector<at::Tensor> stand_ins = TensorsIn(copies);
+  std::vector<at::Tensor> originals = trace::TensorsIn(arguments);
+  std::vector<at::Tensor> on_cpu = trace::TensorsIn(copies);
   for (size_t i = 0; i < results.size(); ++i) {
     bool is_argument = schema.returns()[i].alias_info() != nullptr;
-    Stack moved = MapTensors(results[i], [&](const at::Tensor& tensor) {
-      for (size_t j = 0; is_argument && j < stand_ins.size(); ++j) {
-        if (tensor.is_same(stand_ins[j])) return originals[j];
+    trace::Stack moved = trace::MapTensors(results[i], [&](const at::Tensor& tensor) {
+      for (size_t j = 0; is_argument && j < on_cpu.size(); ++j) {
+        if (tensor.is_same(on_cpu[j])) return originals[j];
       }
       return tensor.to(device);
     });
@@ -124,8 +127,8 @@ void RunOnCpu(const c10::OperatorHandle& op, Stack& stack, const std::string& re
 }
 
 void RegisterFallback() {
-  auto& all = NewLibrary("_");
+  auto& all = device::NewLibrary("_");
   all.fallback(torch::CppFunction::makeFromBoxedFunction<MissingOp>());
 }
 
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::dispatch

@@ -2,14 +2,14 @@
 
 #include "trace/overload.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::dispatch {
 
 // Makes the CPU the last resort for ops that the device has no kernel for.
 void RegisterFallback();
 
 // Runs the call at the top of `stack` on CPU copies, and counts that. `also_written` are
 // arguments that it mutates beyond those that its schema declares.
-void RunOnCpu(const c10::OperatorHandle& op, Stack& stack, const std::string& reason,
+void RunOnCpu(const c10::OperatorHandle& op, trace::Stack& stack, const std::string& reason,
               const std::vector<size_t>& also_written = {});
 
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::dispatch

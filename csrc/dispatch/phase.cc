@@ -4,11 +4,11 @@
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/engine.h>
 
-#include "tape/tape.h"
+#include "device/state.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::dispatch {
 
-using graph::Phase;
+using tape::Phase;
 
 Phase EnterPhase(c10::DeviceIndex device) {
   int task = torch::autograd::get_current_graph_task_id();
@@ -20,7 +20,9 @@ Phase EnterPhase(c10::DeviceIndex device) {
   if (arranged != std::pair(task, device)) {
     arranged = {task, device};
     torch::autograd::Engine::get_default_engine().queue_callback(
-        [device] { graph::Tape::Lock(device)->EndPhase("a backward pass ends"); });
+        [device, thread = tape::CurrentThread()] {
+          device::DeviceState::Lock(device)->EndPhase(tape::CutReason::kBackwardEnds, thread);
+        });
   }
   return c10::GradMode::is_enabled() ? Phase::kRecomputation : Phase::kBackward;
 }
@@ -30,4 +32,4 @@ bool& IsInOptimizerStep() {
   return is_in_step;
 }
 
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::dispatch

@@ -4,16 +4,16 @@
 
 #include "tape/recording.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::dispatch {
 
 // Call it for every op. Returns the part of a training step that this thread is in. In a backward
-// pass, it has the device's tape cut when that pass ends.
+// pass, it arranges for the tape to be cut when the pass ends.
 //
-// It also keeps this thread's backward passes on this thread. Recording gains nothing from another,
-// which would hear no Ctrl-C, and which does not exist if a backward pass ran before our import.
-graph::Phase EnterPhase(c10::DeviceIndex device);
+// It also keeps this thread's backward passes on this thread. Autograd's own thread would have
+// another tape and hear no Ctrl-C, and it does not exist if a backward pass ran before our import.
+tape::Phase EnterPhase(c10::DeviceIndex device);
 
-// For this thread. The optimizers' hooks set it.
+// Whether this thread is within an optimizer's step. The optimizers' hooks set it.
 bool& IsInOptimizerStep();
 
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::dispatch

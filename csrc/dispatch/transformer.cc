@@ -13,7 +13,7 @@
 #include "device/library.h"
 #include "device/tensor.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::dispatch {
 namespace {
 
 using at::Tensor;
@@ -75,7 +75,7 @@ Tensor ToPadded(const Tensor& nested, double fill, at::OptionalIntArrayRef sizes
 }  // namespace
 
 void RegisterTransformerOps() {
-  auto& aten = NewLibrary();
+  auto& aten = device::NewLibrary();
   aten.impl("_nested_tensor_from_mask", NestedFromMask);
   // PyTorch's own kernels, which only call other ops.
   aten.impl("_native_multi_head_attention", at::native::native_multi_head_attention_cpu);
@@ -83,7 +83,7 @@ void RegisterTransformerOps() {
             at::native::NestedTensor_nested_tensor_from_mask_left_aligned);
   aten.impl("_transformer_encoder_layer_fwd", at::native::transformer_encoder_layer_forward);
 
-  auto& nested = NewLibrary("aten", c10::DispatchKey::NestedTensorPrivateUse1);
+  auto& nested = device::NewLibrary("aten", c10::DispatchKey::NestedTensorPrivateUse1);
   nested.impl("_transformer_encoder_layer_fwd",
               torch::CppFunction::makeFromBoxedFunction<NestedEncoderLayer>());
   nested.impl("to_padded_tensor", ToPadded);
@@ -93,4 +93,4 @@ void RegisterTransformerOps() {
   nested.impl("_nested_tensor_storage_offsets", at::native::_nested_tensor_storage_offsets);
 }
 
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::dispatch

@@ -3,8 +3,8 @@
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "device/runtime.h"
+#include "device/state.h"
 #include "distributed/exchange.h"
-#include "tape/tape.h"
 
 namespace torch_tpu::distributed {
 namespace {
@@ -199,7 +199,7 @@ class TpuBackend final : public c10d::Backend {
   }
 
   WorkRef barrier(const c10d::BarrierOptions& /*options*/) override {
-    graph::Tape::Lock(device::CurrentDevice())->Synchronize("a barrier");
+    device::DeviceState::Lock(device::CurrentDevice())->Synchronize(tape::CutReason::kBarrier);
     exchange_.hosts().Rendezvous("barrier");
     return Done({});
   }

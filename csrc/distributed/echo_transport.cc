@@ -1,12 +1,12 @@
+#include "device/state.h"
 #include "distributed/transport.h"
-#include "tape/tape.h"
 
 namespace torch_tpu::distributed {
 namespace {
 
 using at::Tensor;
 
-// As a real collective does, each ends the program before it, and writes a buffer of its own.
+// Like a real collective, each simulated one cuts the tape and writes a buffer of its own.
 class EchoTransport final : public Transport {
  public:
   explicit EchoTransport(int ranks) : ranks_(ranks) {}
@@ -31,7 +31,9 @@ class EchoTransport final : public Transport {
  private:
   static Tensor Launched(const Tensor& vector) {
     Tensor whole = Whole(vector);
-    graph::Tape::Lock(vector.device().index())->Cut(kCollective);
+    device::DeviceState::Lock(vector.device().index())
+        ->recorder()
+        .Report(tape::CutReason::kCollective);
     return whole;
   }
 

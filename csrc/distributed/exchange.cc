@@ -4,9 +4,9 @@
 #include <random>
 
 #include "base/settings.h"
+#include "device/runtime.h"
 #include "dispatch/record.h"
 #include "pjrt/client.h"
-#include "tools/plan.h"
 
 namespace torch_tpu::distributed {
 namespace {
@@ -49,7 +49,7 @@ void Fill(const Tensor& out, Tensor vector) {
     target.copy_(vector.view(out.sizes()));
   } else {
     // A plain copy would share the vector, and a weight that stays flat is rearranged at every use.
-    device::Record("assign_", {target, vector.view(out.sizes())});
+    dispatch::Record("assign_", {target, vector.view(out.sizes())});
   }
 }
 

@@ -14,23 +14,20 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual at::Tensor Run(const Collective& collective, const at::Tensor& vector) = 0;
-  // Either may wait for the peer at once. `deliver` gets a new vector of the type of `like`.
+  // Both may block until the peer comes. `deliver` gets a new vector of the type of `like`.
   virtual Completion Send(const at::Tensor& vector, int to, int tag) = 0;
   virtual Completion Receive(const at::Tensor& like, int from, int tag,
                              std::function<void(const at::Tensor&)> deliver) = 0;
 };
 
-// Programs that the devices run together, for a plugin that connects them.
+// Runs programs on all devices together, for a plugin that connects them.
 std::unique_ptr<Transport> NewXlaTransport(Hosts hosts);
 // Copies through the hosts, for a plugin that does not.
 std::unique_ptr<Transport> NewGlooTransport(Hosts hosts);
 // For a plan: answers as if each of the other ranks had the same vector.
 std::unique_ptr<Transport> NewEchoTransport(int ranks);
 
-// The reason for a transport's cuts.
-constexpr const char* kCollective = "a collective runs";
-
-// The vector, or a copy of it, that is all of a storage which holds its dtype.
+// Returns the vector, or a copy of it, that fills a storage whose array has the vector's dtype.
 at::Tensor Whole(const at::Tensor& vector);
 
 inline Type TypeOf(const at::Tensor& vector) { return {{vector.numel()}, vector.scalar_type()}; }

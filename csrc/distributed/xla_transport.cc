@@ -1,65 +1,47 @@
-// Each collective is a program of its own, launched after a cut. Fused with its neighbours, it
-// would differ between ranks as soon as one of them read a value.
+// Each collective is a program of its own, launched after a cut. If it were fused with its
+// neighbours, the programs would differ between ranks as soon as one rank read a value.
 
 #include <set>
 
 #include "cache/executables.h"
+#include "device/state.h"
 #include "device/tensor.h"
-#include "dispatch/record.h"
 #include "distributed/transport.h"
 #include "hlo/shape.h"
 #include "pjrt/client.h"
-#include "tape/tape.h"
 
 namespace torch_tpu::distributed {
 namespace {
 
 using at::Tensor;
-using graph::DataRef;
-using graph::Tape;
+using device::DeviceState;
+using tape::DataRef;
 
-std::pair<DataRef, std::shared_ptr<graph::Launched>> Launch(const Tape::Access& tape,
-                                                            const pjrt::Executable& executable,
-                                                            const DataRef& input,
-                                                            const Type& type) {
-  tape->queue().MakeRoom();
-  input->RequireIntact();
-  auto [buffers, launched] = tape->queue().Launch(
-      executable, {.arguments = {input->buffer()->get()}, .new_bytes = type.bytes()});
-  auto result = c10::make_intrusive<graph::Data>(input->device(), std::make_shared<Type>(type));
-  result->SetBuffer(std::move(buffers[0]));
-  launched->outputs.emplace_back(result, DataRef());
-  launched->thread = graph::CurrentThread();
-  return {result, launched};
+DataRef Launch(const DeviceState::Access& state, const pjrt::Executable& executable,
+               const DataRef& input, const Type& result_type,
+               std::optional<execute::Deadline> deadline = {}) {
+  auto outcome = state->executor().Launch(executable, input, result_type, std::move(deadline));
+  if (const auto* fault = std::get_if<tape::FaultRef>(&outcome)) state->Raise(*fault);
+  return std::get<DataRef>(outcome);
 }
 
+// Launches all that the vector waits for, and returns the vector in a buffer of exactly its type.
 // The shape that an array is stored in, and its padding, depend on what each rank did before.
-std::string FlatteningOf(const graph::Data& data) {
-  hlo::Function function;
-  hlo::Value x = function.AddParameter({data.buffer_type()});
-  if (data.padding()) {
-    Dims bounds, sizes;
-    padding::Axis all = padding::Merged(data.padding()->layout);
-    for (const padding::Axis::Factor& factor : all.factors()) {
-      bounds.push_back(factor.bound);
-      sizes.push_back(factor.size);
-    }
-    x = hlo::Slice(hlo::Reshape(x, bounds), Dims(sizes.size(), 0), sizes, Dims(sizes.size(), 1));
-  }
-  return "func.func @main" + function.Finish({hlo::Flatten(x)}).text;
-}
-
-// Launches all that the vector waits for, and returns it in a buffer of exactly its type.
 DataRef Materialize(const Tensor& vector) {
-  auto tape = Tape::Lock(vector.device().index());
+  DeviceState::Access state = DeviceState::Lock(vector.device().index());
   DataRef data = device::StateOf(vector).data;
-  tape->Launch(kCollective);
-  data->RequireIntact();
+  state->recorder().Report(tape::CutReason::kCollective);
+  state->Require(data, tape::Progress::kLaunched, tape::CutReason::kCollective);
   if (data->buffer_type() == TypeOf(vector) && !data->padding()) return data;
-  std::string text = FlatteningOf(*data);
-  cache::ExecutableRef flatten =
-      cache::GetOrCompile(text, Hash().Add(text), {}, {"flattening for a collective"});
-  return Launch(tape, *flatten, data, TypeOf(vector)).first;
+  hlo::Function function;
+  hlo::Value flat =
+      padding::FlattenWithoutPadding(function.AddParameter({data->buffer_type()}), data->padding());
+  std::string text = "func.func @main" + function.Finish({flat}).text;
+  cache::ExecutableRef flatten;
+  state->mutex().Released([&] {
+    flatten = cache::GetOrCompile(text, Hash().Add(text), {}, {"flattening for a collective"});
+  });
+  return Launch(state, *flatten, data, TypeOf(vector));
 }
 
 class XlaTransport final : public Transport {
@@ -95,26 +77,27 @@ class XlaTransport final : public Transport {
   }
 
   Tensor RunAmong(const Dims& ranks, const Collective& collective, const Tensor& vector,
-                  const std::function<void(const std::string&)>& meet) {
+                  const std::function<void(const std::string&)>& rendezvous) {
     Type type = TypeOf(vector);
-    // In other words than a rank would use that passed a CPU tensor, which takes another way.
+    // The suffix makes the ranks' hashes differ if one passes a CPU tensor, which goes over Gloo,
+    // and another a tpu tensor. They then raise instead of hanging.
     std::string call = collective.Describe(type) + " on the device";
     Announce(vector.device().index());
-    // Before the meeting, so that no device waits while another rank compiles its own work.
+    // This precedes the rendezvous, so that no device waits while another rank compiles its own
+    // work.
     DataRef input = vector.numel() > 0 ? Materialize(Whole(vector)) : DataRef();
-    meet(call);
+    rendezvous(call);
     if (!input) return vector;
 
     cache::ExecutableRef executable = Compile(collective.Stablehlo(type, std::ssize(ranks)), ranks);
     Type result_type = collective.ResultType(type, std::ssize(ranks));
     Tensor result = vector.new_empty(result_type.shape);
-    auto tape = Tape::Lock(input->device());
-    auto [output, launched] = Launch(tape, *executable, input, result_type);
-    device::StateOf(result).data = output;
-    launched->deadline = Clock::now() + hosts_.timeout;
-    launched->if_late =
+    execute::Deadline deadline{
+        Clock::now() + hosts_.timeout,
         c10::str(call, " on rank ", hosts_.rank(), " has not finished in ", hosts_.timeout.count(),
-                 " ms. Another rank may have died, and the device is waiting for it");
+                 " ms. Another rank may have died, and the device is waiting for it")};
+    DeviceState::Access state = DeviceState::Lock(vector.device().index());
+    device::StateOf(result).data = Launch(state, *executable, input, result_type, deadline);
     return result;
   }
 
@@ -134,9 +117,6 @@ class XlaTransport final : public Transport {
     Dims ids = hlo::Pick(device_ids_, ranks);
     TORCH_CHECK_VALUE(std::set(ids.begin(), ids.end()).size() == ids.size(),
                       "two ranks of a group use the same device. Call torch.tpu.set_device first");
-    // Ranks within one process find each other only if they run the very same executable.
-    static std::mutex one_at_a_time;
-    std::scoped_lock lock(one_at_a_time);
     return cache::GetOrCompile(text, Hash().Add(text).Add(ids), ids, {"a collective"});
   }
 

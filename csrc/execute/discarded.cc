@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace torch_tpu::graph {
+namespace torch_tpu::execute {
 
 std::vector<int> FindDiscardedRounds(const Recording& recording, const Liveness& liveness,
                                      Discarded discarded) {
@@ -26,4 +26,4 @@ std::vector<int> FindDiscardedRounds(const Recording& recording, const Liveness&
   return rounds;
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::execute

@@ -1,16 +1,10 @@
 #pragma once
 
+#include "execute/program.h"
 #include "tape/liveness.h"
+#include "tape/runner.h"
 
-namespace torch_tpu::graph {
-
-// What a cut does with work whose results have all been deleted.
-enum class Discarded : uint8_t {
-  kSkipped,
-  // For a cut in the middle of a loop: the work runs if the loop does nothing else.
-  kRunIfAlone,
-  kRun,
-};
+namespace torch_tpu::execute {
 
 // A loop that times an op throws its results away, and would measure nothing if dead ops never ran.
 // Returns the nodes that end the rounds of such a loop: the recording's last op, and the earlier
@@ -18,4 +12,4 @@ enum class Discarded : uint8_t {
 std::vector<int> FindDiscardedRounds(const Recording& recording, const Liveness& liveness,
                                      Discarded discarded);
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::execute

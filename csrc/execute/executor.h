@@ -1,38 +1,63 @@
 #pragma once
 
-#include "execute/flush.h"
+#include "execute/uploads.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::execute {
 
-// Turns recordings into executions on one device, in order. A flush that has to wait for the device
-// stays pending, so that the host can go on recording meanwhile. No call here throws a fault.
-class Executor {
+// Runs recordings and transfers on one device. Making one does not start the plugin.
+class Executor final : public Runner {
  public:
-  explicit Executor(int device) : state_(device) {}
+  Executor(int device, DeviceMutex& mutex);
 
-  // Call `Finish` first. Ctrl-C loses nothing: the flush then stays pending.
-  void Run(Recording recording, Discarded discarded);
-  // Goes on with the pending flush, if the device has got that far.
-  void Poll() {
-    if (pending_ && pending_->waits_for_device() && queue().IsIdle()) Advance(Waiting::kNo);
+  void Submit(Recording recording, Discarded discarded) override;
+  void Await(const Work& work, Progress progress) override;
+  bool HasFinished(const Work& work) override;
+  bool AwaitsOutcome(const Work& work) const override { return scheduler_.AwaitsOutcome(work); }
+
+  DataRef Upload(const Type& type, const HostArray& host) override;
+  FaultRef Download(const DataRef& data, const HostArray& host) override;
+  DataRef Receive(const Data& data) override;
+  DataRef Retype(const DataRef& data, const Type& type) override;
+
+  std::string DeviceName() const override;
+  MemoryInfo Memory(int64_t /*allocated_bytes*/) const override { return memory_.Info(); }
+  int64_t LargestTensorBytes() const override { return memory_.Info().total; }
+
+  // Launches a program of one argument and one result that is on no tape, such as a collective.
+  // Returns the result, or the fault of `input`, which must have been launched.
+  std::variant<DataRef, FaultRef> Launch(const pjrt::Executable& executable, const DataRef& input,
+                                         const Type& result_type, std::optional<Deadline> deadline);
+  // Unlike `Upload`, this keeps the lock, so it is for small arrays only.
+  DataRef UploadUnderLock(const Type& type, const void* host) {
+    return uploads_.UploadPadded(type, host, nullptr);
   }
-  // Afterwards, every value of the earlier recordings has a buffer or a fault.
-  void Finish() {
-    if (pending_) Advance(Waiting::kYes);
-  }
+  std::shared_ptr<const Timer> StartTimer();
+  // For the end of the process: launches nothing more by itself, and waits for what is in flight.
+  void Shutdown();
+  bool IsIdle();
 
-  bool has_pending() const { return pending_ != nullptr; }
-  bool awaits_outcome() const { return pending_ && pending_->awaits_outcome(); }
-
-  Queue& queue() { return state_.queue; }
-  Faults& faults() { return state_.faults; }
-  ProgramCache& programs() { return state_.programs; }
+  Faults& faults() { return faults_; }
+  DeviceMemory& memory() { return memory_; }
+  Queue& queue() { return queue_; }
+  Transfers& transfers() { return transfers_; }
+  RuntimeScalars& scalars() { return shared_.scalars; }
+  ProgramCache& programs() { return shared_.programs; }
 
  private:
-  void Advance(Waiting waiting);
+  bool AdvanceInBackground();
+  void LeaveRestToBackground();
+  // Copies a resident array to the host. It releases the lock, and waits with no deadline.
+  void CopyToHost(const Data& data, void* host);
 
-  ExecutorState state_;
-  std::unique_ptr<Flush> pending_;
+  DeviceMutex& mutex_;
+  Faults faults_;
+  DeviceMemory memory_;
+  Background background_;
+  Queue queue_;
+  Shared shared_;
+  Scheduler scheduler_;
+  Transfers transfers_;
+  Uploads uploads_;
 };
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::execute

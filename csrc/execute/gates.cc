@@ -3,7 +3,7 @@
 #include "hlo/gate.h"
 #include "padding/dynamism.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::execute {
 namespace {
 
 // The new kernel takes the old one's operands, then the previous value of each of `results` that
@@ -18,7 +18,7 @@ KernelRef Gated(const Kernel& plain, const Dims& results) {
   hlo::Function function;
   hlo::Values arguments;
   auto add_parameter = [&](const Type& type) {
-    // A parameter with a name stays, so the positions hold.
+    // A named parameter stays even if it is unused, so the operands keep their positions.
     arguments.push_back(function.AddParameter({.type = type, .name = "operand"}));
     return static_cast<int>(arguments.size()) - 1;
   };
@@ -43,7 +43,7 @@ KernelRef Gated(const Kernel& plain, const Dims& results) {
 }  // namespace
 
 std::vector<bool> Gates::Add(Recording& recording, const Liveness& liveness) {
-  // By slot: whether it follows from a check.
+  // By slot: whether the slot follows from a check.
   std::vector<bool> is_suspect(recording.slots.size());
   std::vector<bool> is_gated(recording.slots.size());
   for (Node& node : recording.nodes) {
@@ -79,4 +79,4 @@ void Gates::GateNode(Recording& recording, Node& node, const Dims& results) {
   recording.Replace(node, *gated, operands);
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::execute

@@ -4,11 +4,11 @@
 
 #include "base/settings.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::execute {
 namespace {
 
 constexpr size_t kOpsOfFamily = 8;
-// More than the buckets of any one length, up to the longest.
+// A family of more pieces than this earns a warning. One dynamic length has fewer buckets.
 constexpr int kMostInFamily = 40;
 
 std::optional<std::string> Change(const std::vector<Type>& from, const std::vector<Type>& to,
@@ -113,4 +113,4 @@ Note History::Compare(const Entry& earlier, const Piece& piece, const Demand& de
   return {"the program had left the cache", "use fewer distinct shapes"};
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::execute

@@ -3,12 +3,12 @@
 #include "base/activity.h"
 #include "execute/program.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::execute {
 
 // Remembers the pieces that needed new programs, to tell why the next one does.
 class History {
  public:
-  // Returns how the piece differs from the last one like it. Warns if there are ever more of those.
+  // Returns how the piece differs from the last similar one. Warns if similar ones keep coming.
   Note Add(const Piece& piece, const Demand& demand);
 
  private:
@@ -25,9 +25,9 @@ class History {
 
   static Note Compare(const Entry& earlier, const Piece& piece, const Demand& demand);
 
-  // By the names of all their ops.
+  // The latest piece with each sequence of op names.
   Lru<std::shared_ptr<const Entry>> entries_{128};
   Lru<Family> families_{128};
 };
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::execute

@@ -2,49 +2,42 @@
 
 #include <c10/core/Allocator.h>
 
-#include <array>
-
-#include "base/settings.h"
 #include "pjrt/client.h"
 
-namespace torch_tpu::graph {
-namespace {
+namespace torch_tpu::execute {
 
-// Smaller requests are not worth a look at the system's memory.
-constexpr int64_t kCheckedBytes = int64_t{64} << 20;
+PJRT_Device* DeviceMemory::handle() const { return pjrt::client().devices().at(device_); }
 
-std::optional<pjrt::MemoryStats> PluginStats(int device) {
-  return pjrt::client().Memory(pjrt::client().devices().at(device));
-}
-
-}  // namespace
-
-Gauge& BufferBytes(int device) {
-  static std::array<Gauge, kMaxDevices> gauges;
-  return gauges.at(device);
-}
-
-MemoryInfo DeviceMemory(int device) {
-  if (auto stats = PluginStats(device)) return {stats->limit - stats->in_use, stats->limit};
+MemoryInfo DeviceMemory::Info() const {
+  if (auto stats = pjrt::client().Memory(handle())) {
+    return {stats->limit - stats->in_use, stats->limit};
+  }
   MemoryInfo host = HostMemory();
   // The system does not count a buffer until a program has written to it.
-  host.free = std::min(host.free, host.total - BufferBytes(device).current());
+  host.free = std::min(host.free, host.total - buffer_bytes_.current());
   return host;
 }
 
-void RequireMemory(int device, int64_t bytes) {
-  if (bytes < kCheckedBytes || PluginStats(device)) return;
-  if (bytes > DeviceMemory(device).free / 10 * 9) ThrowOutOfMemory(device, bytes);
+void DeviceMemory::Attach(tape::Data& data, pjrt::Buffer buffer) {
+  data.Become(tape::Data::Resident{std::make_shared<tape::CountedBuffer>(
+      std::move(buffer), buffer_bytes_, data.buffer_type().bytes())});
 }
 
-void ThrowOutOfMemory(int device, int64_t bytes, const std::string& plugins_words) {
+void DeviceMemory::Require(int64_t bytes) const {
+  // Smaller requests are not worth a look at the system's memory.
+  constexpr int64_t kCheckedBytes = int64_t{64} << 20;
+  if (bytes < kCheckedBytes || pjrt::client().Memory(handle())) return;
+  if (bytes > Info().free / 10 * 9) ThrowOutOfMemory(bytes);
+}
+
+void DeviceMemory::ThrowOutOfMemory(int64_t bytes, const std::string& plugins_words) const {
   using c10::CachingAllocator::format_size;
-  MemoryInfo info = DeviceMemory(device);
+  MemoryInfo info = Info();
   C10_THROW_ERROR(
       OutOfMemoryError,
-      c10::str("TPU out of memory. Tried to allocate ", format_size(bytes), ". tpu:", device,
+      c10::str("TPU out of memory. Tried to allocate ", format_size(bytes), ". tpu:", device_,
                " has ", format_size(info.total), ", of which ", format_size(info.free), " is free.",
                plugins_words.empty() ? "" : " The plugin says: ", plugins_words));
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::execute

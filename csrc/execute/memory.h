@@ -1,22 +1,32 @@
 #pragma once
 
-#include <cstdint>
-
 #include "base/host_memory.h"
-#include "base/metrics.h"
+#include "tape/data.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::execute {
 
-// The bytes in a device's buffers. The peak includes the scratch memory of programs.
-Gauge& BufferBytes(int device);
+// The memory of one device. Its methods need no lock.
+class DeviceMemory {
+ public:
+  explicit DeviceMemory(int device) : device_(device) {}
 
-MemoryInfo DeviceMemory(int device);
+  PJRT_Device* handle() const;
+  MemoryInfo Info() const;
+  // The bytes in the device's buffers. The peak includes the scratch memory of programs.
+  Gauge& buffer_bytes() { return buffer_bytes_; }
 
-// A plugin that keeps no statistics lives in host memory, where Linux grants too much and then
-// kills the process. This refuses beforehand; other plugins are left to refuse by themselves.
-void RequireMemory(int device, int64_t bytes);
+  // Makes `data` resident in the buffer.
+  void Attach(tape::Data& data, pjrt::Buffer buffer);
 
-[[noreturn]] void ThrowOutOfMemory(int device, int64_t bytes,
-                                   const std::string& plugins_words = "");
+  // A plugin that keeps no statistics lives in host memory, where Linux grants too much and then
+  // kills the process. So this throws if the bytes will not fit. Other plugins refuse by
+  // themselves.
+  void Require(int64_t bytes) const;
+  [[noreturn]] void ThrowOutOfMemory(int64_t bytes, const std::string& plugins_words = "") const;
 
-}  // namespace torch_tpu::graph
+ private:
+  int device_;
+  Gauge buffer_bytes_;
+};
+
+}  // namespace torch_tpu::execute

@@ -4,7 +4,7 @@
 
 #include "base/settings.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::execute {
 namespace {
 
 std::exception_ptr ErrorOf(const hlo::Check& check, int64_t offender) {
@@ -18,23 +18,15 @@ std::exception_ptr ErrorOf(const hlo::Check& check, int64_t offender) {
   }
 }
 
-// Makes raising `first` count as raising `second` too.
-void Cover(const FaultRef& first, const FaultRef& second) {
-  if (first == second || first->thread != second->thread || second->is_reported) return;
-  if (first->covers.empty() || first->covers.back().lock() != second) {
-    first->covers.push_back(second);
-  }
-}
-
 }  // namespace
 
 FaultRef Outcomes::FaultOfOperands(const Node& node) const {
   FaultRef first;
   for (int slot : recording_.OperandsOf(node)) {
-    FaultRef fault = recording_.slots[slot]->FaultFor(node.thread);
+    FaultRef fault = recording_.slots[slot]->FaultFor(recording_.thread);
     if (!fault) continue;
     if (!first || first->is_reported) first = fault;
-    Cover(first, fault);
+    first->Cover(fault);
   }
   return first;
 }
@@ -56,10 +48,10 @@ FaultRef Outcomes::Adopt(const Node& node, const FaultRef& fault) {
   // This thread must hear that its update or its step was left out. So a fault that has been
   // raised already, or that is another thread's, is made anew.
   FaultRef adopted = fault;
-  if (fault->is_reported || fault->thread != node.thread) {
-    FaultRef& renewed = renewed_[{fault, node.thread}];
+  if (fault->is_reported || fault->thread != recording_.thread) {
+    FaultRef& renewed = renewed_[fault];
     if (!renewed) {
-      renewed = faults_.Add(fault->error, node.thread);
+      renewed = faults_.Add(fault->error, recording_.thread);
       renewed->covers.push_back(fault);
     }
     adopted = renewed;
@@ -86,7 +78,7 @@ bool Outcomes::FailIfBlocked(const Node& node) {
   FaultRef fault = FaultOfOperands(node);
   // An optimizer's step is all or nothing, so even weight decay, which reads no gradient, stops.
   if (!fault && node.phase == Phase::kOptimizer && HasWantedUpdate(node)) {
-    fault = faults_.StopperOf(node.thread);
+    fault = faults_.StopperOf(recording_.thread);
   }
   if (fault) Fail(node, fault);
   return fault != nullptr;
@@ -109,32 +101,31 @@ Demand Outcomes::DemandOf(const Piece& piece) {
 void Outcomes::Blame(const Node& node, const c10::Error& error) {
   std::string place = node.site ? c10::str(" at ", node.site->file, ":", node.site->line) : "";
   std::string context = c10::str(" (in the op `", node.kernel->origin->op, "`", place, ")");
-  FaultRef fault = faults_.Add(Reworded(error, error.msg() + context), node.thread);
+  FaultRef fault = faults_.Add(Reworded(error, error.msg() + context), recording_.thread);
   if (!first_blamed_) first_blamed_ = fault;
-  Cover(first_blamed_, fault);
-  Cover(fault, first_blamed_);
+  first_blamed_->Cover(fault);
+  fault->Cover(first_blamed_);
   Fail(node, fault);
 }
 
 void Outcomes::BlameAll(std::span<const Node> nodes, const std::exception_ptr& error) {
-  FaultRef fault = faults_.Add(error, nodes.back().thread);
+  FaultRef fault = faults_.Add(error, recording_.thread);
   for (const Node& node : nodes) Fail(node, fault);
 }
 
 FaultRef Outcomes::AddFailedCheck(const Node& node, const hlo::Check& check, int64_t offender) {
-  FaultRef fault = faults_.Add(ErrorOf(check, offender), node.thread);
+  FaultRef fault = faults_.Add(ErrorOf(check, offender), recording_.thread);
   fault->offender = offender;
   // A backward pass meets the bad index of its forward pass again, and that is one error.
   if (node.phase == Phase::kBackward || node.recomputes()) {
     for (const FaultRef& earlier : faults_.Unreported()) {
-      if (earlier->offender == offender) Cover(fault, earlier);
+      if (earlier->offender == offender) fault->Cover(earlier);
     }
   }
   return fault;
 }
 
-void Outcomes::ApplyVerdicts(const Piece& piece, const Demand& demand, const Dims& verdicts,
-                             const std::vector<bool>& is_gated) {
+void Outcomes::ApplyVerdicts(const Piece& piece, const Demand& demand, const Dims& verdicts) {
   auto verdict = verdicts.begin();
   for (size_t i = 0; i < piece.nodes.size(); ++i) {
     const Node& node = piece.nodes[i];
@@ -149,7 +140,7 @@ void Outcomes::ApplyVerdicts(const Piece& piece, const Demand& demand, const Dim
     for (int slot : node.results()) {
       Data& result = *recording_.slots[slot];
       if (result.is_lost()) continue;
-      if (is_gated[slot] && !recording_.slots[recording_.previous[slot]]->is_lost()) {
+      if (is_gated_[slot] && !recording_.slots[recording_.previous[slot]]->is_lost()) {
         result.MarkSkipped(fault);
       } else {
         result.Lose(fault);
@@ -168,4 +159,4 @@ void Outcomes::UndoUpdates() {
   }
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::execute

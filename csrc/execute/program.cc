@@ -3,53 +3,48 @@
 #include <unordered_map>
 
 #include "execute/barriers.h"
+#include "execute/donation.h"
 #include "hlo/elementwise.h"
 #include "hlo/function.h"
 #include "hlo/shape.h"
 #include "hlo/syntax.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::execute {
 namespace {
 
 using hlo::Value;
-using hlo::Values;
-
-// A small array, such as a running mean, is not donated, and so survives a program that fails.
-constexpr int64_t kMostCopiedBytes = int64_t{64} << 10;
 
 // Writes a piece as a main function that calls one function per distinct kernel.
 class Assembler {
  public:
   Assembler(const Recording& recording, const Piece& piece, const Demand& demand, bool locates)
       : locates_(locates),
+        aliases_(ChooseAliases(piece, demand)),
         has_gates_(
             std::ranges::any_of(piece.nodes, [](const Node& n) { return n.kernel->gate >= 0; })) {
     program_.provides = demand;
     for (int i = 0; i < std::ssize(piece.inputs); ++i) {
-      inputs_.push_back(
-          {main_.AddParameter({recording.slots[piece.inputs[i]]->buffer_type(), i}), i});
+      inputs_.push_back({main_.AddParameter({recording.slots[piece.inputs[i]]->buffer_type(), i})});
     }
     parameters_ = inputs_;
-    std::map<size_t, std::set<int>> fences = FindBarriers(piece, demand);
+    std::map<size_t, std::set<int>> barriers = FindBarriers(piece, demand);
     std::span wiring(piece.wiring);
     for (size_t i = 0; i < piece.nodes.size(); ++i) {
       const Node& node = piece.nodes[i];
-      if (fences.contains(i)) Fence(fences[i]);
+      if (barriers.contains(i)) AddBarrier(barriers[i]);
       Call(node, wiring.first(node.operand_count), demand.checks[i]);
       wiring = wiring.subspan(node.operand_count);
     }
   }
 
   Assembly Finish() && {
-    Values outputs;
-    std::vector<bool> is_donated(inputs_.size());
-    // Backwards, so that a storage's last value gets its old buffer.
+    hlo::Values outputs;
+    std::vector<bool> is_aliased(inputs_.size());
     for (int i = static_cast<int>(results_.size()) - 1; i >= 0; --i) {
       if (!program_.provides.results[i]) continue;
-      int origin = results_[i].origin;
-      if (origin >= 0 && !is_donated[origin] && results_[i].value.type.bytes() > kMostCopiedBytes) {
-        is_donated[origin] = true;
-        main_.Alias(parameters_[origin].value, outputs.size());
+      if (int input = aliases_[i]; input >= 0) {
+        is_aliased[input] = true;
+        main_.Alias(parameters_[input].value, outputs.size());
       }
       program_.outputs.push_back(i);
       outputs.push_back(results_[i].value);
@@ -59,8 +54,8 @@ class Assembler {
 
     hlo::Function::Definition definition = main_.Finish(outputs);
     for (const hlo::Parameter& parameter : definition.parameters) {
-      if (is_donated[parameter.source]) {
-        program_.donated.push_back(static_cast<int>(program_.arguments.size()));
+      if (is_aliased[parameter.source]) {
+        program_.aliased.push_back(static_cast<int>(program_.arguments.size()));
       }
       program_.arguments.push_back(parameter.source);
     }
@@ -72,19 +67,17 @@ class Assembler {
  private:
   struct Wire {
     Value value;
-    // The input that this is a later state of, or -1.
-    int origin = -1;
-    // The checks that it follows from, as indices into `checked_`. Only gates need them.
+    // The checks that the value follows from, as indices into `checked_`. Only gates need them.
     std::set<size_t> checks;
   };
 
   Wire& WireOf(int code) { return code < 0 ? inputs_[~code] : results_[code]; }
 
-  void Fence(std::set<int> codes) {
-    // Numbers cost no memory, and are best left where XLA can see them.
+  void AddBarrier(std::set<int> codes) {
+    // Scalars cost no memory, and are best left where XLA can see them.
     std::erase_if(codes, [&](int code) { return WireOf(code).value.rank() == 0; });
     if (codes.empty()) return;
-    Values values;
+    hlo::Values values;
     for (int code : codes) values.push_back(WireOf(code).value);
     values = main_.Emit("stablehlo.optimization_barrier", values, hlo::TypesOf(values));
     for (size_t i = 0; int code : codes) WireOf(code).value = values[i++];
@@ -92,7 +85,7 @@ class Assembler {
 
   void Call(const Node& node, std::span<const int> wiring, bool checks_wanted) {
     const Kernel& kernel = *node.kernel;
-    Values operands;
+    hlo::Values operands;
     std::set<size_t> checks;
     for (int code : wiring) {
       operands.push_back(WireOf(code).value);
@@ -107,17 +100,13 @@ class Assembler {
     if (locates_ && node.site)
       attributes.location =
           hlo::syntax::Location(kernel.origin->op, node.site->file, node.site->line);
-    Values values = main_.Emit("func.call", operands, types, std::move(attributes));
+    hlo::Values values = main_.Emit("func.call", operands, types, std::move(attributes));
 
     for (size_t i = node.result_count(); checks_wanted && i < values.size(); ++i) {
       if (has_gates_) checks.insert(checked_.size());
       checked_.push_back(values[i]);
     }
-    for (int i = 0; i < node.result_count(); ++i) {
-      int reuses = kernel.results[i].reuses;
-      int origin = reuses < 0 ? -1 : WireOf(wiring[reuses]).origin;
-      results_.push_back({values[i], origin, checks});
-    }
+    for (int i = 0; i < node.result_count(); ++i) results_.push_back({values[i], checks});
   }
 
   Value AllPass(const std::set<size_t>& checks) {
@@ -139,15 +128,17 @@ class Assembler {
     return entry->second;
   }
 
+  // Whether to write the user's lines into the text.
   bool locates_;
+  std::vector<int> aliases_;
   bool has_gates_;
   hlo::Function main_;
   Program program_;
   std::vector<Wire> parameters_;
-  // The same, or what they have become at a fence.
+  // The parameters, or what they have become at an optimization barrier.
   std::vector<Wire> inputs_;
   std::vector<Wire> results_;
-  Values checked_;
+  hlo::Values checked_;
   std::map<std::set<size_t>, Value> all_pass_;
   std::unordered_map<Hash, std::string, Hash::Bucket> names_;
   std::set<std::string_view> libraries_;
@@ -155,27 +146,6 @@ class Assembler {
 };
 
 }  // namespace
-
-Piece::Piece(const Recording& recording, int begin, int end)
-    : begin(begin), end(end), nodes(std::span(recording.nodes).subspan(begin, end - begin)) {
-  constexpr int kUnseen = std::numeric_limits<int>::max();
-  std::vector<int> codes(recording.slots.size(), kUnseen);
-  for (const Node& node : nodes) {
-    key.Add(node.kernel->id).Add(node.recomputes());
-    for (int slot : recording.OperandsOf(node)) {
-      if (codes[slot] == kUnseen) {
-        codes[slot] = ~static_cast<int>(inputs.size());
-        inputs.push_back(slot);
-      }
-      wiring.push_back(codes[slot]);
-      key.Add(codes[slot]);
-    }
-    for (int i = 0; i < node.result_count(); ++i) {
-      codes[node.first_result + i] = static_cast<int>(results.size());
-      results.push_back(node.first_result + i);
-    }
-  }
-}
 
 Assembly Assemble(const Recording& recording, const Piece& piece, const Demand& demand) {
   Assembly assembly = Assembler(recording, piece, demand, /*locates=*/false).Finish();
@@ -185,4 +155,4 @@ Assembly Assemble(const Recording& recording, const Piece& piece, const Demand& 
   return assembly;
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::execute

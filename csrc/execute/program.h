@@ -5,25 +5,11 @@
 #include <string>
 #include <vector>
 
-#include "tape/recording.h"
+#include "tape/piece.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::execute {
 
-// A run of consecutive nodes, renumbered so that equal runs have equal keys. The key covers the
-// kernels and their wiring, and neither values nor which results are still wanted.
-struct Piece {
-  Piece(const Recording& recording, int begin, int end);
-
-  int begin;
-  int end;
-  std::span<const Node> nodes;
-  // The slots that it reads from outside, in order of first use, and the slots that it writes.
-  std::vector<int> inputs;
-  std::vector<int> results;
-  // For all operands in turn: an index into `results`, or the complement of one into `inputs`.
-  std::vector<int> wiring;
-  Hash key;
-};
+using namespace tape;  // NOLINT(google-build-using-namespace)
 
 // What is asked of a piece: a flag per result, and a flag per node for its checks.
 struct Demand {
@@ -36,18 +22,18 @@ struct Demand {
   }
 };
 
-// A piece with the ops that one demand needs, and how to call its executable. If any checks are
-// demanded, a last output holds the verdict of each.
+// Says how to call the executable of a piece, which has only the ops that one demand needs. If any
+// checks are demanded, a last output holds the verdict of each.
 struct Program {
   Demand provides;
   std::vector<int> arguments;  // Indices into the piece's inputs.
   std::vector<int> outputs;    // Indices into the piece's results.
-  std::vector<int> donated;    // Indices into `arguments`.
+  std::vector<int> aliased;    // Indices into `arguments`, of those that can be donated.
 
   int verdicts = 0;
 
   Hash text_hash;
-  // Whether an execution of it has been seen to succeed.
+  // Whether an execution of the program has been seen to succeed.
   mutable bool has_run = false;
 };
 using ProgramRef = std::shared_ptr<const Program>;
@@ -58,4 +44,4 @@ struct Assembly {
 };
 Assembly Assemble(const Recording& recording, const Piece& piece, const Demand& demand);
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::execute

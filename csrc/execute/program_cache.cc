@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-namespace torch_tpu::graph {
+namespace torch_tpu::execute {
 namespace {
 
 constexpr size_t kProgramsPerPiece = 8;
-// A program may return this much that nobody wants, before a leaner one is compiled.
+// A known program is reused even if it returns up to this many bytes that nobody wants.
 constexpr int64_t kSpareOutputBytes = int64_t{1} << 20;
 // A compilation can take minutes to fail, so one that has failed is tried again only rarely.
 constexpr int kMostRepeats = 10000;
@@ -42,39 +42,51 @@ Compiled ProgramCache::Find(const Recording& recording, const Piece& piece, cons
   return {};
 }
 
-Compiled ProgramCache::Compile(const Recording& recording, const Piece& piece,
-                               const Demand& demand) {
-  Hash key = KeyOf(piece, demand);
-  if (Failure* known = failures_.Find(key); known && known->left-- > 0) {
+std::shared_ptr<Compilation> ProgramCache::Prepare(const Recording& recording, const Piece& piece,
+                                                   const Demand& demand) {
+  if (Failure* known = failures_.Find(KeyOf(piece, demand)); known && known->left-- > 0) {
     std::rethrow_exception(known->error);
   }
-  try {
-    return AssembleAndCompile(recording, piece, demand);
-  } catch (const c10::Error&) {
-    // Several ops can still run in parts. One op has no such way out, and its failure may pass, so
-    // it is tried again at once, and then at ever longer intervals.
-    Failure& failure = failures_[key];
-    int pause = failure.error ? std::min(8 * failure.pause + 8, kMostRepeats) : 0;
-    if (piece.nodes.size() > 1) pause = kMostRepeats;
-    failure = {std::current_exception(), pause, pause};
-    throw;
-  }
+  auto compilation = std::make_shared<Compilation>(Assemble(recording, piece, demand));
+  compilation->last_site = piece.nodes.back().site;
+  compilation->outcome.executable = cache::Find(compilation->assembly.program.text_hash);
+  if (!compilation->is_done()) compilation->why = history_.Add(piece, demand);
+  return compilation;
 }
 
-Compiled ProgramCache::AssembleAndCompile(const Recording& recording, const Piece& piece,
-                                          const Demand& demand) {
-  Assembly assembly = Assemble(recording, piece, demand);
-  const Hash& text_hash = assembly.program.text_hash;
-  cache::ExecutableRef executable = cache::Find(text_hash);
-  if (!executable) {
-    executable =
-        cache::GetOrCompile(assembly.stablehlo, text_hash, {}, history_.Add(piece, demand));
+Compiled ProgramCache::Add(const Piece& piece, const Demand& demand,
+                           const Compilation& compilation) {
+  const auto& [executable, error] = compilation.outcome;
+  if (error) {
+    NoteFailure(piece, demand, error);
+    std::rethrow_exception(error);
   }
-  auto program = std::make_shared<const Program>(std::move(assembly.program));
+  auto program = std::make_shared<const Program>(compilation.assembly.program);
   std::vector<ProgramRef>& programs = programs_[piece.key];
   if (programs.size() == kProgramsPerPiece) programs.erase(programs.begin());
   programs.push_back(program);
   return {program, executable};
 }
 
-}  // namespace torch_tpu::graph
+// Several ops can still run in parts. One op has no such way out, and its failure may pass, so it
+// is tried again at once, and then at ever longer intervals.
+void ProgramCache::NoteFailure(const Piece& piece, const Demand& demand, std::exception_ptr error) {
+  Failure& failure = failures_[KeyOf(piece, demand)];
+  int pause = failure.error ? std::min(8 * failure.pause + 8, kMostRepeats) : 0;
+  if (piece.nodes.size() > 1) pause = kMostRepeats;
+  failure = {std::move(error), pause, pause};
+}
+
+Compilation::Outcome Compilation::Run() const {
+  Note note = why;
+  if (!note.site && !CurrentSite()) note.site = last_site;
+  try {
+    return {cache::GetOrCompile(assembly.stablehlo, assembly.program.text_hash, {}, note)};
+  } catch (const Interruption&) {
+    throw;
+  } catch (const std::exception&) {
+    return {.error = std::current_exception()};
+  }
+}
+
+}  // namespace torch_tpu::execute

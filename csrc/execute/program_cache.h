@@ -4,11 +4,30 @@
 #include "cache/executables.h"
 #include "execute/history.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::execute {
 
 struct Compiled {
   ProgramRef program;
   cache::ExecutableRef executable;
+};
+
+// A program's text on its way through the compiler.
+struct Compilation {
+  struct Outcome {
+    cache::ExecutableRef executable;
+    std::exception_ptr error;
+  };
+
+  // Takes long, so call it without the device's lock. Several threads may call it at once.
+  Outcome Run() const;
+  bool is_done() const { return outcome.executable || outcome.error; }
+
+  Assembly assembly;
+  // Why the program is needed, for `torch.tpu.explain`.
+  Note why;
+  // The line of the last op, for when the compiling thread runs none of the user's code.
+  const Site* last_site;
+  Outcome outcome;
 };
 
 // The programs of one device, by the pieces that they were assembled from.
@@ -16,8 +35,11 @@ class ProgramCache {
  public:
   // Returns a program that meets the demand and is ready to run, or else nulls.
   Compiled Find(const Recording& recording, const Piece& piece, const Demand& demand);
-  // Throws if the piece does not compile, and at once if that is known from an earlier try.
-  Compiled Compile(const Recording& recording, const Piece& piece, const Demand& demand);
+  // Assembles a program. Throws at once if an earlier try has shown that it does not compile.
+  std::shared_ptr<Compilation> Prepare(const Recording& recording, const Piece& piece,
+                                       const Demand& demand);
+  // Takes a compilation that is done, and throws if it has failed.
+  Compiled Add(const Piece& piece, const Demand& demand, const Compilation& compilation);
 
   void ForgetFailures() { failures_.Trim(0); }
 
@@ -29,7 +51,7 @@ class ProgramCache {
     int left = 0;
   };
 
-  Compiled AssembleAndCompile(const Recording& recording, const Piece& piece, const Demand& demand);
+  void NoteFailure(const Piece& piece, const Demand& demand, std::exception_ptr error);
 
   History history_;
   // A few programs for each piece, which differ in their outputs.
@@ -37,4 +59,4 @@ class ProgramCache {
   Lru<Failure> failures_{256};
 };
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::execute

@@ -1,95 +1,115 @@
 #include "execute/queue.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <algorithm>
 #include <utility>
 
 #include "base/activity.h"
-#include "execute/memory.h"
-#include "execute/timeline.h"
-#include "pjrt/client.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::execute {
 namespace {
 
-// Enough to keep the device busy while the host records, and few enough to bound memory.
-constexpr size_t kMaxInFlight = 2;
+// Two keep the device busy while the host records, and are few enough to bound memory.
+constexpr size_t kMostInFlight = 2;
 
-pjrt::Executable::Launch Execute(int device, const pjrt::Executable& executable,
-                                 const Request& request, int64_t needed_bytes) {
-  try {
-    return executable.Execute(pjrt::client().devices().at(device), request.arguments, request.kept);
-  } catch (const c10::OutOfMemoryError& error) {
-    ThrowOutOfMemory(device, needed_bytes, error.msg());
-  }
-}
-
-pjrt::Executable::Launch TimedExecute(int device, const pjrt::Executable& executable,
-                                      const Request& request, int64_t needed_bytes) {
-  Span span("tpu::launch");
-  std::function<void()> end = BeginExecution(device);
-  auto end_now = c10::make_scope_exit(std::cref(end));
-  pjrt::Executable::Launch launch = Execute(device, executable, request, needed_bytes);
-  try {
-    launch.done.OnReady(end);
-    end_now.release();
-  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): only its timing is lost.
-  }
-  return launch;
+int64_t NeededBytes(const pjrt::Executable& executable, const Request& request) {
+  return request.new_bytes + executable.temporary_bytes();
 }
 
 }  // namespace
 
-void Queue::MakeRoom() { Wait(kMaxInFlight - 1); }
+std::pair<std::vector<pjrt::Buffer>, ExecutionRef> Queue::Launch(const pjrt::Executable& executable,
+                                                                 const Request& request) {
+  memory_.Require(NeededBytes(executable, request));
+  auto end_time = std::make_shared<std::atomic<Clock::time_point>>(Clock::time_point::max());
+  auto [results, done] = Execute(executable, request, [this, end_time, label = ExecutionLabel()] {
+    *end_time = Clock::now();
+    timeline_.End(label);
+    background_.NoteProgress();
+  });
+  Gauge& bytes = memory_.buffer_bytes();
+  bytes.Touch(bytes.current() + NeededBytes(executable, request));
 
-std::pair<std::vector<pjrt::Buffer>, std::shared_ptr<Launched>> Queue::Launch(
-    const pjrt::Executable& executable, const Request& request) {
-  int64_t needed = request.new_bytes + executable.temporary_bytes();
-  RequireMemory(device_, needed);
-  auto [results, done] = TimedExecute(device_, executable, request, needed);
-  BufferBytes(device_).Touch(BufferBytes(device_).current() + needed);
-
-  auto launched = std::make_shared<Launched>(std::move(done));
+  auto execution = std::make_shared<Execution>(request.ticket, request.thread, done, end_time);
   if (request.verdicts > 0) {
     // Asking for the verdicts now saves a round trip to the device later.
-    Dims& verdicts = launched->verdicts;
+    Dims& verdicts = execution->verdicts;
     verdicts.resize(int64_t{2} * request.verdicts);
-    const pjrt::Buffer& buffer = launched->verdict_buffer.emplace(std::move(results.back()));
+    const pjrt::Buffer& buffer = execution->verdict_buffer.emplace(std::move(results.back()));
     results.pop_back();
-    launched->done = buffer.StartDownload({{std::ssize(verdicts)}, DType::Long}, verdicts.data());
+    execution->done = buffer.StartDownload({{std::ssize(verdicts)}, DType::Long}, verdicts.data());
+    execution->done.TryOnReady([this] { background_.NoteProgress(); });
   }
-  in_flight_.push_back(launched);
-  return {std::move(results), std::move(launched)};
+  in_flight_.push_back(execution);
+  return {std::move(results), std::move(execution)};
 }
 
-void Queue::WaitIfLimited() {
-  auto has_deadline = [](const auto& launched) { return launched->deadline.has_value(); };
-  if (std::ranges::any_of(in_flight_, has_deadline)) Wait();
+pjrt::Executable::Launch Queue::Execute(const pjrt::Executable& executable, const Request& request,
+                                        std::function<void()> on_end) {
+  timeline_.Begin();
+  auto end_now = c10::make_scope_exit(std::cref(on_end));
+  try {
+    pjrt::Executable::Launch launch =
+        executable.Execute(memory_.handle(), request.arguments, request.kept);
+    if (launch.done.TryOnReady(on_end)) end_now.release();
+    return launch;
+  } catch (const c10::OutOfMemoryError& error) {
+    memory_.ThrowOutOfMemory(NeededBytes(executable, request), error.msg());
+  }
 }
 
-bool Queue::IsIdle() const {
-  return std::ranges::all_of(in_flight_, &pjrt::Event::IsReady, &Launched::done);
-}
-
-void Queue::Wait(size_t limit) {
-  for (; in_flight_.size() > limit; in_flight_.pop_front()) {
-    Launched& oldest = *in_flight_.front();
-    Span span("tpu::wait");
-    TORCH_CHECK_WITH(DistBackendError, !oldest.deadline || oldest.done.IsReadyBy(*oldest.deadline),
-                     oldest.if_late);
-    try {
-      oldest.done.Await();
-      latest_failure_ = nullptr;
-    } catch (const c10::Error&) {
-      ++failures_;
-      oldest.error = std::current_exception();
-      SpoilOutputs(oldest);
+void Queue::Retire() {
+  for (; !in_flight_.empty(); in_flight_.pop_front(), ++retired_) {
+    Execution& oldest = *in_flight_.front();
+    if (!oldest.has_ended) {
+      if (!oldest.done.IsKnownReady()) return;
+      oldest.error = oldest.done.AwaitOutcome();
+      oldest.has_ended = true;
     }
+    // The callback may come a moment after the event is ready.
+    timers_.NoteEnd(oldest.ticket, std::min(oldest.end_time->load(), Clock::now()));
+    if (oldest.error) {
+      ++failures_;
+      SpoilOutputs(oldest);
+    } else {
+      latest_failure_ = nullptr;
+    }
+    // A thread that still waits for the execution must not keep the previous values alive.
+    oldest.outputs.clear();
   }
 }
 
-void Queue::SpoilOutputs(const Launched& failed) {
+void Queue::AwaitOldest() {
+  if (in_flight_.empty()) return;
+  ExecutionRef oldest = in_flight_.front();
+  std::exception_ptr error;
+  mutex_.Released([&] {
+    Span span("tpu::wait");
+    const std::optional<Deadline>& deadline = oldest->deadline;
+    TORCH_CHECK_WITH(DistBackendError, !deadline || oldest->done.IsReadyBy(deadline->time),
+                     deadline->message);
+    error = oldest->done.AwaitOutcome();
+  });
+  if (!std::exchange(oldest->has_ended, true)) oldest->error = error;
+  Retire();
+}
+
+void Queue::Await(const Work& work) {
+  while (Has(work)) AwaitOldest();
+}
+
+bool Queue::IsFull() const { return in_flight_.size() >= kMostInFlight; }
+
+bool Queue::Has(const Work& work) const {
+  return std::ranges::any_of(
+      in_flight_, [&](const ExecutionRef& one) { return work.Includes(one->ticket, one->thread); });
+}
+
+bool Queue::HasDeadline() const {
+  return std::ranges::any_of(in_flight_,
+                             [](const ExecutionRef& one) { return one->deadline.has_value(); });
+}
+
+void Queue::SpoilOutputs(const Execution& failed) {
   if (failed.outputs.empty()) return;
   // An execution that was launched behind a failed one has most likely just inherited its error.
   FaultRef& fault = latest_failure_;
@@ -108,4 +128,4 @@ void Queue::SpoilOutputs(const Launched& failed) {
   }
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::execute

@@ -1,86 +1,123 @@
 #pragma once
 
-#include <chrono>
 #include <deque>
 #include <exception>
 #include <optional>
 #include <vector>
 
+#include "execute/background.h"
+#include "execute/memory.h"
+#include "execute/timeline.h"
+#include "execute/timers.h"
 #include "pjrt/executable.h"
-#include "tape/data.h"
+#include "tape/runner.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::execute {
 
-// What an execution takes.
+using namespace tape;  // NOLINT(google-build-using-namespace)
+
+// What a launch takes.
 struct Request {
+  Ticket ticket;
+  ThreadId thread;
   std::vector<PJRT_Buffer*> arguments;
   // The indices of arguments that the program could donate but must not, in ascending order.
   std::vector<int64_t> kept;
   // How much more memory the outputs need.
   int64_t new_bytes = 0;
-  // If there are any, the program's last output holds this many verdicts of checks.
+  // If this is above zero, the program's last output holds that many verdicts of checks.
   int verdicts = 0;
 };
 
-// An execution that the device has been given.
-struct Launched {
+// A limit on the wait for an execution that needs other processes, which may never come.
+struct Deadline {
+  Clock::time_point time;
+  // The message of the error that every wait throws from then on.
+  std::string message;
+};
+
+// One run of a program that the device has been given.
+struct Execution {
   struct Output {
     Output(const DataRef& data, DataRef before) : data(data), before(std::move(before)) {}
 
     c10::weak_intrusive_ptr<Data> data;
-    // For an update in place, the value to go back to. Null if that was donated.
+    // For an update in place, the value to go back to. It is null if that value was donated.
     DataRef before;
   };
 
+  Ticket ticket;
+  ThreadId thread;
   pjrt::Event done;
-  // These two are valid once the queue has waited for the execution.
+  // The plugin's callback sets this.
+  std::shared_ptr<std::atomic<Clock::time_point>> end_time;
+  std::optional<Deadline> deadline;
+
+  // If the execution fails, the queue gives these a fault. With none, the launcher has to do that.
+  std::vector<Output> outputs;
+  // Whether it is part of a backward pass or of an optimizer's step.
+  bool trains = false;
+
+  // `error` and `verdicts` are valid once the execution has been seen to end.
+  bool has_ended = false;
   std::exception_ptr error;
   Dims verdicts;
   std::optional<pjrt::Buffer> verdict_buffer;
-
-  // If the execution fails, these get a fault of this thread. With none, the launcher sees to that.
-  std::vector<Output> outputs;
-  ThreadId thread = 0;
-  bool trains = false;
-
-  // For an execution that needs other processes, which may never come. Waiting for it past the
-  // deadline throws `if_late`, and so does every wait after that.
-  std::optional<Clock::time_point> deadline;
-  std::string if_late;
 };
+using ExecutionRef = std::shared_ptr<Execution>;
 
-// The executions that a device has yet to be seen to finish.
+// The executions that are in flight on one device, oldest first. It is the one place that waits for
+// a program, so every such wait has its deadline.
 class Queue {
  public:
-  Queue(int device, Faults& faults) : device_(device), faults_(faults) {}
+  Queue(int device, DeviceMutex& mutex, DeviceMemory& memory, Faults& faults,
+        Background& background)
+      : mutex_(mutex),
+        memory_(memory),
+        faults_(faults),
+        background_(background),
+        timeline_(device) {}
 
-  // Waits until the device can take another execution. A wait takes the buffers from the outputs of
-  // an execution that has failed, so `Launch`, which is given buffers, never waits.
-  void MakeRoom();
-  // Returns the buffers of the program's outputs, and the execution.
-  std::pair<std::vector<pjrt::Buffer>, std::shared_ptr<Launched>> Launch(
-      const pjrt::Executable& executable, const Request& request);
+  // Returns the buffers of the program's outputs, and the execution. It never waits.
+  std::pair<std::vector<pjrt::Buffer>, ExecutionRef> Launch(const pjrt::Executable& executable,
+                                                            const Request& request);
 
-  // Call it before a wait that has no deadline, such as a download.
-  void WaitIfLimited();
-  // Waits until at most `limit` executions are unfinished.
-  void Wait(size_t limit = 0);
+  // Removes the executions that have ended, and spoils the outputs of those that have failed.
+  void Retire();
+  // These two release the device's lock while they wait.
+  void AwaitOldest();
+  void Await(const Work& work);
 
   bool IsEmpty() const { return in_flight_.empty(); }
-  // Whether `Wait` would return at once.
-  bool IsIdle() const;
+  bool IsFull() const;
+  bool Has(const Work& work) const;
+  bool HasDeadline() const;
+
+  // How many executions have been launched, and how many of those have been retired.
+  int64_t launched() const { return retired_ + std::ssize(in_flight_); }
+  int64_t retired() const { return retired_; }
   // How many executions have failed after their launch, which leaves errors in buffers.
   int64_t failures() const { return failures_; }
 
- private:
-  void SpoilOutputs(const Launched& failed);
+  Timeline& timeline() { return timeline_; }
+  Timers& timers() { return timers_; }
 
-  int device_;
+ private:
+  pjrt::Executable::Launch Execute(const pjrt::Executable& executable, const Request& request,
+                                   std::function<void()> on_end);
+  void SpoilOutputs(const Execution& failed);
+
+  DeviceMutex& mutex_;
+  DeviceMemory& memory_;
   Faults& faults_;
+  Background& background_;
+  Timeline timeline_;
+  Timers timers_;
+  std::deque<ExecutionRef> in_flight_;
+  int64_t retired_ = 0;
   int64_t failures_ = 0;
-  std::deque<std::shared_ptr<Launched>> in_flight_;
-  // The fault of the execution that ended last, if that failed.
+  // The fault of the execution that was retired last, if that execution failed.
   FaultRef latest_failure_;
 };
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::execute

@@ -1,79 +1,55 @@
 #include "execute/timeline.h"
 
-#include <array>
-#include <deque>
-#include <mutex>
-
-#include "base/settings.h"
-
-namespace torch_tpu::graph {
+namespace torch_tpu::execute {
 namespace {
 
 constexpr std::chrono::seconds kWindow(1);
-// Executions that end within this of each other are kept as one.
+// Executions that end within this time of each other are kept as one stretch.
 constexpr std::chrono::milliseconds kResolution(10);
 
-struct Timeline {
-  struct Stretch {
-    Clock::time_point end;
-    Clock::duration busy;
-  };
-
-  std::deque<Stretch> stretches;
-  Clock::time_point free_since;
-  // The launches of the executions that have yet to end.
-  std::deque<Clock::time_point> launches;
-
-  Clock::time_point BusySince() const { return std::max(launches.front(), free_since); }
-};
-
-struct State {
+struct Listener {
   std::mutex mutex;
-  std::array<Timeline, kMaxDevices> timelines;
-  std::function<void(const Execution&)> listen;
+  std::function<void(const Interval&)> listen;
 };
 
-State& state() {
-  static auto& instance = *new State;
+Listener& listener() {
+  static auto& instance = *new Listener;
   return instance;
-}
-
-void EndExecution(int device, uint64_t label) {
-  std::scoped_lock lock(state().mutex);
-  Timeline& timeline = state().timelines.at(device);
-  Execution execution{device, timeline.BusySince(), Clock::now(), label};
-  timeline.launches.pop_front();
-  timeline.free_since = execution.end;
-
-  auto& stretches = timeline.stretches;
-  if (stretches.empty() || execution.end - stretches.back().end > kResolution)
-    stretches.push_back({execution.end, {}});
-  stretches.back().busy += execution.end - execution.begin;
-  while (execution.end - stretches.front().end > kWindow) stretches.pop_front();
-  if (state().listen) state().listen(execution);
 }
 
 }  // namespace
 
-std::function<void()> BeginExecution(int device) {
-  std::scoped_lock lock(state().mutex);
-  state().timelines.at(device).launches.push_back(Clock::now());
-  return [device, label = ExecutionLabel()] { EndExecution(device, label); };
+void Timeline::Begin() {
+  std::scoped_lock lock(mutex_);
+  launches_.push_back(Clock::now());
 }
 
-double Utilization(int device) {
-  std::scoped_lock lock(state().mutex);
-  const Timeline& timeline = state().timelines.at(device);
+void Timeline::End(uint64_t label) {
+  std::scoped_lock lock(mutex_, listener().mutex);
+  Interval interval{device_, BusySince(), Clock::now(), label};
+  launches_.pop_front();
+  free_since_ = interval.end;
+
+  if (stretches_.empty() || interval.end - stretches_.back().end > kResolution) {
+    stretches_.push_back({interval.end, {}});
+  }
+  stretches_.back().busy += interval.end - interval.begin;
+  while (interval.end - stretches_.front().end > kWindow) stretches_.pop_front();
+  if (listener().listen) listener().listen(interval);
+}
+
+double Timeline::Utilization() {
+  std::scoped_lock lock(mutex_);
   Clock::time_point now = Clock::now();
-  Clock::duration busy = timeline.launches.empty() ? Clock::duration() : now - timeline.BusySince();
-  for (const auto& [end, length] : timeline.stretches)
+  Clock::duration busy = launches_.empty() ? Clock::duration() : now - BusySince();
+  for (const auto& [end, length] : stretches_)
     busy += std::clamp(end - (now - kWindow), {}, length);
   return std::min(Seconds(busy) / Seconds(kWindow), 1.0);
 }
 
-void ListenToExecutions(std::function<void(const Execution&)> listen) {
-  std::scoped_lock lock(state().mutex);
-  state().listen = std::move(listen);
+void ListenToExecutions(std::function<void(const Interval&)> listen) {
+  std::scoped_lock lock(listener().mutex);
+  listener().listen = std::move(listen);
 }
 
 uint64_t& ExecutionLabel() {
@@ -81,4 +57,4 @@ uint64_t& ExecutionLabel() {
   return label;
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::execute

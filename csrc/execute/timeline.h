@@ -1,29 +1,54 @@
 #pragma once
 
+#include <deque>
 #include <functional>
+#include <mutex>
 
 #include "base/interpreter.h"
 
-// When devices are busy, as far as the host can tell: from a launch, or the end of the one before
-// it, until it is done.
-namespace torch_tpu::graph {
+namespace torch_tpu::execute {
 
-struct Execution {
+// The time of one execution, as far as the host can tell: from its launch, or from the end of the
+// execution before it, until it is done.
+struct Interval {
   int device;
   Clock::time_point begin;
   Clock::time_point end;
-  // That of the launching thread, at the launch.
+  // The launching thread's `ExecutionLabel`, at the launch.
   uint64_t label;
 };
 
-// Call it just before a launch. Call what it returns once that is done, on any thread.
-std::function<void()> BeginExecution(int device);
+// Keeps track of when one device is busy. It has its own lock, because the plugin's threads call
+// it.
+class Timeline {
+ public:
+  explicit Timeline(int device) : device_(device) {}
 
-// The share of the last second, from 0 to 1.
-double Utilization(int device);
+  // Call `Begin` just before a launch, and `End` once that execution is done.
+  void Begin();
+  void End(uint64_t label);
+  // The share of the last second, from 0 to 1.
+  double Utilization();
 
-// For a profiler: `listen` gets every execution as it ends. It may be null.
-void ListenToExecutions(std::function<void(const Execution&)> listen);
+ private:
+  struct Stretch {
+    Clock::time_point end;
+    Clock::duration busy;
+  };
+
+  Clock::time_point BusySince() const { return std::max(launches_.front(), free_since_); }
+
+  int device_;
+  std::mutex mutex_;
+  std::deque<Stretch> stretches_;
+  Clock::time_point free_since_;
+  // When the executions that have yet to end were launched.
+  std::deque<Clock::time_point> launches_;
+};
+
+// For a profiler: `listen` gets every execution of every device as it ends. It may be null.
+void ListenToExecutions(std::function<void(const Interval&)> listen);
+// The profiler's id of the op that this thread is in.
 uint64_t& ExecutionLabel();
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::execute

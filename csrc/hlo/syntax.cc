@@ -35,7 +35,7 @@ const char* ElementName(DType dtype) {
   }
 }
 
-std::string RuntimeScalars(const Dims& numbers) {
+std::string CommaSeparated(const Dims& numbers) {
   std::string text;
   for (int64_t number : numbers) text += (text.empty() ? "" : ", ") + std::to_string(number);
   return text;
@@ -104,10 +104,10 @@ std::string Location(std::string_view op, std::string_view file, int line) {
   return c10::str("loc(", String(op), "(", String(file), ":", line, ":0))");
 }
 
-std::string List(const Dims& numbers) { return "[" + RuntimeScalars(numbers) + "]"; }
+std::string List(const Dims& numbers) { return "[" + CommaSeparated(numbers) + "]"; }
 
 std::string Array(const Dims& numbers) {
-  return numbers.empty() ? "array<i64>" : "array<i64: " + RuntimeScalars(numbers) + ">";
+  return numbers.empty() ? "array<i64>" : "array<i64: " + CommaSeparated(numbers) + ">";
 }
 
 std::string Padding(const Dims& low, const Dims& high) {

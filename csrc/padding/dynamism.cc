@@ -1,9 +1,9 @@
 #include "padding/dynamism.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "hlo/shape.h"
+#include "padding/buckets.h"
 
 namespace torch_tpu::padding {
 namespace {
@@ -90,13 +90,8 @@ bool Dynamism::IsBookkeeping(const hlo::Region& function) const {
 }
 
 int64_t Dynamism::Bucket(int64_t size) const {
-  // A TPU's tiles are 128 wide. Finer steps than that would cost compilations and save nothing.
-  constexpr int64_t kTile = 128;
-  auto power = static_cast<int64_t>(std::bit_ceil<uint64_t>(size));
   if (scale_ == Scale::kPoisonous) return size + 2;
-  if (scale_ == Scale::kCoarse) return std::max(power, 4 * kTile);
-  int64_t step = std::max(kTile, power / 8);
-  return std::min(power, (size + step - 1) / step * step);
+  return scale_ == Scale::kCoarse ? CoarseBucket(size) : FineBucket(size);
 }
 
 Layout Dynamism::LayoutOf(const Value& value) const {

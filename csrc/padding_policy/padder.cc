@@ -1,19 +1,14 @@
 #include "padding_policy/padder.h"
 
 #include <algorithm>
-#include <deque>
-#include <map>
 
 #include "base/metrics.h"
 #include "base/settings.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::padding_policy {
 namespace {
 
 using padding::Dynamism;
-
-// Fetching more than this from a program, at every step, could cost more than compiling once.
-constexpr int64_t kMostFetchedBytes = int64_t{1} << 20;
 
 std::vector<PaddingRef> PaddingsOf(const Recording& recording, const auto& slots) {
   std::vector<PaddingRef> paddings;
@@ -26,47 +21,22 @@ void Apply(const Variant& variant, std::span<const int> exact_operands, Recordin
            Node& node) {
   std::vector<int> operands;
   operands.reserve(variant.sources.size());
-  for (const auto& [operand, number] : variant.sources) {
-    operands.push_back(number ? recording.AddSlot(number) : exact_operands[operand]);
+  for (const auto& [operand, scalar] : variant.sources) {
+    operands.push_back(scalar ? recording.AddSlot(scalar) : exact_operands[operand]);
   }
   recording.Replace(node, variant.kernel, operands);
 }
 
-// By slot, the padding that their readers expect of the inputs that the host might pad or crop.
-std::map<int, PaddingRef> ExpectedPaddings(const Recording& recording,
-                                           const std::vector<const Dynamism*>& dynamisms) {
-  std::map<int, PaddingRef> expected;
-  for (size_t i = 0; i < recording.nodes.size(); ++i) {
-    const Node& node = recording.nodes[i];
-    for (size_t k = 0; int slot : recording.OperandsOf(node)) {
-      const hlo::Value& argument = node.kernel->body.arguments[k++];
-      const DataRef& data = recording.slots[slot];
-      bool is_cheap = data->is_upload || data->type().bytes() <= kMostFetchedBytes;
-      bool outlasts = IsLive(data);
-      bool matters = data->padding() ? outlasts : is_cheap && !dynamisms[i]->empty();
-      if (!matters || !data->buffer() || argument.rank() == 0) continue;
-      PaddingRef& padding = expected[slot];
-      if (!padding) padding = PaddingOf(dynamisms[i]->LayoutOf(argument), argument.dtype());
-    }
-  }
-  return expected;
-}
+Hash IdOf(const PaddingRef& padding) { return padding ? padding->id : Hash(); }
 
-// Changes paddings on the host, where that takes no program for the exact shape.
-void PrepareInputs(Recording& recording, const std::vector<const Dynamism*>& dynamisms) {
-  for (const auto& [slot, padding] : ExpectedPaddings(recording, dynamisms)) {
-    Data& data = *recording.slots[slot];
-    try {
-      if (padding && !data.padding()) {
-        // Only a copy, because the same tensor may be a weight of the next recording.
-        std::ranges::replace(recording.operands, slot, recording.AddSlot(data.Reuploaded(padding)));
-      } else if (!padding && data.padding()) {
-        // Such as a weight that was made in a loop over weights. It would be cropped at every use.
-        data.ShareContents(*data.Reuploaded(nullptr));
-      }
-    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the program does it.
-    }
-  }
+// A kernel that returns its one operand.
+Kernel Identity(const Type& type) {
+  hlo::Function function;
+  hlo::Value array = function.AddParameter({type});
+  return {.results = {{std::make_shared<Type>(type)}},
+          .op = Hash().Add("padding"),
+          .origin = std::make_shared<Origin>(Origin{"padding", {type}, {type}}),
+          .body = function.Finish({array}).body};
 }
 
 }  // namespace
@@ -77,20 +47,20 @@ bool Padder::IsNeeded(const Recording& recording) {
                              [](const DataRef& data) { return data->padding() != nullptr; });
 }
 
-std::optional<Hash> Padder::Pad(Recording& recording, const Piece& whole) {
-  const Series* series = SeriesOf(recording, whole);
-  if (!series && !IsNeeded(recording)) return std::nullopt;
+Dynamisms Padder::Choose(const Recording& recording, const Liveness& liveness, const Piece& whole) {
+  const Series* series = SeriesOf(recording, liveness, whole);
+  if (!series && !IsNeeded(recording)) return {};
 
-  const Dynamism still;
-  std::deque<Dynamism> imposed;
-  std::vector<const Dynamism*> dynamisms(recording.nodes.size(), &still);
+  Dynamisms dynamisms(recording.nodes.size(), std::make_shared<Dynamism>());
   for (size_t i = 0; i < dynamisms.size(); ++i) {
-    if (series) dynamisms[i] = &series->DynamismAt(i);
+    if (series) dynamisms[i] = series->DynamismAt(i);
     if (settings().buckets != Buckets::kPoisoned) continue;
-    dynamisms[i] = &imposed.emplace_back(Dynamism::Poisonous(recording.nodes[i].kernel->body));
+    dynamisms[i] = std::make_shared<Dynamism>(Dynamism::Poisonous(recording.nodes[i].kernel->body));
   }
-  PrepareInputs(recording, dynamisms);
+  return dynamisms;
+}
 
+Hash Padder::Pad(Recording& recording, const Dynamisms& dynamisms) {
   for (size_t i = 0; i < dynamisms.size(); ++i)
     PadNode(recording, recording.nodes[i], *dynamisms[i]);
 
@@ -101,11 +71,12 @@ std::optional<Hash> Padder::Pad(Recording& recording, const Piece& whole) {
   return buckets;
 }
 
-const Series* Padder::SeriesOf(const Recording& recording, const Piece& whole) {
-  // Launched one by one, the layers of any model would look like one op whose shapes move.
+const Series* Padder::SeriesOf(const Recording& recording, const Liveness& liveness,
+                               const Piece& whole) {
+  // Launched one by one, the layers of any model would look like one op with dynamic shapes.
   if (settings().buckets != Buckets::kOn || settings().mode != Mode::kFused) return nullptr;
   Series& series = series_[Series::KeyOf(whole)];
-  return series.Add(recording, whole, comparisons_) ? &series : nullptr;
+  return series.Add(recording, liveness, whole, comparisons_) ? &series : nullptr;
 }
 
 void Padder::Unpad(Recording& recording, Node& node, const Node& exact) {
@@ -113,6 +84,32 @@ void Padder::Unpad(Recording& recording, Node& node, const Node& exact) {
   Apply(BuildCroppingVariant(*exact.kernel, PaddingsOf(recording, slots),
                              PaddingsOf(recording, exact.results()), scalars_),
         slots, recording, node);
+}
+
+DataRef Padder::RepadFromHost(const Data& data, const PaddingRef& padding) {
+  HostCopy* copy = data.on_host.copy.get();
+  if (!copy || !copy->bytes) return {};
+  bool is_at_hand =
+      copy->padded && !copy->padded->is_lost() && IdOf(copy->padded->padding()) == IdOf(padding);
+  if (!is_at_hand) copy->padded = upload_(data.type(), copy->bytes.get(), padding);
+  return copy->padded;
+}
+
+DataRef Padder::RepadOnDevice(const DataRef& data, const PaddingRef& padding, Recording& ops) {
+  Hash key = Hash().Add(Spelling(data->type())).Add(IdOf(data->padding())).Add(IdOf(padding));
+  const Variant* variant = variants_.Find(key);
+  if (!variant) {
+    variant = &variants_.Add(
+        key, BuildCroppingVariant(Identity(data->type()), {data->padding()}, {padding}, scalars_),
+        /*text_bytes=*/0);
+  }
+  DataRef copy = Data::New(data->type());
+  copy->SetPadding(padding);
+  copy->SetTicket(ops.ticket);
+  Node& node = ops.nodes.emplace_back();
+  Apply(*variant, std::array{ops.AddSlot(data)}, ops, node);
+  node.first_result = ops.AddSlot(copy);
+  return copy;
 }
 
 void Padder::PadNode(Recording& recording, Node& node, const Dynamism& dynamism) {
@@ -130,7 +127,7 @@ void Padder::PadNode(Recording& recording, Node& node, const Dynamism& dynamism)
 const Variant& Padder::VariantOf(const Kernel& kernel, const Dynamism& dynamism,
                                  const std::vector<PaddingRef>& paddings) {
   Hash key = Hash(kernel.id).Add(kernel.op).Add(dynamism.id());
-  for (const PaddingRef& padding : paddings) key.Add(padding ? padding->id : Hash());
+  for (const PaddingRef& padding : paddings) key.Add(IdOf(padding));
   if (const Variant* found = variants_.Find(key)) return *found;
   Variant variant;
   try {
@@ -147,4 +144,4 @@ void ReportPaddingFailure(const std::string& cause) {
   TORCH_WARN_ONCE("torch_tpu: an op could not be padded, and so compiles for each shape: ", cause);
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::padding_policy

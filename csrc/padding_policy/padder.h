@@ -3,31 +3,43 @@
 #include "padding_policy/series.h"
 #include "padding_policy/variant.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::padding_policy {
+
+// For each node of a recording: its dynamic dimensions and its varying constants.
+using Dynamisms = std::vector<std::shared_ptr<const padding::Dynamism>>;
 
 // Rewrites recordings whose shapes keep changing, so that all those whose extents fall in the same
 // buckets are one program. Ops are recorded with exact shapes, and know nothing of this.
 class Padder {
  public:
-  explicit Padder(int device) : scalars_(device) {}
+  Padder(RuntimeScalars& scalars, Uploader upload)
+      : scalars_(scalars), upload_(std::move(upload)) {}
 
-  // Whether the recording cannot run as it is.
+  // Whether the recording cannot run as it is, because it reads padded arrays.
   static bool IsNeeded(const Recording& recording);
 
-  // Call on a miss. Returns a hash of the buckets, or null if it has left the recording alone.
-  std::optional<Hash> Pad(Recording& recording, const Piece& whole);
+  // Call it when the recording has no program. Returns nothing if it should stay exact.
+  Dynamisms Choose(const Recording& recording, const Liveness& liveness, const Piece& whole);
+  // Rewrites every node, and returns a hash of the buckets.
+  Hash Pad(Recording& recording, const Dynamisms& dynamisms);
   // For a padded node that cannot run: has it compute on exact shapes, as `exact` did, while its
   // operands and results keep their paddings.
   void Unpad(Recording& recording, Node& node, const Node& exact);
 
+  // These two return a copy of `data` with another padding. The first uploads it from the array's
+  // host copy, or returns null if there is none. The second adds an op that makes it to `ops`.
+  DataRef RepadFromHost(const Data& data, const PaddingRef& padding);
+  DataRef RepadOnDevice(const DataRef& data, const PaddingRef& padding, Recording& ops);
+
  private:
-  // Null if nothing should be padded that is not yet.
-  const Series* SeriesOf(const Recording& recording, const Piece& whole);
+  // Returns null if the recording's shapes should not count as dynamic.
+  const Series* SeriesOf(const Recording& recording, const Liveness& liveness, const Piece& whole);
   void PadNode(Recording& recording, Node& node, const padding::Dynamism& dynamism);
   const Variant& VariantOf(const Kernel& kernel, const padding::Dynamism& dynamism,
                            const std::vector<PaddingRef>& paddings);
 
-  RuntimeScalars scalars_;
+  RuntimeScalars& scalars_;
+  Uploader upload_;
   Lru<Series> series_{256};
   Series::Comparisons comparisons_{4096};
   FunctionLru<Variant> variants_;
@@ -36,4 +48,4 @@ class Padder {
 // Counts and warns that an op ran with exact shapes, because its padded form failed.
 void ReportPaddingFailure(const std::string& cause);
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::padding_policy

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 
-namespace torch_tpu::graph {
+namespace torch_tpu::padding_policy {
 namespace {
 
-// So many shapes that take turns are fixed shapes.
+// If at most this many distinct shapes occur between two reviews, stop padding and compile each
+// exactly.
 constexpr size_t kMostSettled = 4;
 
 bool Has(const std::vector<Hash>& keys, const Hash& key) {
@@ -34,7 +35,8 @@ Hash Series::KeyOf(const Piece& whole) {
   return key;
 }
 
-bool Series::Add(const Recording& recording, const Piece& whole, Comparisons& comparisons) {
+bool Series::Add(const Recording& recording, const Liveness& liveness, const Piece& whole,
+                 Comparisons& comparisons) {
   if (patterns_.empty()) {
     for (const Node& node : whole.nodes)
       patterns_.push_back(std::make_shared<Pattern>(node.kernel));
@@ -44,14 +46,14 @@ bool Series::Add(const Recording& recording, const Piece& whole, Comparisons& co
   }
   if (!is_padding_ && !Has(members_, whole.key)) {
     members_.push_back(whole.key);
-    is_padding_ = members_.size() > 1 && members_.size() > Patience(recording);
+    is_padding_ = members_.size() > 1 && members_.size() > Threshold(recording, liveness);
   }
   return is_padding_ && !HasSettledOn(whole.key);
 }
 
-// How many members run with exact shapes. A program with fixed shapes has a few of them too: a
-// smaller last batch, or a loop over the weights that reads a number from each.
-size_t Series::Patience(const Recording& recording) const {
+// Returns how many shapes run exact before padding starts. A job with fixed shapes has a few shapes
+// too: it may have a smaller last batch, or a loop that reads a statistic of each weight.
+size_t Series::Threshold(const Recording& recording, const Liveness& liveness) const {
   bool grows = false;
   bool jumps = false;
   bool reads_weight = false;
@@ -59,10 +61,11 @@ size_t Series::Patience(const Recording& recording) const {
     const Node& node = recording.nodes[i];
     const Kernel& first = *patterns_[i]->first;
     for (size_t k = 0; k < first.body.arguments.size(); ++k) {
-      const DataRef& data = recording.slots[recording.OperandsOf(node)[k]];
+      int slot = recording.OperandsOf(node)[k];
+      const DataRef& data = recording.slots[slot];
       if (data->type() == first.body.arguments[k].type) continue;
       if (data->padding()) return 1;
-      reads_weight |= data->buffer() && !data->is_upload && IsLive(data) &&
+      reads_weight |= data->buffer() && !data->is_upload() && liveness.Outlasts(slot) &&
                       c10::isFloatingType(data->type().dtype);
     }
     for (size_t k = 0; k < first.results.size(); ++k) {
@@ -93,4 +96,4 @@ bool Series::HasSettledOn(const Hash& key) {
   return false;
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::padding_policy

@@ -3,10 +3,13 @@
 #include <vector>
 
 #include "base/lru.h"
-#include "execute/program.h"
 #include "padding/dynamism.h"
+#include "tape/liveness.h"
+#include "tape/piece.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::padding_policy {
+
+using namespace tape;  // NOLINT(google-build-using-namespace)
 
 // The first kernel seen at one place of a series, and how later ones have differed from it.
 struct Pattern {
@@ -15,23 +18,26 @@ struct Pattern {
 };
 using PatternRef = std::shared_ptr<const Pattern>;
 
-// Recordings that differ only in extents, positions and constants. It learns which of those
-// move, and decides when they are worth padding.
+// A series is a set of recordings that differ only in extents, positions and constants. It learns
+// which of those change, and decides when padding is worth it.
 class Series {
  public:
-  // By a pattern and a kernel, the pattern that covers both. Layers share their kernels, so
-  // this saves comparing most of them.
+  // Maps a pattern and a kernel to the pattern that covers both. Layers share their kernels, so
+  // this saves most comparisons.
   using Comparisons = Lru<PatternRef>;
 
   static Hash KeyOf(const Piece& whole);
 
-  // Returns whether to pad this one.
-  bool Add(const Recording& recording, const Piece& whole, Comparisons& comparisons);
+  // Returns whether to pad this recording.
+  bool Add(const Recording& recording, const Liveness& liveness, const Piece& whole,
+           Comparisons& comparisons);
 
-  const padding::Dynamism& DynamismAt(size_t node) const { return patterns_[node]->dynamism; }
+  std::shared_ptr<const padding::Dynamism> DynamismAt(size_t node) const {
+    return {patterns_[node], &patterns_[node]->dynamism};
+  }
 
  private:
-  size_t Patience(const Recording& recording) const;
+  size_t Threshold(const Recording& recording, const Liveness& liveness) const;
   bool HasSettledOn(const Hash& key);
 
   std::vector<PatternRef> patterns_;
@@ -39,10 +45,11 @@ class Series {
   std::vector<Hash> members_;
   bool is_padding_ = false;
 
+  // The distinct keys since the last review, and the keys that a review has found to be fixed.
   std::vector<Hash> recent_;
   std::vector<Hash> settled_;
   int64_t runs_ = 0;
   int64_t runs_per_review_ = 128;
 };
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::padding_policy

@@ -2,22 +2,22 @@
 
 #include <algorithm>
 
-namespace torch_tpu::graph {
+namespace torch_tpu::padding_policy {
 namespace {
 
 // Shorter recordings compile faster whole than in pieces.
 constexpr int kShortestSplit = 32;
-// Fewer stable ops between two moving ones are not worth an execution of their own.
+// Fewer stable ops between two changing ones are not worth an execution of their own.
 constexpr int kShortestStableRun = 8;
-constexpr size_t kSeriesPerKey = 4;
-// A loop's first steps often differ from the later ones, and padding takes some to set in.
-constexpr int kPatience = 2;
+constexpr size_t kTracksPerKey = 4;
+// A loop's first steps often differ from the later ones, and padding takes a few steps to set in.
+constexpr int kChangesBeforeSplit = 2;
 
-std::vector<int> CutAround(const std::vector<bool>& moving) {
+std::vector<int> EndsAround(const std::vector<bool>& changing) {
   std::vector<int> ends;
-  int count = static_cast<int>(moving.size());
+  int count = static_cast<int>(changing.size());
   for (int i = 0; i < count; ++i) {
-    if (!moving[i]) continue;
+    if (!changing[i]) continue;
     int stable_since = ends.empty() ? 0 : ends.back();
     if (i - stable_since >= kShortestStableRun) {
       ends.push_back(i);
@@ -42,29 +42,29 @@ std::vector<int> Splitter::Split(const Recording& recording, const Hash& buckets
     ops.Add(node.kernel->op);
     kernels.push_back(node.kernel);
   }
-  auto distance = [&](const Series& series) {
+  auto distance = [&](const Track& track) {
     int differing = 0;
-    for (int i = 0; i < count; ++i) differing += series.kernels[i]->id != kernels[i]->id;
+    for (int i = 0; i < count; ++i) differing += track.kernels[i]->id != kernels[i]->id;
     return differing;
   };
 
-  std::vector<Series>& known = series_[ops];
+  std::vector<Track>& known = tracks_[ops];
   auto nearest = std::ranges::min_element(known, {}, distance);
   // When most ops change, as with another batch size, there is little to keep.
   if (nearest == known.end() || distance(*nearest) > count / 2) {
-    if (known.size() == kSeriesPerKey) known.erase(known.begin());
-    known.push_back({.kernels = std::move(kernels), .moving = std::vector<bool>(count)});
+    if (known.size() == kTracksPerKey) known.erase(known.begin());
+    known.push_back({.kernels = std::move(kernels), .changing = std::vector<bool>(count)});
     return {count};
   }
-  // The same recording twice in a row has stopped moving.
+  // The same recording twice in a row has stopped changing.
   if (distance(*nearest) == 0) return {count};
 
   for (int i = 0; i < count; ++i) {
-    if (nearest->kernels[i]->id != kernels[i]->id) nearest->moving[i] = true;
+    if (nearest->kernels[i]->id != kernels[i]->id) nearest->changing[i] = true;
   }
   nearest->kernels = std::move(kernels);
-  if (++nearest->changes <= kPatience) return {count};
-  return CutAround(nearest->moving);
+  if (++nearest->changes <= kChangesBeforeSplit) return {count};
+  return EndsAround(nearest->changing);
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::padding_policy

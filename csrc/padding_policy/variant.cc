@@ -4,7 +4,7 @@
 
 #include "padding/rewrite.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::padding_policy {
 namespace {
 
 using padding::Padded;
@@ -31,7 +31,7 @@ padding::Layout LayoutOf(const PaddingRef& padding, const Type& type) {
 }
 
 // `compute` emits what the kernel does with its padded arguments.
-Variant Build(const Kernel& exact, const std::vector<PaddingRef>& paddings, RuntimeScalars& numbers,
+Variant Build(const Kernel& exact, const std::vector<PaddingRef>& paddings, RuntimeScalars& scalars,
               c10::function_ref<Paddeds(Paddeds)> compute) {
   hlo::Function function;
   Paddeds arguments;
@@ -51,12 +51,12 @@ Variant Build(const Kernel& exact, const std::vector<PaddingRef>& paddings, Runt
 
   Variant variant;
   for (const hlo::Parameter& parameter : parameters) {
-    DataRef number = parameter.known_value
-                         ? numbers.Get(*parameter.known_value, parameter.type.dtype)
+    DataRef scalar = parameter.known_value
+                         ? scalars.Get(*parameter.known_value, parameter.type.dtype)
                          : DataRef();
-    variant.sources.push_back({parameter.source, number});
+    variant.sources.push_back({parameter.source, scalar});
   }
-  // The messages of its checks name exact sizes, and so they stay out of its id.
+  // The checks' messages name exact sizes, and so they stay out of the kernel's id.
   Kernel kernel{.definition = text,
                 .checks = exact.checks,
                 .gate = ParameterOf(exact.gate, parameters),
@@ -71,7 +71,7 @@ Variant Build(const Kernel& exact, const std::vector<PaddingRef>& paddings, Runt
     int reuses = Reused(exact.results[i], results[i], parameters);
     kernel.results.push_back({std::make_shared<Type>(type), reuses});
     kernel.id.Add(reuses);
-    variant.result_paddings.push_back(PaddingOf(results[i].layout, type.dtype));
+    variant.result_paddings.push_back(padding::PaddingOf(results[i].layout, type.dtype));
   }
   variant.kernel = std::make_shared<Kernel>(std::move(kernel));
   return variant;
@@ -80,8 +80,8 @@ Variant Build(const Kernel& exact, const std::vector<PaddingRef>& paddings, Runt
 }  // namespace
 
 Variant BuildVariant(const Kernel& exact, const padding::Dynamism& dynamism,
-                     const std::vector<PaddingRef>& paddings, RuntimeScalars& numbers) {
-  return Build(exact, paddings, numbers, [&](const Paddeds& arguments) {
+                     const std::vector<PaddingRef>& paddings, RuntimeScalars& scalars) {
+  return Build(exact, paddings, scalars, [&](const Paddeds& arguments) {
     try {
       return padding::Rewrite(exact.body, dynamism, arguments);
     } catch (const c10::Error& error) {
@@ -94,8 +94,8 @@ Variant BuildVariant(const Kernel& exact, const padding::Dynamism& dynamism,
 
 Variant BuildCroppingVariant(const Kernel& exact, const std::vector<PaddingRef>& paddings,
                              const std::vector<PaddingRef>& result_paddings,
-                             RuntimeScalars& numbers) {
-  return Build(exact, paddings, numbers, [&](Paddeds arguments) {
+                             RuntimeScalars& scalars) {
+  return Build(exact, paddings, scalars, [&](Paddeds arguments) {
     for (size_t i = 0; i < arguments.size(); ++i) {
       arguments[i] = Arranged(arguments[i], padding::Exact(exact.body.arguments[i].shape()));
     }
@@ -107,4 +107,4 @@ Variant BuildCroppingVariant(const Kernel& exact, const std::vector<PaddingRef>&
   });
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::padding_policy

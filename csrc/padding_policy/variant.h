@@ -2,15 +2,19 @@
 
 #include "padding/dynamism.h"
 #include "tape/recording.h"
+#include "tape/scalars.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::padding_policy {
+
+using namespace tape;  // NOLINT(google-build-using-namespace)
 
 // A kernel, rewritten for buffers that may be padded.
 struct Variant {
-  // An operand of the exact kernel, or else a number.
+  // Where one of the variant's operands comes from: the exact kernel's operands, or a runtime
+  // scalar.
   struct Source {
     int operand;
-    DataRef number;
+    DataRef scalar;
   };
 
   KernelRef kernel;
@@ -23,14 +27,14 @@ struct RewriteError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// `paddings` are those of the operands.
+// `paddings` has the padding of each operand.
 Variant BuildVariant(const Kernel& exact, const padding::Dynamism& dynamism,
-                     const std::vector<PaddingRef>& paddings, RuntimeScalars& numbers);
+                     const std::vector<PaddingRef>& paddings, RuntimeScalars& scalars);
 
 // A variant that needs no rule: it crops its operands, and computes with exact shapes. It then pads
 // its results as `result_paddings` say, which may be empty.
 Variant BuildCroppingVariant(const Kernel& exact, const std::vector<PaddingRef>& paddings,
                              const std::vector<PaddingRef>& result_paddings,
-                             RuntimeScalars& numbers);
+                             RuntimeScalars& scalars);
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::padding_policy

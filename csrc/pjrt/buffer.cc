@@ -10,7 +10,7 @@ namespace torch_tpu::pjrt {
 
 void Buffer::Download(const Type& type, void* host) const {
   Span span("tpu::download");
-  // A transfer cannot be called off, so Ctrl-C must not end the wait for one into `host`.
+  // A transfer cannot be called off, so Ctrl-C must not end the wait for a transfer into `host`.
   constexpr int64_t kMostStagedBytes = int64_t{64} << 10;
   if (type.bytes() > kMostStagedBytes) {
     Ready().Await();
@@ -18,7 +18,7 @@ void Buffer::Download(const Type& type, void* host) const {
   }
   // To PJRT, a null destination asks for the size.
   if (type.bytes() == 0) return Ready().Await();
-  // Queueing a small one behind its program saves a round trip to the device.
+  // Queueing a small transfer behind its program saves a round trip to the device.
   auto staged = std::make_shared<std::vector<char>>(type.bytes());
   Event done = StartDownload(type, staged->data());
   try {
@@ -55,13 +55,7 @@ Buffer Buffer::CopyTo(PJRT_Device* device) const {
 
 std::exception_ptr Buffer::Failure() const {
   Event ready = Ready();
-  if (!ready.IsReady()) return nullptr;
-  try {
-    ready.AwaitToTheEnd();
-  } catch (const c10::Error&) {
-    return std::current_exception();
-  }
-  return nullptr;
+  return ready.IsReady() ? ready.AwaitOutcome() : nullptr;
 }
 
 Event Buffer::Ready() const {

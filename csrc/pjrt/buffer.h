@@ -12,13 +12,14 @@ class Buffer {
 
   // Waits for the array, and copies it to `host` in row-major order.
   void Download(const Type& type, void* host) const;
-  // `host` has to stay until the event is ready.
+  // `host` has to stay valid until the event is ready.
   [[nodiscard]] Event StartDownload(const Type& type, void* host) const;
   Buffer CopyTo(PJRT_Device* device) const;
 
-  // Whether an execution has consumed it.
+  // Whether an execution has consumed the buffer.
   bool IsDonated() const;
-  // The error of the work that was to fill it, if that is known to have failed.
+  // Returns the error of the work that was to fill the buffer, if that work is known to have
+  // failed.
   std::exception_ptr Failure() const;
 
   PJRT_Buffer* get() const { return buffer_.get(); }

@@ -45,7 +45,8 @@ PJRT_Buffer_Type ElementType(DType dtype) {
   }
 }
 
-// libtpu takes over these as it starts. A job needs them to save its state when it is preempted.
+// libtpu takes over SIGINT and SIGTERM as it starts. A job needs its own handlers for them, to save
+// its state when it is preempted.
 class KeptSignals {
  public:
   KeptSignals() {
@@ -116,15 +117,17 @@ Executable Client::Deserialize(const std::string& bytes) const {
   return {plugin_, loaded.loaded_executable};
 }
 
-Buffer Client::Upload(PJRT_Device* device, const Type& type, const void* host) const {
+std::pair<Buffer, Event> Client::Upload(PJRT_Device* device, const Type& type, const void* host,
+                                        bool is_lasting) const {
   Span span("tpu::upload");
-  auto upload = PJRT_CALL(
-      plugin_, Client_BufferFromHostBuffer, .client = client_.get(), .data = host,
-      .type = ElementType(type.dtype), .dims = type.shape.data(), .num_dims = type.shape.size(),
-      .host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall, .device = device);
-  Event host_is_free(plugin_, upload.done_with_host_buffer);
+  auto semantics = is_lasting ? PJRT_HostBufferSemantics_kImmutableUntilTransferCompletes
+                              : PJRT_HostBufferSemantics_kImmutableOnlyDuringCall;
+  auto upload = PJRT_CALL(plugin_, Client_BufferFromHostBuffer, .client = client_.get(),
+                          .data = host, .type = ElementType(type.dtype), .dims = type.shape.data(),
+                          .num_dims = type.shape.size(), .host_buffer_semantics = semantics,
+                          .device = device);
   metrics().bytes_to_device += type.bytes();
-  return {plugin_, upload.buffer};
+  return {Buffer(plugin_, upload.buffer), Event(plugin_, upload.done_with_host_buffer)};
 }
 
 std::string Client::Kind(PJRT_Device* device) const {
@@ -144,7 +147,7 @@ std::optional<MemoryStats> Client::Memory(PJRT_Device* device) const {
     if (!stats.bytes_limit_is_set) return std::nullopt;
     return MemoryStats{.in_use = stats.bytes_in_use, .limit = stats.bytes_limit};
   } catch (const c10::Error&) {
-    return std::nullopt;  // They are only for diagnosis, and optional.
+    return std::nullopt;  // Statistics are optional.
   }
 }
 
@@ -163,6 +166,8 @@ const Client& client() {
     KeptSignals kept;
     auto* created = new Client(settings(), BeforeStart() ? BeforeStart()() : nullptr);
     WatchForForks();
+    // Dumped programs name the user's lines.
+    if (settings().dump_directory) ++site_watchers;
     started = true;
     return *created;
   }();

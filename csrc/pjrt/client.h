@@ -21,16 +21,18 @@ class Client {
   // `store` may be null.
   Client(const Settings& settings, std::unique_ptr<KeyValueStore> store);
 
-  // With `device_ids` it has a replica on each of those, and otherwise runs on any one device.
+  // With `device_ids`, the executable has a replica on each. Otherwise it runs on any one device.
   Executable Compile(const std::string& stablehlo, const Dims& device_ids = {}) const;
   Executable Deserialize(const std::string& bytes) const;
-  // `host` is row-major, and free to be reused on return.
-  Buffer Upload(PJRT_Device* device, const Type& type, const void* host) const;
+  // `host` is row-major. If `is_lasting`, the plugin may go on reading it until the returned event
+  // is ready. Otherwise it is free to be reused on return.
+  std::pair<Buffer, Event> Upload(PJRT_Device* device, const Type& type, const void* host,
+                                  bool is_lasting) const;
 
   std::string Kind(PJRT_Device* device) const;
-  // Unique among the devices of all processes that the plugin connects.
+  // The id is unique among the devices of all processes that the plugin connects.
   int Id(PJRT_Device* device) const;
-  // Not every plugin keeps them.
+  // Not every plugin keeps statistics.
   std::optional<MemoryStats> Memory(PJRT_Device* device) const;
   std::string Version() const;
 

@@ -55,4 +55,30 @@ void Event::OnReady(std::function<void()> callback) const {
   std::ignore = subscription.release();  // Notify now owns it.
 }
 
+bool Event::IsKnownReady() const {
+  try {
+    return IsReady();
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
+std::exception_ptr Event::AwaitOutcome() const {
+  try {
+    Await();
+    return nullptr;
+  } catch (const c10::Error&) {
+    return std::current_exception();
+  }
+}
+
+bool Event::TryOnReady(std::function<void()> callback) const {
+  try {
+    OnReady(std::move(callback));
+    return true;
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
 }  // namespace torch_tpu::pjrt

@@ -24,6 +24,12 @@ class Event {
   // wait for that same thread.
   void OnReady(std::function<void()> callback) const;
 
+  // These three throw no error of the plugin's. The first and the last return false instead, and
+  // `AwaitOutcome` returns the error, or null after a success.
+  bool IsKnownReady() const;
+  std::exception_ptr AwaitOutcome() const;
+  bool TryOnReady(std::function<void()> callback) const;
+
  private:
   // Pending callbacks share ownership, which keeps the event alive until they have run.
   std::shared_ptr<const Owned<PJRT_Event>> event_;

@@ -16,7 +16,7 @@ py::object ToPython(const c10::IValue& value) {
     const at::Tensor& tensor = value.toTensor();
     if (!tensor.defined()) return py::none();
     bool is_scalar = tensor.unsafeGetTensorImpl()->is_wrapped_number();
-    return is_scalar ? ToPython(device::ScalarIn(value)) : py::cast(tensor);
+    return is_scalar ? ToPython(trace::ScalarIn(value)) : py::cast(tensor);
   }
   if (value.isList()) {
     py::list list;
@@ -58,7 +58,7 @@ std::vector<at::Tensor> ToTensors(const py::object& result) {
 }
 
 py::object CallWith(const py::function& function, const c10::FunctionSchema& schema,
-                    const device::Stack& inputs) {
+                    const trace::Stack& inputs) {
   py::list positional;
   py::dict keywords;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -92,16 +92,16 @@ std::vector<at::Tensor> Invoke(const std::function<py::object()>& call) {
 
 }  // namespace
 
-device::Decomposition AsDecomposition(py::function function) {
+trace::Decomposition AsDecomposition(py::function function) {
   // Copying a shared pointer needs no GIL.
   return [shared = std::make_shared<py::function>(std::move(function))](
-             const c10::FunctionSchema& schema, const device::Stack& inputs) {
+             const c10::FunctionSchema& schema, const trace::Stack& inputs) {
     return Invoke([&] { return CallWith(*shared, schema, inputs); });
   };
 }
 
-device::TensorFunction AsTensorFunction(py::function function) {
-  return [function = std::move(function)](const device::TensorList& tensors) {
+trace::TensorFunction AsTensorFunction(py::function function) {
+  return [function = std::move(function)](const trace::TensorList& tensors) {
     return Invoke([&] { return function(*py::cast(tensors)); });
   };
 }

@@ -8,7 +8,7 @@
 namespace torch_tpu::python {
 
 // Lets C++ call a Python function on placeholders, from any thread. Destroy these under the GIL.
-device::Decomposition AsDecomposition(pybind11::function function);
-device::TensorFunction AsTensorFunction(pybind11::function function);
+trace::Decomposition AsDecomposition(pybind11::function function);
+trace::TensorFunction AsTensorFunction(pybind11::function function);
 
 }  // namespace torch_tpu::python

@@ -7,8 +7,8 @@
 #include <set>
 
 #include "cache/executables.h"
+#include "device/state.h"
 #include "pjrt/client.h"
-#include "tape/tape.h"
 
 namespace torch_tpu::python {
 namespace {
@@ -32,8 +32,9 @@ bool IsMainThread() { return PyThread_get_thread_ident() == facts().main_thread;
 
 struct KeyboardInterrupt : py::error_already_set, Interruption {};
 
-// These two may hold a tape, so they must run no Python code, which could wait for that tape. That
-// rules out the user's signal handlers, which run once the wait is over, and the garbage collector.
+// `CheckInterrupt` and `FindSite` run in the middle of the backend's work, so they must run no
+// Python code, which could use the device. That rules out the garbage collector, and the user's
+// signal handlers, which run once the call is over.
 class WithoutCollector {
  public:
   WithoutCollector() = default;
@@ -73,7 +74,7 @@ std::string FileOf(PyFrameObject* frame) {
 }
 
 const Site* FindSite() {
-  if (!Py_IsInitialized()) return nullptr;
+  if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return nullptr;
   WithoutCollector gil;
   std::optional<Site> library;
   auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
@@ -105,10 +106,10 @@ void ExitEarlyIfNeeded(int status, void* /*unused*/) {
   try {
     if (status == 0 && must_fail) {
       status = 1;
-    } else if (graph::Tape::CloseAll() && !cache::IsCompiling()) {
+    } else if (device::DeviceState::CloseAll() && !cache::IsCompiling()) {
       return;
     }
-  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): then it may be busy.
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device may be busy.
   }
   std::fflush(nullptr);
   _exit(status);

@@ -8,23 +8,24 @@
 #include "device/allocator.h"
 #include "device/generator.h"
 #include "device/runtime.h"
+#include "device/state.h"
 #include "device/tensor.h"
 #include "dispatch/autocast.h"
 #include "dispatch/composites.h"
 #include "dispatch/copy.h"
 #include "dispatch/fallback.h"
-#include "dispatch/phase.h"
 #include "dispatch/record.h"
+#include "dispatch/registry.h"
+#include "dispatch/transfer.h"
 #include "dispatch/transformer.h"
 #include "distributed/backend.h"
 #include "distributed/launch.h"
 #include "distributed/store.h"
 #include "pjrt/client.h"
 #include "python/callback.h"
+#include "python/control.h"
 #include "python/interpreter.h"
 #include "python/tools.h"
-#include "tape/tape.h"
-#include "tools/plan.h"
 #include "tools/profiler.h"
 #include "trace/overload.h"
 #include "trace/trace.h"
@@ -32,7 +33,7 @@
 namespace torch_tpu::python {
 namespace {
 
-using device::TensorList;
+using trace::TensorList;
 
 void Register(std::string cpu_plugin, std::string libtpu, int tpu_devices, std::string tpu_kind) {
   installation() = {std::move(cpu_plugin), std::move(libtpu), tpu_devices, std::move(tpu_kind)};
@@ -40,13 +41,13 @@ void Register(std::string cpu_plugin, std::string libtpu, int tpu_devices, std::
   device::RegisterAllocator();
   device::RegisterRuntime();
   device::RegisterTensorOps();
-  device::RegisterCopies();
-  device::RegisterLowerings();
-  device::RegisterComposites();
-  device::RegisterTransformerOps();
-  device::RegisterFallback();
-  device::RegisterAutocast();
-  device::RegisterProfiler();
+  dispatch::RegisterCopies();
+  dispatch::RegisterLowerings();
+  dispatch::RegisterComposites();
+  dispatch::RegisterTransformerOps();
+  dispatch::RegisterFallback();
+  dispatch::RegisterAutocast();
+  tools::RegisterProfiler();
 }
 
 py::dict ReadMetrics() {
@@ -62,90 +63,7 @@ py::dict ReadMetrics() {
 }
 
 std::string DeviceName(c10::DeviceIndex index) {
-  device::RequireDevice(index);
-  if (auto planner = device::PlannerOf(index)) return "TPU " + planner->chip() + " (planned)";
-  const pjrt::Client& client = pjrt::client();
-  if (client.platform() == "cpu") return "XLA CPU plugin (not a TPU)";
-  return client.Kind(client.devices()[index]);
-}
-
-template <typename Action>
-void OnEveryTape(const Action& action) {
-  if (!pjrt::HasClient() || pjrt::IsForkedChild()) return;
-  for (int index = 0; index < device::DeviceCount(); ++index) action(graph::Tape::Lock(index));
-}
-
-void CutAll() {
-  OnEveryTape([](const graph::Tape::Access& tape) { tape->Launch("a setting changes"); });
-}
-
-// Other threads' devices are in the middle of steps of their own.
-template <typename Action>
-void OnOwnTapes(const Action& action) {
-  OnEveryTape([&](const graph::Tape::Access& tape) {
-    if (tape->latest_thread() == graph::CurrentThread()) action(tape);
-  });
-}
-
-void CutOwn(const std::string& reason) {
-  OnOwnTapes([&](const graph::Tape::Access& tape) { tape->Cut(reason.c_str()); });
-}
-
-// An optimizer makes its state from the first gradients, so it has to know that they are good.
-void BeginStep(bool is_first) {
-  if (is_first) {
-    OnOwnTapes([](const graph::Tape::Access& tape) {
-      tape->executor().Finish();
-      tape->queue().Wait();
-      tape->executor().faults().RaiseIfTrainingStops();
-    });
-  }
-  device::IsInOptimizerStep() = true;
-}
-
-void EndStep() {
-  device::IsInOptimizerStep() = false;
-  OnOwnTapes([](const graph::Tape::Access& tape) { tape->EndPhase("an optimizer steps"); });
-}
-
-void ForgetExecutables() {
-  OnEveryTape([](const graph::Tape::Access& tape) {
-    tape->executor().Finish();
-    tape->executor().programs().ForgetFailures();
-  });
-  cache::ForgetExecutables();
-}
-
-// Other ranks may be counting on what has been launched. Returns the errors that nobody has seen.
-std::vector<std::string> Finish(bool makes_checks) {
-  PrepareExit();
-  std::vector<std::string> messages;
-  OnEveryTape([&](const graph::Tape::Access& tape) {
-    if (makes_checks && tape->has_open_checks()) tape->Launch("the process ends");
-    tape->queue().Wait();
-    for (const graph::FaultRef& fault : tape->executor().faults().Unreported()) {
-      if (fault->is_reported) continue;
-      fault->MarkReported();
-      messages.push_back(fault->Message());
-    }
-  });
-  if (!messages.empty()) FailAtExit();
-  return messages;
-}
-
-// Returns the previous choice.
-int SetMode(int mode) {
-  CutAll();
-  return static_cast<int>(std::exchange(settings().mode, static_cast<Mode>(mode)));
-}
-
-int SetFallback(int fallback) {
-  return static_cast<int>(std::exchange(settings().fallback, static_cast<Fallback>(fallback)));
-}
-
-int SetBuckets(int buckets) {
-  CutAll();
-  return static_cast<int>(std::exchange(settings().buckets, static_cast<Buckets>(buckets)));
+  return device::DeviceState::Lock(index)->runner().DeviceName();
 }
 
 void SaveProgramsIn(std::optional<std::string> directory) {
@@ -154,15 +72,15 @@ void SaveProgramsIn(std::optional<std::string> directory) {
 
 // Returns the results, or why the function cannot be captured for these arguments.
 std::variant<TensorList, std::string> CallFunction(
-    const device::Overload& function, const TensorList& inputs, const TensorList& mutated,
-    const std::vector<std::variant<bool, int64_t, double>>& numbers) {
+    const trace::Overload& function, const TensorList& inputs, const TensorList& mutated,
+    const std::vector<std::variant<bool, int64_t, double>>& values) {
   c10::impl::GenericList scalars(c10::NumberType::get());
-  for (const auto& number : numbers)
+  for (const auto& number : values)
     std::visit([&](auto value) { scalars.push_back(value); }, number);
-  device::Stack stack = {inputs, mutated, scalars};
+  trace::Stack stack = {inputs, mutated, scalars};
   try {
-    device::Record(function, stack);
-  } catch (const device::Refusal& refusal) {
+    dispatch::Record(function, stack);
+  } catch (const trace::Refusal& refusal) {
     return refusal.msg();
   }
   TensorList results;
@@ -172,7 +90,7 @@ std::variant<TensorList, std::string> CallFunction(
 
 void CallStablehlo(const TensorList& operands, const TensorList& results, const std::string& symbol,
                    const std::string& library) {
-  device::Record("call", {operands, results, symbol, library});
+  dispatch::Record("call", {operands, results, symbol, library});
 }
 
 // Compiling the user's own text gives errors with the user's own line numbers.
@@ -183,16 +101,16 @@ void Validate(const std::string& stablehlo) {
 }
 
 TensorList Branch(const at::Tensor& condition, py::function if_true, py::function if_false) {
-  return device::Branch(condition, AsTensorFunction(if_true), AsTensorFunction(if_false));
+  return trace::Branch(condition, AsTensorFunction(if_true), AsTensorFunction(if_false));
 }
 
 TensorList Loop(const TensorList& initial, py::function condition, py::function body) {
-  return device::Loop(initial, AsTensorFunction(condition), AsTensorFunction(body));
+  return trace::Loop(initial, AsTensorFunction(condition), AsTensorFunction(body));
 }
 
 std::string Export(py::function function, const TensorList& examples,
                    const std::vector<std::string>& names) {
-  return device::Export(AsTensorFunction(function), examples, names);
+  return trace::Export(AsTensorFunction(function), examples, names);
 }
 
 c10::intrusive_ptr<c10d::Backend> NewBackend(c10::intrusive_ptr<c10d::Backend> gloo,
@@ -202,15 +120,15 @@ c10::intrusive_ptr<c10d::Backend> NewBackend(c10::intrusive_ptr<c10d::Backend> g
 }
 
 void Define(py::module_& module) {
-  // Whatever can wait for a tape lets go of the GIL, and raises PyTorch's own exception types.
+  // Whatever can wait for a device lets go of the GIL, and raises PyTorch's own exception types.
   auto waiting = [](auto* function) { return torch::wrap_pybind_function_no_gil(*function); };
 
   module.def("lend_interpreter", LendInterpreter);
   module.def("register_device", Register);
   module.def("register_decomposition", [](const std::string& name, py::function function) {
-    device::RegisterDecomposition(name, AsDecomposition(std::move(function)));
+    dispatch::RegisterDecomposition(name, AsDecomposition(std::move(function)));
   });
-  module.def("registered_overloads", device::RegisteredOverloads);
+  module.def("registered_overloads", dispatch::RegisteredOverloads);
 
   module.def("initialize", waiting(+[] { pjrt::client(); }));
   module.def("is_initialized", pjrt::HasClient);
@@ -220,19 +138,15 @@ void Define(py::module_& module) {
   module.def("device_name", waiting(DeviceName));
   module.def("default_generator", device::DefaultGenerator);
   module.def("seed_all_devices", device::SeedAllDevices);
-  module.def("cut", waiting(CutOwn));
-  module.def("begin_step", waiting(BeginStep));
-  module.def("end_step", waiting(EndStep));
-  module.def("require_intact", waiting(device::RequireIntact));
-  module.def("finish", waiting(Finish));
+  module.def("require_intact", waiting(dispatch::RequireIntact));
 
   module.def("metrics", ReadMetrics);
   module.def("reset_metrics", [] { metrics().Reset(); });
 
-  py::class_<device::Overload>(module, "Function")
-      .def(py::init([](py::function body) { return device::NewFunction(AsDecomposition(body)); }))
+  py::class_<trace::Overload>(module, "Function")
+      .def(py::init([](py::function body) { return trace::NewFunction(AsDecomposition(body)); }))
       .def("__call__", waiting(CallFunction));
-  module.def("is_capturing", [] { return device::Trace::Current() != nullptr; });
+  module.def("is_capturing", [] { return trace::Trace::Current() != nullptr; });
   module.def("branch", torch::wrap_pybind_function(Branch));
   module.def("loop", torch::wrap_pybind_function(Loop));
   module.def("export", torch::wrap_pybind_function(Export));
@@ -245,11 +159,8 @@ void Define(py::module_& module) {
     return distributed::NewBackend({std::move(ranks)});
   });
 
-  module.def("set_mode", waiting(SetMode));
-  module.def("set_fallback", waiting(SetFallback));
-  module.def("set_buckets", waiting(SetBuckets));
-  module.def("forget_executables", waiting(ForgetExecutables));
   module.def("save_programs_in", SaveProgramsIn);
+  DefineControl(module);
   DefineTools(module);
 }
 

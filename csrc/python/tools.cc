@@ -6,7 +6,7 @@
 #include "base/activity.h"
 #include "base/settings.h"
 #include "device/runtime.h"
-#include "execute/timeline.h"
+#include "device/state.h"
 #include "hlo/syntax.h"
 #include "pjrt/client.h"
 #include "pjrt/profiler.h"
@@ -17,7 +17,7 @@ namespace torch_tpu::python {
 namespace {
 
 namespace py = pybind11;
-using graph::Planner;
+using tools::Planner;
 using ReleasesGil = py::call_guard<py::gil_scoped_release>;
 
 py::list EntriesOf(const Journal& journal) {
@@ -64,8 +64,8 @@ void DefineTools(py::module_& module) {
       .def("launches", LaunchesOf)
       .def("launch_count", [](const Planner& planner) { return planner.launches().size(); })
       .def("census", [](const Planner& planner) { return AsDict(planner.Count()); });
-  module.def("begin_plan", device::BeginPlan, ReleasesGil());
-  module.def("end_plan", device::EndPlan, ReleasesGil());
+  module.def("begin_plan", tools::BeginPlan, ReleasesGil());
+  module.def("end_plan", tools::EndPlan, ReleasesGil());
   module.def("is_planning", device::IsPlanning);
   module.def("type_name", [](Dims shape, DType dtype) {
     return hlo::syntax::TypeName({std::move(shape), dtype});
@@ -78,8 +78,9 @@ void DefineTools(py::module_& module) {
   py::class_<pjrt::Profiler>(module, "Profiler")
       .def(py::init([](const std::string& plugin) { return pjrt::Profiler(pjrt::Plugin(plugin)); }))
       .def("stop", [](pjrt::Profiler& profiler) { return py::bytes(profiler.Stop()); });
-  module.def("utilization",
-             [](c10::DeviceIndex index) { return graph::Utilization(device::Canonical(index)); });
+  module.def("utilization", [](c10::DeviceIndex index) {
+    return device::DeviceState::At(device::Canonical(index)).Utilization();
+  });
 
   module.def("paths", Paths);
   module.def(

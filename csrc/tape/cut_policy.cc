@@ -1,37 +1,46 @@
 #include "tape/cut_policy.h"
 
-namespace torch_tpu::graph {
+#include "padding/buckets.h"
+
+namespace torch_tpu::tape {
 namespace {
 
-constexpr size_t kSoftCap = 1024;
-constexpr size_t kHardCap = 4 * kSoftCap;
-// The memory that dead tensors may hold on to because the tape has yet to read them.
-constexpr int64_t kPinnedBytes = int64_t{256} << 20;
+// Shapes do not count, because they may change from round to round.
+bool DoTheSame(const Node& a, const Node& b) {
+  return a.kernel->op == b.kernel->op && a.kernel->form == b.kernel->form && a.phase == b.phase;
+}
+
+int64_t BucketedBytes(Type type) {
+  for (int64_t& size : type.shape) size = padding::FineBucket(size);
+  return type.bytes();
+}
 
 }  // namespace
 
-bool CutPolicy::ShouldCutBefore(const Recording& recording, const Kernel& kernel,
-                                std::span<const int> slots) {
-  size_t size = recording.nodes.size();
-  if (StartsIteration(recording, kernel, slots) && size >= kSoftCap) return true;
-  // A loop that reads no weights still comes back to its first op.
-  if (size >= kHardCap && kernel.id == recording.nodes[0].kernel->id) return true;
-  return size >= kHardCap + kSoftCap || PinsTooMuch(recording);
-}
+std::optional<CutReason> CutPolicy::OnOp(const Recording& recording) {
+  int earlier_ops = recording.node_count() - 1;
+  bool begins_round = false;
+  // A cut may have left some ops on the tape, which this policy has yet to see.
+  for (; seen_ops_ <= earlier_ops; ++seen_ops_) begins_round = BeginsRound(recording, seen_ops_);
 
-void CutPolicy::NoteInput(const Recording& recording, int slot) {
-  first_reader_.resize(slot + 1, kNone);
-  first_reader_[slot] = static_cast<int>(recording.nodes.size());
-  unexamined_bytes_ += recording.slots[slot]->type().bytes();
+  if (begins_round && earlier_ops >= kLoopOps) return CutReason::kLoop;
+  // A loop that reads no weights still comes back to its first op.
+  bool is_nearly_full = earlier_ops >= kMostOps - kLoopOps;
+  if (is_nearly_full && DoTheSame(recording.nodes.back(), recording.nodes.front())) {
+    return CutReason::kLoop;
+  }
+  return earlier_ops >= kMostOps ? std::optional(CutReason::kLength) : std::nullopt;
 }
 
 // A model's layers repeat their ops too, but only a loop repeats them on the same weights.
-bool CutPolicy::StartsIteration(const Recording& recording, const Kernel& kernel,
-                                std::span<const int> slots) {
-  for (int slot : slots) {
-    int reader = slot < std::ssize(first_reader_) ? first_reader_[slot] : kNone;
-    if (reader != kNone && reader <= loop_start_ &&
-        recording.nodes[reader].kernel->id == kernel.id) {
+bool CutPolicy::BeginsRound(const Recording& recording, int index) {
+  const Node& node = recording.nodes[index];
+  // The slots that were added since the last node's results are this node's new inputs.
+  first_reader_.resize(node.first_result, index);
+  first_reader_.resize(node.first_result + node.result_count(), kNone);
+  for (int slot : recording.OperandsOf(node)) {
+    int reader = first_reader_[slot];
+    if (reader < index && reader <= loop_start_ && DoTheSame(recording.nodes[reader], node)) {
       loop_start_ = reader;
       return true;
     }
@@ -39,24 +48,34 @@ bool CutPolicy::StartsIteration(const Recording& recording, const Kernel& kernel
   return false;
 }
 
-bool CutPolicy::PinsTooMuch(const Recording& recording) {
-  if (unexamined_bytes_ < kPinnedBytes / 4) return false;
-  unexamined_bytes_ = 0;
-
-  // An input that was updated in place is not extra: its buffer will hold the new value.
-  std::vector<bool> donated(recording.slots.size());
-  for (const Node& node : recording.nodes) {
-    for (const Kernel::Result& result : node.kernel->results) {
-      if (result.reuses >= 0) donated[recording.OperandsOf(node)[result.reuses]] = true;
-    }
-  }
-  int64_t pinned = 0;
-  for (size_t slot = 0; slot < first_reader_.size(); ++slot) {
-    const DataRef& data = recording.slots[slot];
-    bool is_input = first_reader_[slot] != kNone;
-    if (is_input && !IsLive(data) && !donated[slot]) pinned += data->type().bytes();
-  }
-  return pinned > kPinnedBytes;
+bool CutPolicy::OnUpload(const Recording& recording, const Type& type) {
+  // Moving a model to the device records nothing, and so must not cut its first step.
+  if (recording.nodes.empty()) return false;
+  if (uploaded_bytes_ > kMostUploadedBytes) return true;
+  uploaded_bytes_ += BucketedBytes(type);
+  return false;
 }
 
-}  // namespace torch_tpu::graph
+bool CutPolicy::OnEvent(const CutEvent& event) {
+  switch (event.reason) {
+    case CutReason::kForwardGraphEnds:
+      forward_graph_ = event.graph;
+      return false;
+    case CutReason::kBackwardGraphBegins:
+      return forward_graph_ != event.graph;
+    case CutReason::kGraphEnds:
+      forward_graph_.reset();
+      return true;
+    default:
+      return true;
+  }
+}
+
+void CutPolicy::Restart() {
+  seen_ops_ = 0;
+  first_reader_.clear();
+  loop_start_ = kNone;
+  uploaded_bytes_ = 0;
+}
+
+}  // namespace torch_tpu::tape

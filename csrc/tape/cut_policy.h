@@ -1,35 +1,46 @@
 #pragma once
 
 #include <limits>
-#include <span>
 #include <vector>
 
-#include "tape/recording.h"
+#include "tape/cut_reason.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::tape {
 
-// Decides where to cut a tape that nobody reads. It looks only at the stream of ops, never at
-// time or free memory, so that a loop is cut in the same places every time and hits the cache.
+// Decides where one tape is cut. It sees only its own thread's ops and events, and of a shape only
+// its bucket. It never looks at the time, at free memory or at which tensors are alive. So a loop
+// is cut in the same places in every round, and finds its programs in the cache.
 class CutPolicy {
  public:
-  // `slots` are those of the op's operands that are on the tape already.
-  bool ShouldCutBefore(const Recording& recording, const Kernel& kernel,
-                       std::span<const int> slots);
-  // Tells that the next node is the first to read `slot`, which came from outside the tape.
-  void NoteInput(const Recording& recording, int slot);
+  // A tape this long is cut as soon as a loop begins its next round.
+  static constexpr int kLoopOps = 1024;
+  static constexpr int kMostOps = 5 * kLoopOps;
+  // A tape keeps the uploads that it reads, even after their tensors have been deleted.
+  static constexpr int64_t kMostUploadedBytes = int64_t{256} << 20;
+
+  // Call it after every op. Returns the reason to cut just before that op, if there is one.
+  std::optional<CutReason> OnOp(const Recording& recording);
+  // Returns whether to cut before the upload.
+  bool OnUpload(const Recording& recording, const Type& type);
+  // Returns whether to cut.
+  bool OnEvent(const CutEvent& event);
+  // Call it after every cut.
+  void Restart();
 
  private:
   static constexpr int kNone = std::numeric_limits<int>::max();
 
-  bool StartsIteration(const Recording& recording, const Kernel& kernel,
-                       std::span<const int> slots);
-  bool PinsTooMuch(const Recording& recording);
+  // Notes which inputs the node is the first to read, and returns whether it begins a loop's round.
+  bool BeginsRound(const Recording& recording, int index);
 
-  // Per slot: the node that first read it, if it is an input.
+  int seen_ops_ = 0;
+  // By slot: the node that first read it, if it comes from outside the tape.
   std::vector<int> first_reader_;
-  // The earliest node that has come round again.
+  // The earliest node that has been seen to repeat.
   int loop_start_ = kNone;
-  int64_t unexamined_bytes_ = 0;
+  int64_t uploaded_bytes_ = 0;
+  // The compiled graph that ran last, if its backward pass may join its forward pass's program.
+  std::optional<uint64_t> forward_graph_;
 };
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::tape

@@ -1,114 +1,54 @@
 #include "tape/data.h"
 
-#include <cstring>
+namespace torch_tpu::tape {
 
-#include "execute/memory.h"
-#include "pjrt/client.h"
-#include "tools/planner.h"
-
-namespace torch_tpu::graph {
-
-PaddingRef PaddingOf(const padding::Layout& layout, DType dtype) {
-  if (!padding::IsDynamic(layout)) return nullptr;
-  return std::make_shared<Padding>(layout, Type{padding::Bounds(layout), dtype},
-                                   padding::HashOf(layout));
+CountedBuffer::CountedBuffer(pjrt::Buffer buffer, Gauge& gauge, int64_t bytes)
+    : buffer_(std::move(buffer)), gauge_(gauge), bytes_(bytes) {
+  gauge_.Add(bytes_);
 }
 
-Data::CountedBuffer::CountedBuffer(pjrt::Buffer buffer, int device, int64_t bytes)
-    : buffer(std::move(buffer)), device(device), bytes(bytes) {
-  BufferBytes(device).Add(bytes);
+CountedBuffer::~CountedBuffer() { gauge_.Subtract(bytes_); }
+
+const pjrt::Buffer* Data::buffer() const {
+  const auto* resident = As<Resident>();
+  return resident ? &resident->buffer->get() : nullptr;
 }
 
-Data::CountedBuffer::~CountedBuffer() { BufferBytes(device).Subtract(bytes); }
-
-void Data::release_resources() {
-  buffer_ = nullptr;
-  host_value = nullptr;
+void Data::DropBuffer() {
+  if (As<Resident>()) state_ = Unwritten();
 }
 
-void Data::SetBuffer(pjrt::Buffer buffer) {
-  buffer_ = std::make_shared<CountedBuffer>(std::move(buffer), device_, buffer_type().bytes());
-}
-
-void Data::Lose(FaultRef fault) {
-  MarkSkipped(std::move(fault));
-  is_lost_ = true;
-  buffer_ = nullptr;
-}
-
-void Data::MarkSkipped(FaultRef fault) {
-  fault_ = std::move(fault);
-  is_lost_ = false;
-  host_value = nullptr;
-}
-
-FaultRef Data::FaultFor(ThreadId thread) const {
-  if (!fault_) return nullptr;
-  return is_lost_ || (!fault_->is_reported && fault_->thread == thread) ? fault_ : nullptr;
-}
-
-void Data::RequireIntact() const {
-  if (FaultRef fault = FaultFor(CurrentThread())) fault->Raise();
-}
-
-void Data::Download(void* host) const {
-  if (stand_in) return stand_in->planner->Read(*this, host);
-  if (!padding_) return buffer()->Download(type(), host);
-  std::vector<char> whole(buffer_type().bytes());
-  buffer()->Download(buffer_type(), whole.data());
-  size_t width = c10::elementSize(type().dtype);
-  padding::ForEachRun(padding_->layout, [&](int64_t exact, int64_t padded, int64_t count) {
-    std::memcpy(static_cast<char*>(host) + exact * width, &whole[padded * width], count * width);
-  });
-}
-
-DataRef Data::Reuploaded(const PaddingRef& padding) const {
-  std::vector<char> host(type().bytes());
-  Download(host.data());
-  DataRef copy = Upload(device_, type(), host.data(), padding);
-  copy->fault_ = fault_;
-  return copy;
+bool Data::SharesBuffer() const {
+  const auto* resident = As<Resident>();
+  return resident && resident->buffer.use_count() > 1;
 }
 
 void Data::ShareContents(const Data& other) {
-  buffer_ = other.buffer_;
+  state_ = other.state_;
   padding_ = other.padding_;
-  is_upload = other.is_upload;
 }
 
-DataRef Upload(int device, const Type& type, const void* host, const PaddingRef& padding) {
-  auto data = c10::make_intrusive<Data>(device, std::make_shared<Type>(type));
-  data->is_upload = true;
-  data->SetPadding(padding);
-  RequireMemory(device, data->buffer_type().bytes());
-  std::vector<char> whole;
-  if (padding) {
-    whole.resize(data->buffer_type().bytes());
-    size_t width = c10::elementSize(type.dtype);
-    padding::ForEachRun(padding->layout, [&](int64_t exact, int64_t padded, int64_t count) {
-      std::memcpy(&whole[padded * width], static_cast<const char*>(host) + exact * width,
-                  count * width);
-    });
-  }
-  const pjrt::Client& client = pjrt::client();
-  try {
-    data->SetBuffer(client.Upload(client.devices().at(device), data->buffer_type(),
-                                  padding ? whole.data() : host));
-  } catch (const c10::OutOfMemoryError& error) {
-    ThrowOutOfMemory(device, data->buffer_type().bytes(), error.msg());
-  }
-  return data;
+void Data::Lose(FaultRef fault) {
+  state_ = Lost{std::move(fault)};
+  skipped_by_ = nullptr;
+  on_host.value = nullptr;
 }
 
-DataRef RuntimeScalars::Get(const ElementBytes& bytes, DType dtype) {
-  DataRef& data =
-      uploaded_[Hash().Add(static_cast<uint64_t>(dtype)).Add({bytes.data(), bytes.size()})];
-  if (!data) {
-    data = Upload(device_, {{}, dtype}, bytes.data());
-    data->number = bytes;
-    data->host_value = HostValue::OfUpload(data->type(), bytes.data());
-  }
-  return data;
+void Data::MarkSkipped(FaultRef fault) {
+  if (is_lost()) state_ = Unwritten();
+  skipped_by_ = std::move(fault);
+  on_host.value = nullptr;
 }
 
-}  // namespace torch_tpu::graph
+FaultRef Data::FaultFor(ThreadId thread) const {
+  if (const auto* lost = As<Lost>()) return lost->fault;
+  bool is_blocked = skipped_by_ && !skipped_by_->is_reported && skipped_by_->thread == thread;
+  return is_blocked ? skipped_by_ : nullptr;
+}
+
+void Data::release_resources() {
+  state_ = Unwritten();
+  on_host = {};
+}
+
+}  // namespace torch_tpu::tape

@@ -4,138 +4,138 @@
 
 #include <memory>
 #include <optional>
+#include <variant>
 
-#include "base/lru.h"
-#include "hlo/instruction.h"
-#include "padding/layout.h"
+#include "base/metrics.h"
+#include "padding/padding.h"
 #include "pjrt/buffer.h"
 #include "tape/fault.h"
 #include "tape/host_value.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::tape {
 
+using padding::PaddingRef;
 using TypeRef = std::shared_ptr<const Type>;
 
-// How an array lies in a larger buffer.
-struct Padding {
-  padding::Layout layout;
-  Type buffer_type;
-  Hash id;
+class Data;
+using DataRef = c10::intrusive_ptr<Data>;
+
+// A buffer whose bytes count towards a device's memory for as long as it exists.
+class CountedBuffer {
+ public:
+  CountedBuffer(pjrt::Buffer buffer, Gauge& gauge, int64_t bytes);
+  CountedBuffer(const CountedBuffer&) = delete;
+  CountedBuffer& operator=(const CountedBuffer&) = delete;
+  ~CountedBuffer();
+
+  const pjrt::Buffer& get() const { return buffer_; }
+
+ private:
+  pjrt::Buffer buffer_;
+  Gauge& gauge_;
+  int64_t bytes_;
 };
-// Null stands for none.
-using PaddingRef = std::shared_ptr<const Padding>;
+using BufferRef = std::shared_ptr<const CountedBuffer>;
 
-PaddingRef PaddingOf(const padding::Layout& layout, DType dtype);
+// What an array has in the place of a buffer within a plan. The planner derives its own from this.
+struct FakeBuffer {
+  virtual ~FakeBuffer() = default;
+};
 
-struct StandIn;
+// The bytes of a recent upload. With them, a padded copy needs neither a program nor a download.
+struct HostCopy {
+  // Both are null once newer uploads have taken the room.
+  std::shared_ptr<const char[]> bytes;
+  // The latest padded copy, for the next program that wants the same padding.
+  DataRef padded;
+};
 
-// An immutable array: waiting on a tape, in a buffer, only planned, or lost to a fault.
+// An immutable array. A tensor's storage points to one, and a write points the storage to another.
+// The device's lock guards all of it but the type.
 class Data : public c10::intrusive_ptr_target {
  public:
-  Data(int device, TypeRef type) : device_(device), type_(std::move(type)) {}
+  // The array is the result of an op that is still on a thread's tape.
+  struct Recorded {
+    ThreadId thread;
+    int slot;
+  };
+  // No program has written the array yet, or nothing needs it any more.
+  struct Unwritten {};
+  // The array is in a buffer, which the device may still be filling.
+  struct Resident {
+    BufferRef buffer;
+  };
+  struct Planned {
+    std::shared_ptr<const FakeBuffer> buffer;
+  };
+  // The op that was to compute the array has failed, or an op before it.
+  struct Lost {
+    FaultRef fault;
+  };
+  using State = std::variant<Unwritten, Recorded, Resident, Planned, Lost>;
 
-  int device() const { return device_; }
+  explicit Data(TypeRef type, State state = Unwritten())
+      : type_(std::move(type)), state_(std::move(state)) {}
+  static DataRef New(const Type& type, State state = Unwritten()) {
+    return c10::make_intrusive<Data>(std::make_shared<Type>(type), std::move(state));
+  }
+
   const Type& type() const { return *type_; }
-  const pjrt::Buffer* buffer() const { return buffer_ ? &buffer_->buffer : nullptr; }
-  void SetBuffer(pjrt::Buffer buffer);
-  void DropBuffer() { buffer_ = nullptr; }
-  // Whether another Data has the same buffer, which therefore must not be donated.
-  bool SharesBuffer() const { return buffer_.use_count() > 1; }
-  // Whether it takes device memory, or would if its plan were run.
-  bool IsResident() const { return buffer_ || stand_in; }
 
-  // Only programs and transfers see the padding. It is set before the buffer, and either may be
-  // replaced under the tape's lock.
+  // Returns null if the array is in another state.
+  template <typename Kind>
+  const Kind* As() const {
+    return std::get_if<Kind>(&state_);
+  }
+  void Become(State state) { state_ = std::move(state); }
+  bool is_lost() const { return As<Lost>() != nullptr; }
+
+  // Null unless the array is resident.
+  const pjrt::Buffer* buffer() const;
+  void DropBuffer();
+  // Whether another array or a transfer has the same buffer, which therefore must not be donated.
+  bool SharesBuffer() const;
+  // Takes the buffer and the padding of another array of the same type.
+  void ShareContents(const Data& other);
+
+  // Only programs and transfers see the padding. It is set before the buffer is.
   const PaddingRef& padding() const { return padding_; }
   void SetPadding(PaddingRef padding) { padding_ = std::move(padding); }
   const Type& buffer_type() const { return padding_ ? padding_->buffer_type : *type_; }
 
-  // Waits for the array and copies it to `host`, in row-major order and without padding.
-  void Download(void* host) const;
-  // The same array with another padding, by way of the host.
-  c10::intrusive_ptr<Data> Reuploaded(const PaddingRef& padding) const;
-  // Takes the buffer and the padding of an array of the same type.
-  void ShareContents(const Data& other);
+  // The ticket of the work that computes the array. An upload has none.
+  Ticket ticket() const { return ticket_; }
+  void SetTicket(Ticket ticket) { ticket_ = ticket; }
+  bool is_upload() const { return ticket_ == kNoTicket && As<Resident>(); }
 
-  // Takes the array's value away for good.
   void Lose(FaultRef fault);
-  // Marks the result of an update in place that did not happen, and whose buffer has the value from
-  // before. The fault's thread cannot use that value until the fault has been reported.
+  // Marks the result of an update in place that did not happen. Its buffer has the value from
+  // before, which the fault's thread cannot use until the fault has been reported.
   void MarkSkipped(FaultRef fault);
-  bool is_lost() const { return is_lost_; }
-  // What keeps this thread from using the array, or null.
+  // Returns the fault that keeps `thread` from using the array, or null.
   FaultRef FaultFor(ThreadId thread) const;
-  // Raises that fault, for the calling thread.
-  void RequireIntact() const;
 
   // c10 calls this when only weak references are left, which must not keep any memory.
   void release_resources() override;
 
-  // Within a plan, it has this instead of a buffer.
-  std::shared_ptr<const StandIn> stand_in;
-  // Null unless the host knows the array too.
-  HostValueRef host_value;
-  // Uploaded as plain bytes, as by torch.load, so its real dtype shows only when it is used.
-  bool untyped = false;
-  // It came from the host, and so no program has to finish before it can be read.
-  bool is_upload = false;
-  // An earlier recording, which waits for the device, still has a reference to it.
-  bool is_in_flush = false;
-  // Set for a number that many ops share, so that it can be uploaded again.
-  std::optional<ElementBytes> number;
-
-  // Its place on the tape, valid while `epoch` is the tape's.
-  uint64_t epoch = 0;
-  int slot = 0;
-
- private:
-  // A buffer that counts towards its device's memory.
-  struct CountedBuffer {
-    CountedBuffer(pjrt::Buffer buffer, int device, int64_t bytes);
-    ~CountedBuffer();
-
-    pjrt::Buffer buffer;
-    int device;
-    int64_t bytes;
+  // What the host knows about the array, apart from its state.
+  struct OnHost {
+    // Set for integers that the host can compute too.
+    HostValueRef value;
+    std::shared_ptr<HostCopy> copy;
+    // Set for a runtime scalar, which many ops share and so has to outlive a failed upload.
+    std::optional<ElementBytes> scalar;
+    // The array was uploaded as plain bytes, as by torch.load. Its first use shows its real dtype.
+    bool is_untyped = false;
   };
-
-  int device_;
-  bool is_lost_ = false;
-  TypeRef type_;
-  PaddingRef padding_;
-  std::shared_ptr<const CountedBuffer> buffer_;
-  FaultRef fault_;
-};
-using DataRef = c10::intrusive_ptr<Data>;
-
-// Whether anything still refers to the array, apart from this slot of a recording.
-inline bool IsLive(const DataRef& slot) { return slot.use_count() > 1U + slot->is_in_flush; }
-
-DataRef Upload(int device, const Type& type, const void* host, const PaddingRef& padding = nullptr);
-
-// The scalars that were uploaded lately, for reuse.
-class RuntimeScalars {
- public:
-  explicit RuntimeScalars(int device) : device_(device) {}
-
-  DataRef Get(const ElementBytes& bytes, DType dtype);
+  OnHost on_host;
 
  private:
-  int device_;
-  Lru<DataRef> uploaded_{1024};
+  TypeRef type_;
+  State state_;
+  PaddingRef padding_;
+  Ticket ticket_ = kNoTicket;
+  FaultRef skipped_by_;
 };
 
-// What stands behind a PyTorch storage. A write replaces `data`, under the tape's lock.
-struct Storage {
-  // Null until the first write.
-  DataRef data;
-  // Within a plan: what it held before, and gets back.
-  DataRef unplanned;
-  // The tape that first wrote it. Offsets into older storages are run-time values.
-  uint64_t birth_epoch = 0;
-
-  // Placeholders, which exist only while an op is being lowered, hold this instead of data.
-  std::unique_ptr<hlo::Value> traced;
-};
-
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::tape

@@ -1,9 +1,8 @@
 #include "tape/fault.h"
 
-#include <atomic>
 #include <utility>
 
-namespace torch_tpu::graph {
+namespace torch_tpu::tape {
 namespace {
 
 template <typename Kind, typename... Others>
@@ -19,12 +18,6 @@ std::exception_ptr FirstThatFits(const c10::Error& error, const std::string& mes
 std::exception_ptr Reworded(const c10::Error& error, const std::string& message) {
   return FirstThatFits<c10::OutOfMemoryError, c10::IndexError, c10::LinAlgError,
                        c10::NotImplementedError, c10::Error>(error, message);
-}
-
-ThreadId CurrentThread() {
-  static std::atomic<ThreadId> last = 0;
-  thread_local ThreadId id = ++last;
-  return id;
 }
 
 std::string Fault::Message() const {
@@ -44,6 +37,11 @@ void Fault::MarkReported() {
   }
 }
 
+void Fault::Cover(const FaultRef& other) {
+  if (other.get() == this || other->thread != thread || other->is_reported) return;
+  if (covers.empty() || covers.back().lock() != other) covers.push_back(other);
+}
+
 void Fault::Raise() {
   bool is_new = !is_reported;
   MarkReported();
@@ -58,7 +56,9 @@ void Fault::Raise() {
 
 FaultRef Faults::Add(std::exception_ptr error, ThreadId thread) {
   std::erase_if(unreported_, std::mem_fn(&Fault::is_reported));
-  return unreported_.emplace_back(std::make_shared<Fault>(std::move(error), thread));
+  auto fault = std::make_shared<Fault>(std::move(error), thread);
+  fault->is_reported = thread == kNoThread;
+  return unreported_.emplace_back(std::move(fault));
 }
 
 std::vector<FaultRef> Faults::Unreported() {
@@ -66,25 +66,33 @@ std::vector<FaultRef> Faults::Unreported() {
   return unreported_;
 }
 
-FaultRef Faults::StopperOf(ThreadId thread) const {
+FaultRef Faults::Find(c10::function_ref<bool(const Fault&)> fits) const {
   for (const FaultRef& fault : unreported_) {
-    if (fault->stops_training && !fault->is_reported && fault->thread == thread) return fault;
+    if (!fault->is_reported && fits(*fault)) return fault;
   }
   return nullptr;
 }
 
-void Faults::RaiseAny() {
-  for (const FaultRef& fault : Unreported()) {
-    if (fault->thread == CurrentThread()) fault->Raise();
-  }
+FaultRef Faults::FirstOf(ThreadId thread) const {
+  return Find([&](const Fault& fault) { return fault.thread == thread; });
 }
 
-void Faults::RaiseIfTrainingStops() {
-  FaultRef first = StopperOf(CurrentThread());
+FaultRef Faults::StopperOf(ThreadId thread) const {
+  return Find([&](const Fault& fault) { return fault.stops_training && fault.thread == thread; });
+}
+
+FaultRef Faults::SpoilerOfCopy(std::optional<ThreadId> thread) const {
+  return Find([&](const Fault& fault) {
+    return fault.spoils_copy && thread.value_or(fault.thread) == fault.thread;
+  });
+}
+
+void Faults::RaiseIfTrainingStops(ThreadId thread) {
+  FaultRef first = StopperOf(thread);
   if (!first) return;
   // One exception ends the step, however many of its ops were at fault.
-  while (FaultRef fault = StopperOf(CurrentThread())) fault->MarkReported();
+  while (FaultRef fault = StopperOf(thread)) fault->MarkReported();
   std::rethrow_exception(first->error);
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::tape

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <c10/util/Exception.h>
+#include <c10/util/FunctionRef.h>
 
 #include <cstdint>
 #include <exception>
@@ -8,31 +9,33 @@
 #include <optional>
 #include <vector>
 
-namespace torch_tpu::graph {
+#include "tape/ticket.h"
 
-// Unlike a std::thread::id, this is never given to a second thread.
-using ThreadId = uint32_t;
-ThreadId CurrentThread();
+namespace torch_tpu::tape {
 
-// An error of the same type, as far as Python tells the types apart, with another message.
+// Returns an error that Python sees as the same exception class, but with another message.
 std::exception_ptr Reworded(const c10::Error& error, const std::string& message);
 
 // An error that was found after its op had returned. The values that follow from that op share it.
-// The tape's lock guards it.
+// The device's lock guards it.
 struct Fault {
   std::exception_ptr error;
   // The thread that called the op.
   ThreadId thread;
-  // It has reached a backward pass or an optimizer's step, which raises it without any read.
+  // The fault has reached a backward pass or an optimizer's step, which raises it with no read.
   bool stops_training = false;
+  // The fault has kept a non-blocking copy from arriving, so waiting for the copy raises it.
+  bool spoils_copy = false;
   bool is_reported = false;
-  // Other faults that reporting this one covers, because they have spoiled the same values.
+  // Reporting this fault counts as reporting these too, because they spoiled the same values.
   std::vector<std::weak_ptr<Fault>> covers;
   // For a check that has failed, the value that it found.
   std::optional<int64_t> offender;
 
   std::string Message() const;
   void MarkReported();
+  // Makes reporting this fault count as reporting `other` too, if both are of one thread.
+  void Cover(const std::shared_ptr<Fault>& other);
   [[noreturn]] void Raise();
 };
 using FaultRef = std::shared_ptr<Fault>;
@@ -43,15 +46,18 @@ class Faults {
   FaultRef Add(std::exception_ptr error, ThreadId thread);
 
   std::vector<FaultRef> Unreported();
-  // The first fault that stops this thread's training, or null.
+  // These return the first fault that fits, or null.
+  FaultRef FirstOf(ThreadId thread) const;
   FaultRef StopperOf(ThreadId thread) const;
+  FaultRef SpoilerOfCopy(std::optional<ThreadId> thread) const;
 
-  // Both throw the first such fault of the calling thread, if it has one.
-  void RaiseAny();
-  void RaiseIfTrainingStops();
+  // Throws the first fault that stops the thread's training, if there is one.
+  void RaiseIfTrainingStops(ThreadId thread);
 
  private:
+  FaultRef Find(c10::function_ref<bool(const Fault&)> fits) const;
+
   std::vector<FaultRef> unreported_;
 };
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::tape

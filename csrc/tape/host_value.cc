@@ -3,9 +3,9 @@
 #include <atomic>
 #include <utility>
 
-#include "tape/recording.h"
+#include "tape/kernel.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::tape {
 namespace {
 
 // An int64 array may be a whole data set of tokens. Large narrower ones are images or weights.
@@ -66,4 +66,4 @@ const hlo::IntArray& HostValue::Get() {
   return array_;
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::tape

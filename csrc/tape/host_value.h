@@ -6,28 +6,28 @@
 #include "base/hash.h"
 #include "hlo/evaluate.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::tape {
 
 struct Kernel;
 class HostValue;
 using HostValueRef = std::shared_ptr<HostValue>;
 
-// An integer array that the host knows too: one that it uploaded, or that follows from such by
-// integer ops. Token ids and labels are of this kind, so a bad one can raise at the call. The host
+// An integer array that the host knows too: an upload, or the result of integer ops on uploads.
+// Token ids and labels are of this kind, so a bad one can raise at the call. The host
 // computes the array only if a check asks for it.
 class HostValue {
  public:
-  // Null if the array is not worth a copy on the host.
+  // Returns null if the array is not worth a copy on the host.
   static HostValueRef OfUpload(const Type& type, const void* host);
-  // Of the kernel's result or verdict number `result`, or null if the host cannot know it.
-  // `operands` are those of the kernel, with null for each unknown one.
+  // Returns the value of one of the kernel's results or verdicts, or null if the host cannot know
+  // it. `operands` has null for each of the kernel's operands that the host does not know.
   static HostValueRef OfResult(const std::shared_ptr<const Kernel>& kernel, size_t result,
                                std::span<const HostValueRef> operands);
 
-  // Equal for values that are sure to be equal.
+  // Two values with the same id are equal.
   const Hash& id() const { return id_; }
   const hlo::IntArray& Get();
-  // An equal value for another device, whose tape has another lock.
+  // Returns an equal value that shares nothing with this one, for a device with another lock.
   HostValueRef Snapshot();
 
  private:
@@ -43,4 +43,4 @@ class HostValue {
   int depth_ = 0;
 };
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::tape

@@ -2,12 +2,25 @@
 
 #include <algorithm>
 
-namespace torch_tpu::graph {
+namespace torch_tpu::tape {
 
-Liveness::Liveness(const Recording& recording)
-    : node_count_(static_cast<int>(recording.nodes.size())) {
+namespace {
+
+bool IsLive(const DataRef& slot) { return slot.use_count() > 1; }
+
+}  // namespace
+
+Liveness::Liveness(const Recording& recording) : node_count_(recording.node_count()) {
   outlasts_.reserve(recording.slots.size());
   for (const DataRef& data : recording.slots) outlasts_.push_back(IsLive(data));
+}
+
+void Liveness::Start(const Recording& recording) {
+  // At the cut, an earlier recording may have been all that kept an input alive.
+  for (size_t slot = 0; slot < outlasts_.size(); ++slot) {
+    const DataRef& data = recording.slots[slot];
+    if (data->ticket() != recording.ticket) outlasts_[slot] = IsLive(data);
+  }
   is_wanted_ = outlasts_;
   for (size_t slot = is_wanted_.size(); slot-- > 0;) {
     if (is_wanted_[slot] && recording.previous[slot] >= 0) {
@@ -18,9 +31,9 @@ Liveness::Liveness(const Recording& recording)
 }
 
 void Liveness::Update(const Recording& recording) {
-  // Of the slots that rewriting adds, only numbers are shared with other recordings.
+  // Replacing nodes adds slots.
   for (const DataRef& data : recording.slots | std::views::drop(outlasts_.size())) {
-    outlasts_.push_back(data->number.has_value());
+    outlasts_.push_back(IsLive(data));
   }
   last_use_.clear();
   last_use_.reserve(outlasts_.size());
@@ -44,4 +57,4 @@ void Liveness::Keep(int slot) {
   last_use_[slot] = node_count_;
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::tape

@@ -1,59 +1,13 @@
 #pragma once
 
-#include <memory>
 #include <ranges>
-#include <set>
 #include <span>
-#include <string>
 #include <vector>
 
-#include "base/hash.h"
-#include "hlo/check.h"
-#include "hlo/guard.h"
 #include "tape/data.h"
+#include "tape/kernel.h"
 
-namespace torch_tpu::graph {
-
-// The call that a kernel was made for, as the user sees it. It serves only to explain.
-struct Origin {
-  std::string op;
-  std::vector<Type> inputs;
-  std::vector<Type> results;
-  // The arguments that are part of the program: their names, and their values as text.
-  std::vector<std::pair<std::string, std::string>> constants;
-};
-
-// One op for one combination of shapes, strides and dtypes, lowered to a StableHLO function from
-// whole storages to whole storages.
-struct Kernel {
-  struct Result {
-    TypeRef type;
-    // The operand whose buffer this result may take over, or -1.
-    int reuses = -1;
-  };
-
-  // Everything that follows "func.func @name". It returns `results`, then a verdict per check.
-  std::string definition;
-  std::vector<Result> results;
-  std::vector<hlo::Check> checks;
-  // The operand that says whether the checks before this kernel have passed, or -1.
-  int gate = -1;
-  // The text of other functions that it calls, whose names are made from their hashes.
-  std::set<std::string> libraries;
-
-  Hash id;  // Of all the above.
-  Hash op;  // Of the op's name alone.
-  std::shared_ptr<const Origin> origin;
-  // Which guards a program needs around a call of the function.
-  hlo::ExposureRef exposure;
-
-  // The same function, for padding it. A kernel that is padded already has none.
-  hlo::Region body;
-  Hash form;
-  // For each result and verdict, how the host could compute it. Empty if it can compute none.
-  std::vector<std::optional<hlo::Derivation>> derivations;
-};
-using KernelRef = std::shared_ptr<const Kernel>;
+namespace torch_tpu::tape {
 
 // The part of a training step in which an op is called.
 enum class Phase : uint8_t {
@@ -70,11 +24,10 @@ struct Node {
   int first_operand;
   int operand_count;
   int first_result;
-  ThreadId thread;
   Phase phase;
   // Whether the kernel has checks that the host could not make.
   bool checks_on_device;
-  // Null unless somebody watches.
+  // The user's line. It is null unless a report or a dump is being made.
   const Site* site;
 
   int result_count() const { return static_cast<int>(kernel->results.size()); }
@@ -82,14 +35,20 @@ struct Node {
   bool recomputes() const { return phase == Phase::kRecomputation; }
 };
 
-// The ops since the last cut, in program order.
+// The ops of one thread between two cuts, in program order. Each array that they read or write has
+// a slot, which keeps the array alive.
 struct Recording {
+  ThreadId thread = kNoThread;
+  // Set at the cut. The results have the same ticket.
+  Ticket ticket = kNoTicket;
   std::vector<Node> nodes;
   std::vector<int> operands;
   std::vector<DataRef> slots;
   // By slot: for an update in place, the slot of the value that it replaces, and otherwise -1.
   std::vector<int> previous;
-  bool checks_on_device = false;
+
+  int node_count() const { return static_cast<int>(nodes.size()); }
+  bool HasChecksOnDevice() const { return std::ranges::any_of(nodes, &Node::checks_on_device); }
 
   int AddSlot(DataRef data, int replaced = -1) {
     slots.push_back(std::move(data));
@@ -110,4 +69,4 @@ struct Recording {
   }
 };
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::tape

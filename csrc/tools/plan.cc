@@ -2,41 +2,34 @@
 
 #include "device/allocator.h"
 #include "device/runtime.h"
-#include "tape/tape.h"
+#include "device/state.h"
 
-namespace torch_tpu::device {
-namespace {
+namespace torch_tpu::tools {
 
-using graph::DataRef;
-using graph::Tape;
+using device::DeviceState;
 
-std::atomic<bool> is_planning = false;
+std::vector<std::shared_ptr<Planner>> BeginPlan(const std::string& chip, int64_t capacity_bytes) {
+  TORCH_CHECK(!device::IsPlanning(), "a plan is being made already");
+  // This comes first, so that an error leaves no device planning.
+  for (c10::DeviceIndex index = 0; index < device::DeviceCount(); ++index) {
+    DeviceState::Lock(index)->Synchronize(tape::CutReason::kPlan);
+  }
 
-}  // namespace
-
-std::vector<std::shared_ptr<graph::Planner>> BeginPlan(const std::string& chip,
-                                                       int64_t capacity_bytes) {
-  TORCH_CHECK(!is_planning, "a plan is being made already");
-  // First, so that an error leaves no device planning.
-  for (int device = 0; device < DeviceCount(); ++device)
-    Tape::Lock(device)->Synchronize("a plan begins");
-  is_planning = true;
-
-  std::vector<std::shared_ptr<graph::Planner>> planners;
-  for (int device = 0; device < DeviceCount(); ++device) {
-    auto planner =
-        planners.emplace_back(std::make_shared<graph::Planner>(device, chip, capacity_bytes));
-    auto tape = Tape::Lock(device);
-    tape->planner() = planner;
+  std::vector<std::shared_ptr<Planner>> planners;
+  for (c10::DeviceIndex index = 0; index < device::DeviceCount(); ++index) {
+    DeviceState::Access state = DeviceState::Lock(index);
+    auto planner = std::make_shared<Planner>(state->executor(), chip, capacity_bytes);
+    planners.push_back(planner);
+    state->SetPlanner(planner);
     // Storages that share their data go on doing so.
-    std::map<const graph::Data*, DataRef> stand_ins;
-    ForEachStorage(device, [&](graph::Storage& storage) {
+    std::map<const tape::Data*, tape::DataRef> fakes;
+    device::ForEachStorage(index, [&](device::Storage& storage) {
       storage.unplanned = storage.data;
       if (!storage.data || !storage.data->buffer()) return;
-      DataRef& stand_in = stand_ins[storage.data.get()];
-      if (!stand_in) stand_in = planner->StandInFor(storage.data->type(), storage.data);
-      stand_in->host_value = storage.data->host_value;
-      storage.data = stand_in;
+      tape::DataRef& fake = fakes[storage.data.get()];
+      if (!fake) fake = planner->Fake(storage.data->type(), storage.data);
+      fake->on_host.value = storage.data->on_host.value;
+      storage.data = fake;
     });
   }
   return planners;
@@ -44,32 +37,22 @@ std::vector<std::shared_ptr<graph::Planner>> BeginPlan(const std::string& chip,
 
 void EndPlan() {
   c10::Error error("it was made within torch.tpu.plan, where nothing runs");
-  for (int device = 0; device < DeviceCount(); ++device) {
+  for (c10::DeviceIndex index = 0; index < device::DeviceCount(); ++index) {
     auto never_run =
-        std::make_shared<graph::Fault>(std::make_exception_ptr(error), graph::CurrentThread());
+        std::make_shared<tape::Fault>(std::make_exception_ptr(error), tape::CurrentThread());
     never_run->MarkReported();
-    auto tape = Tape::Lock(device);
+    DeviceState::Access state = DeviceState::Lock(index);
     // Nothing needs the results, and the plan must end.
     try {
-      tape->Cut("a plan ends");
+      state->recorder().Report(tape::CutReason::kPlan);
     } catch (...) {  // NOLINT(bugprone-empty-catch)
     }
-    tape->planner() = nullptr;
-    ForEachStorage(device, [&](graph::Storage& storage) {
-      if (storage.data && storage.data->stand_in) {
-        storage.data->stand_in = nullptr;
-        storage.data->Lose(never_run);
-      }
+    state->SetPlanner(nullptr);
+    device::ForEachStorage(index, [&](device::Storage& storage) {
+      if (storage.data && storage.data->As<tape::Data::Planned>()) storage.data->Lose(never_run);
       if (storage.unplanned) storage.data = std::move(storage.unplanned);
     });
   }
-  is_planning = false;
 }
 
-bool IsPlanning() { return is_planning; }
-
-std::shared_ptr<graph::Planner> PlannerOf(int device) {
-  return is_planning ? Tape::Lock(device)->planner() : nullptr;
-}
-
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::tools

@@ -1,18 +1,13 @@
+// Switches all devices between running and planning.
 #pragma once
 
 #include "tools/planner.h"
 
-// Switches all devices between running and planning.
-namespace torch_tpu::device {
+namespace torch_tpu::tools {
 
-// Returns a planner for each device. Existing tensors take part with their shapes.
-std::vector<std::shared_ptr<graph::Planner>> BeginPlan(const std::string& chip,
-                                                       int64_t capacity_bytes);
-// Gives those tensors back their values. The ones that were made since have none.
+// Returns a planner for each device. The tensors that exist already take part, with fake buffers.
+std::vector<std::shared_ptr<Planner>> BeginPlan(const std::string& chip, int64_t capacity_bytes);
+// Gives those tensors back their values. Tensors that were made within the plan have none.
 void EndPlan();
 
-bool IsPlanning();
-// Null outside a plan. The device's tape must not be locked.
-std::shared_ptr<graph::Planner> PlannerOf(int device);
-
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::tools

@@ -2,139 +2,172 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include <ranges>
-
 #include "base/activity.h"
-#include "tape/tape.h"
+#include "execute/donation.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::tools {
 namespace {
 
-// Token ids and masks can be long. Floats beyond a few are weights or activations.
+using tape::Data;
+using tape::DataRef;
+using tape::Recording;
+
+// Token ids and masks can be long. More than a few floats are weights or activations.
 bool IsSmall(const Type& type) {
   return type.bytes() <=
          (c10::isIntegralType(type.dtype, /*includeBool=*/true) ? 16 << 20 : 4 << 10);
 }
 
-// Zero is a valid index and no flag, and one is a loss that can be divided by.
+// Integers become zero, which is a valid index. Floats become one, which can be divided by.
 void MakeUp(const Type& type, void* host) {
   ElementBytes element = Encode(!c10::isIntegralType(type.dtype, /*includeBool=*/true), type.dtype);
   auto width = static_cast<int64_t>(c10::elementSize(type.dtype));
-  for (int64_t at = 0, end = type.bytes(); at < end; at += width)
+  for (int64_t at = 0, end = type.bytes(); at < end; at += width) {
     std::memcpy(static_cast<char*>(host) + at, element.data(), width);
-}
-
-DataRef MadeUp(int device, const Type& type) {
-  std::vector<char> host(type.bytes());
-  MakeUp(type, host.data());
-  return Upload(device, type, host.data());
+  }
 }
 
 }  // namespace
 
-StandIn::StandIn(std::shared_ptr<Planner> planner, Type type, Value value)
-    : planner(std::move(planner)), type(std::move(type)), value(std::move(value)) {
-  this->planner->Adjust(this->type, 1);
+// The planner counts each of its fake buffers for as long as the buffer lives.
+class Planner::Buffer final : public tape::FakeBuffer {
+ public:
+  Buffer(std::shared_ptr<Planner> planner, Type type, Value value)
+      : planner_(std::move(planner)), type_(std::move(type)), value_(std::move(value)) {
+    planner_->Adjust(type_, 1);
+  }
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  ~Buffer() override { planner_->Adjust(type_, -1); }
+
+  const Value& value() const { return value_; }
+
+ private:
+  std::shared_ptr<Planner> planner_;
+  Type type_;
+  Value value_;
+};
+
+const Planner::Value& Planner::ValueOf(const Data& planned) {
+  return static_cast<const Buffer&>(*planned.As<Data::Planned>()->buffer).value();
 }
 
-StandIn::~StandIn() { planner->Adjust(type, -1); }
+void Planner::GiveFakeBuffer(Data& data, Value value) {
+  data.Become(
+      Data::Planned{std::make_shared<Buffer>(shared_from_this(), data.type(), std::move(value))});
+}
 
-Planner::Planner(int device, std::string chip, int64_t capacity_bytes)
-    : device_(device),
-      chip_(std::move(chip)),
-      capacity_bytes_(capacity_bytes),
-      small_ops_(std::make_unique<Tape>(device)) {}
-
-Planner::~Planner() = default;
-
-DataRef Planner::StandInFor(const Type& type, const DataRef& real) {
-  auto data = c10::make_intrusive<Data>(device_, std::make_shared<Type>(type));
-  data->stand_in = std::make_shared<StandIn>(shared_from_this(), type,
-                                             StandIn::Value{IsSmall(type) ? real : DataRef()});
+DataRef Planner::Fake(const Type& type, const DataRef& real) {
+  DataRef data = Data::New(type);
+  GiveFakeBuffer(*data, {IsSmall(type) ? real : DataRef()});
   return data;
 }
 
-DataRef Planner::Upload(const Type& type, const void* host) {
-  return StandInFor(type, IsSmall(type) ? graph::Upload(device_, type, host) : DataRef());
-}
-
-void Planner::Run(const Recording& recording) {
-  std::vector<StandIn::Value> values;
+void Planner::Submit(Recording recording, tape::Discarded /*discarded*/) {
+  tape::Liveness liveness(recording);
+  liveness.Start(recording);
+  std::vector<Value> values;
   values.reserve(recording.slots.size());
-  // Only numbers have buffers.
-  for (const DataRef& data : recording.slots)
-    values.push_back(data->stand_in ? data->stand_in->value
-                                    : StandIn::Value{data->buffer() ? data : DataRef()});
+  for (const DataRef& data : recording.slots) {
+    // Only runtime scalars have real buffers.
+    values.push_back(data->As<Data::Planned>() ? ValueOf(*data)
+                                               : Value{data->buffer() ? data : DataRef()});
+  }
   // Whatever happens, no tensor may be left with nothing.
   auto finish = c10::make_scope_exit([&] {
-    for (size_t slot = 0; slot < values.size(); ++slot) {
-      const DataRef& data = recording.slots[slot];
-      if (IsLive(data) && !data->IsResident() && !data->is_lost())
-        data->stand_in = std::make_shared<StandIn>(shared_from_this(), data->type(), values[slot]);
+    for (int slot = 0; slot < std::ssize(values); ++slot) {
+      Data& data = *recording.slots[slot];
+      if (liveness.Outlasts(slot) && data.As<Data::Unwritten>()) GiveFakeBuffer(data, values[slot]);
     }
   });
-  AddLaunch(recording);
+  AddLaunch(recording, liveness);
   RecordSmallOps(recording, values);
 }
 
-void Planner::AddLaunch(const Recording& recording) {
-  Piece piece(recording, 0, static_cast<int>(recording.nodes.size()));
-  auto is_held = [&](int slot) { return IsLive(recording.slots[slot]); };
-  Demand demand;
+void Planner::AddLaunch(const Recording& recording, const tape::Liveness& liveness) {
+  tape::Piece piece(recording);
+  execute::Demand demand;
   Launch launch{.before = Count()};
-  std::ranges::transform(piece.results, std::back_inserter(demand.results), is_held);
-  for (const Node& node : piece.nodes) {
+  for (int slot : piece.results) demand.results.push_back(liveness.Outlasts(slot));
+  for (const tape::Node& node : piece.nodes) {
     demand.checks.push_back(node.checks_on_device);
     hlo::CountFlops(node.kernel->body, launch.flops);
   }
   if (demand.IsEmpty()) return;
 
-  auto [program, stablehlo] = Assemble(recording, piece, demand);
-  for (int input : program.arguments)
-    ++launch.arguments[recording.slots[piece.inputs[input]]->type()];
-  for (int output : program.outputs) ++launch.added[recording.slots[piece.results[output]]->type()];
-  for (int argument : program.donated) {
-    int slot = piece.inputs[program.arguments[argument]];
-    if (!is_held(slot)) --launch.added[recording.slots[slot]->type()];
+  auto [program, stablehlo] = execute::Assemble(recording, piece, demand);
+  auto type_of = [&](int slot) { return recording.slots[slot]->type(); };
+  for (int input : program.arguments) ++launch.arguments[type_of(piece.inputs[input])];
+  for (int output : program.outputs) ++launch.added[type_of(piece.results[output])];
+  for (int slot : execute::ChooseDonation(recording, liveness, piece, program).slots) {
+    --launch.added[type_of(slot)];
   }
-  auto [number, is_new] = program_numbers_.try_emplace(program.text_hash, programs_.size());
+  auto [entry, is_new] = program_indices_.try_emplace(program.text_hash, programs_.size());
   if (is_new) programs_.push_back(std::move(stablehlo));
-  launch.program = number->second;
+  launch.program = entry->second;
   launches_.push_back(std::move(launch));
 }
 
-void Planner::RecordSmallOps(const Recording& recording, std::vector<StandIn::Value>& values) {
+void Planner::RecordSmallOps(const Recording& recording, std::vector<Value>& values) {
   auto is_small = [&](int slot) { return IsSmall(recording.slots[slot]->type()); };
-  for (const Node& node : recording.nodes) {
+  for (const tape::Node& node : recording.nodes) {
     if (!std::ranges::all_of(recording.OperandsOf(node), is_small) ||
-        !std::ranges::all_of(node.results(), is_small))
+        !std::ranges::all_of(node.results(), is_small)) {
       continue;
-    std::vector<Tape::Operand> operands;
+    }
+    std::vector<tape::Op::Operand> operands;
     bool is_made_up = false;
     for (int slot : recording.OperandsOf(node)) {
-      StandIn::Value& value = values[slot];
-      if (!value.data) value = {MadeUp(device_, recording.slots[slot]->type()), true};
+      Value& value = values[slot];
+      if (!value.data) {
+        const Type& type = recording.slots[slot]->type();
+        std::vector<char> host(type.bytes());
+        MakeUp(type, host.data());
+        value = {executor_.UploadUnderLock(type, host.data()), /*is_made_up=*/true};
+      }
       operands.push_back({value.data.get(), /*is_scalar=*/value.data == recording.slots[slot]});
       is_made_up |= value.is_made_up;
     }
-    for (int slot = node.first_result;
-         const DataRef& result : small_ops_->Append({node.kernel, operands}))
+    int slot = node.first_result;
+    for (const DataRef& result : small_ops_.Append({node.kernel, operands})) {
       values[slot++] = {result, is_made_up};
+    }
   }
 }
 
-void Planner::Read(const Data& data, void* host) {
-  const auto& [value, is_made_up] = data.stand_in->value;
-  // A value stays without a buffer if its op fails here, as a kernel for TPUs only does.
-  if (value) small_ops_->Settle("a plan reads a small tensor");
-  bool is_known = value && value->buffer();
-  if (is_known) {
-    value->Download(host);
-  } else {
-    MakeUp(data.type(), host);
+DataRef Planner::Upload(const Type& type, const tape::HostArray& host) {
+  return Fake(type, IsSmall(type) ? executor_.UploadUnderLock(type, host.data) : DataRef());
+}
+
+tape::FaultRef Planner::Download(const DataRef& data, const tape::HostArray& host) {
+  if (data->is_lost()) return data->FaultFor(tape::CurrentThread());
+  // The plan may end while the executor waits.
+  std::shared_ptr<Planner> keep_alive = shared_from_this();
+  auto [value, is_made_up] = ValueOf(*data);
+  if (value && value->As<Data::Recorded>()) {
+    executor_.Submit(small_ops_.Cut(small_ops_.size()), tape::Discarded::kSkipped);
   }
-  if (!is_known || is_made_up)
-    Journal::Add("tpu::made-up read", {.detail = Spelling(data.type()), .site = CurrentSite()});
+  // A value has a fault if its op cannot run here, as a kernel for TPUs only cannot.
+  bool is_known = value && !executor_.Download(value, {host.data});
+  if (!is_known) MakeUp(data->type(), host.data);
+  if (!is_known || is_made_up) {
+    Journal::Add("tpu::made-up read", {.detail = Spelling(data->type()), .site = CurrentSite()});
+  }
+  return nullptr;
+}
+
+DataRef Planner::Retype(const DataRef& data, const Type& type) {
+  DataRef untyped = ValueOf(*data).data;
+  if (!untyped) return Fake(type, {});
+  std::shared_ptr<Planner> keep_alive = shared_from_this();
+  DataRef typed = executor_.Retype(untyped, type);
+  DataRef fake = Fake(type, typed);
+  fake->on_host.value = typed->on_host.value;
+  return fake;
+}
+
+MemoryInfo Planner::Memory(int64_t allocated_bytes) const {
+  return {std::max<int64_t>(capacity_bytes_ - allocated_bytes, 0), capacity_bytes_};
 }
 
 Planner::Census Planner::Count() const {
@@ -148,4 +181,4 @@ void Planner::Adjust(const Type& type, int64_t change) {
   if (census_[type] == 0) census_.erase(type);
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::tools

@@ -3,84 +3,81 @@
 #include <map>
 #include <mutex>
 
+#include "execute/executor.h"
 #include "hlo/flops.h"
-#include "tape/recording.h"
+#include "tape/liveness.h"
+#include "tape/tape.h"
 
-namespace torch_tpu::graph {
-
-class Planner;
-class Tape;
-
-// What a planned array has in the place of a buffer. Its planner counts it while it lives.
-struct StandIn {
-  struct Value {
-    // Null if it is unknown.
-    DataRef data;
-    bool is_made_up = false;
-  };
-
-  StandIn(std::shared_ptr<Planner> planner, Type type, Value value);
-  StandIn(const StandIn&) = delete;
-  StandIn& operator=(const StandIn&) = delete;
-  ~StandIn();
-
-  std::shared_ptr<Planner> planner;
-  Type type;
-  Value value;
-};
+namespace torch_tpu::tools {
 
 // Takes the executor's place within `torch.tpu.plan`. It lists the programs that would run and the
-// arrays that would exist, for the TPU compiler to be asked about afterwards.
+// arrays that would exist, so that the TPU compiler can be asked about them afterwards.
 //
-// Programs branch on masks and lengths, so ops on small arrays also go on a tape of its own. That
-// runs only if one of them is read.
-class Planner : public std::enable_shared_from_this<Planner> {
+// Scripts branch on masks and lengths, so ops on small arrays also go on a tape of the planner's
+// own. The executor runs that tape if the script reads one of those arrays.
+class Planner final : public tape::Runner, public std::enable_shared_from_this<Planner> {
  public:
+  // How many arrays there are of each type.
   using Census = std::map<Type, int64_t>;
 
   struct Launch {
     // An index into `programs`.
     size_t program;
-    // The arrays that exist before it, those among them that it reads, and its new ones.
+    // The arrays that exist before the launch, those among them that it reads, and its new ones.
     Census before;
     Census arguments;
     Census added;
     hlo::Flops flops;
   };
 
-  Planner(int device, std::string chip, int64_t capacity_bytes);
-  Planner(const Planner&) = delete;
-  Planner& operator=(const Planner&) = delete;
-  ~Planner();
+  Planner(execute::Executor& executor, std::string chip, int64_t capacity_bytes)
+      : executor_(executor), chip_(std::move(chip)), capacity_bytes_(capacity_bytes) {}
 
-  // Either keeps the value only if it is small. `real` may be null.
-  DataRef StandInFor(const Type& type, const DataRef& real);
-  DataRef Upload(const Type& type, const void* host);
+  void Submit(tape::Recording recording, tape::Discarded discarded) override;
+  void Await(const tape::Work& /*work*/, tape::Progress /*progress*/) override {}
+  bool HasFinished(const tape::Work& /*work*/) override { return true; }
+  bool AwaitsOutcome(const tape::Work& /*work*/) const override { return false; }
 
-  // These two need the lock of the device's tape.
-  void Run(const Recording& recording);
-  void Read(const Data& data, void* host);
+  tape::DataRef Upload(const Type& type, const tape::HostArray& host) override;
+  tape::FaultRef Download(const tape::DataRef& data, const tape::HostArray& host) override;
+  tape::DataRef Receive(const tape::Data& data) override { return Fake(data.type(), {}); }
+  tape::DataRef Retype(const tape::DataRef& data, const Type& type) override;
+
+  std::string DeviceName() const override { return "TPU " + chip_ + " (planned)"; }
+  MemoryInfo Memory(int64_t allocated_bytes) const override;
+  // A plan has to get to its end, to report by how much the job is too large.
+  int64_t LargestTensorBytes() const override { return std::numeric_limits<int64_t>::max(); }
+
+  // Returns an array with a fake buffer. It keeps `real`, which may be null, only if that is small.
+  tape::DataRef Fake(const Type& type, const tape::DataRef& real);
 
   Census Count() const;
   const std::vector<std::string>& programs() const { return programs_; }
   const std::vector<Launch>& launches() const { return launches_; }
-  const std::string& chip() const { return chip_; }
-  int64_t capacity_bytes() const { return capacity_bytes_; }
 
  private:
-  friend StandIn;
+  // What the planner knows of an array's elements.
+  struct Value {
+    // Null if the elements are unknown.
+    tape::DataRef data;
+    // Whether the elements follow from some that the planner had to invent.
+    bool is_made_up = false;
+  };
+  class Buffer;
 
-  void AddLaunch(const Recording& recording);
-  // Fills in the `values` of the slots that it can.
-  void RecordSmallOps(const Recording& recording, std::vector<StandIn::Value>& values);
+  static const Value& ValueOf(const tape::Data& planned);
+  void GiveFakeBuffer(tape::Data& data, Value value);
+  void AddLaunch(const tape::Recording& recording, const tape::Liveness& liveness);
+  // Fills in the `values` of those results that follow from small arrays alone.
+  void RecordSmallOps(const tape::Recording& recording, std::vector<Value>& values);
   void Adjust(const Type& type, int64_t change);
 
-  int device_;
+  execute::Executor& executor_;
   std::string chip_;
   int64_t capacity_bytes_;
-  std::unique_ptr<Tape> small_ops_;
+  tape::Tape small_ops_{tape::kNoThread};
   std::vector<std::string> programs_;
-  std::unordered_map<Hash, size_t, Hash::Bucket> program_numbers_;
+  std::unordered_map<Hash, size_t, Hash::Bucket> program_indices_;
   std::vector<Launch> launches_;
 
   // Tensors die on any thread.
@@ -88,4 +85,4 @@ class Planner : public std::enable_shared_from_this<Planner> {
   Census census_;
 };
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::tools

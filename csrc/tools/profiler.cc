@@ -2,7 +2,7 @@
 
 #if __has_include(<torch/csrc/profiler/standalone/privateuse1_profiler.h>)
 
-// PyTorch hides its registry without the first. The second keeps us from linking to its fmt.
+// PyTorch hides its registry without USE_KINETO. FMT_HEADER_ONLY keeps us from linking to its fmt.
 #define USE_KINETO
 #define FMT_HEADER_ONLY
 #include <libkineto.h>
@@ -11,7 +11,7 @@
 
 #include "execute/timeline.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::tools {
 namespace {
 
 using libkineto::ActivityType;
@@ -31,20 +31,20 @@ class Session final : public libkineto::IActivityProfilerSession {
 
   void start() override {
     is_listening_ = true;
-    graph::ListenToExecutions(
-        [this](const graph::Execution& execution) { executions_.push_back(execution); });
+    execute::ListenToExecutions(
+        [this](const execute::Interval& execution) { executions_.push_back(execution); });
   }
   void stop() override {
-    if (std::exchange(is_listening_, false)) graph::ListenToExecutions(nullptr);
+    if (std::exchange(is_listening_, false)) execute::ListenToExecutions(nullptr);
   }
 
-  // A launch is an innermost op, so the latest id is its own.
-  void pushCorrelationId(uint64_t id) override { graph::ExecutionLabel() = id; }
+  // A launch is an innermost op, so the latest id is the launch's.
+  void pushCorrelationId(uint64_t id) override { execute::ExecutionLabel() = id; }
 
   void processTrace(libkineto::ActivityLogger& /*logger*/) override {}
   void processTrace(libkineto::ActivityLogger& logger, libkineto::getLinkedActivityCallback find_op,
                     int64_t begin, int64_t /*end*/) override {
-    for (const graph::Execution& execution : executions_) {
+    for (const execute::Interval& execution : executions_) {
       if (Nanoseconds(execution.begin) < begin) continue;
       buffer_->emplace_activity(buffer_->span, ActivityType::CONCURRENT_KERNEL, "tpu::execution");
       libkineto::GenericTraceActivity& activity = *buffer_->activities.back();
@@ -63,7 +63,7 @@ class Session final : public libkineto::IActivityProfilerSession {
   }
   std::vector<libkineto::ResourceInfo> getResourceInfos() override {
     std::set<int> devices;
-    for (const graph::Execution& execution : executions_) devices.insert(execution.device);
+    for (const execute::Interval& execution : executions_) devices.insert(execution.device);
     std::vector<libkineto::ResourceInfo> rows;
     rows.reserve(devices.size());
     for (int device : devices) rows.push_back({device, device, 0, "tpu:" + std::to_string(device)});
@@ -76,7 +76,7 @@ class Session final : public libkineto::IActivityProfilerSession {
 
  private:
   bool is_listening_ = false;
-  std::vector<graph::Execution> executions_;
+  std::vector<execute::Interval> executions_;
   std::unique_ptr<libkineto::CpuTraceBuffer> buffer_ =
       std::make_unique<libkineto::CpuTraceBuffer>();
 };
@@ -108,11 +108,11 @@ void RegisterProfiler() {
       [] { return std::make_unique<Profiler>(); });
 }
 
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::tools
 
 #else
 
 // This release of PyTorch takes no events from a device. Those of the host still show.
-void torch_tpu::device::RegisterProfiler() {}
+void torch_tpu::tools::RegisterProfiler() {}
 
 #endif

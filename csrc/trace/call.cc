@@ -9,7 +9,7 @@
 #include "device/runtime.h"
 #include "device/tensor.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::trace {
 namespace {
 
 // What kind of leaf comes next in a key.
@@ -54,7 +54,7 @@ Stack MapTensors(c10::ArrayRef<c10::IValue> arguments,
 }
 
 bool IsRuntimeScalar(const Overload& overload, size_t index, const c10::IValue& leaf) {
-  // Decompositions branch on numbers.
+  // Decompositions branch on scalars, so they get constants.
   if (!overload.implementation->op) return false;
   if (leaf.isTensor()) return true;
   lower::Binding binding = overload.bindings[index];
@@ -83,7 +83,7 @@ lower::Precision MatmulPrecision() {
 Call::Call(const Overload& overload, c10::ArrayRef<c10::IValue> arguments)
     : overload(overload), arguments(arguments), key(overload.id) {
   key.Add(static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()));
-  // PyTorch takes long to look this up.
+  // Looking up the precision is slow, and pointwise ops do not depend on it.
   if (!overload.is_pointwise) key.Add(static_cast<uint64_t>(MatmulPrecision()));
   std::optional<c10::Device> stranger;
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -94,7 +94,7 @@ Call::Call(const Overload& overload, c10::ArrayRef<c10::IValue> arguments)
       const at::Tensor& tensor = leaf.toTensor();
       if (!tensor.defined()) {
         key.Add(kNone);
-      } else if (IsTpu(tensor)) {
+      } else if (device::IsTpu(tensor)) {
         AddTensor(tensor, overload.Writes(i));
       } else if (tensor.is_cpu() && tensor.dim() == 0 && !overload.Writes(i)) {
         AddHostValue(i, leaf);
@@ -106,8 +106,8 @@ Call::Call(const Overload& overload, c10::ArrayRef<c10::IValue> arguments)
       }
     });
   }
-  if (device < 0) device = CurrentDevice();
-  if (stranger) ThrowDeviceMismatch({kTpu, device}, *stranger);
+  if (device < 0) device = device::CurrentDevice();
+  if (stranger) ThrowDeviceMismatch({device::kTpu, device}, *stranger);
 }
 
 void Call::FindRepeats(const c10::IValue& list) {
@@ -122,7 +122,8 @@ void Call::FindRepeats(const c10::IValue& list) {
 
 void Call::AddTensor(const at::Tensor& tensor, bool written) {
   if (device < 0) device = tensor.device().index();
-  if (tensor.device().index() != device) ThrowDeviceMismatch({kTpu, device}, tensor.device());
+  if (tensor.device().index() != device)
+    ThrowDeviceMismatch({device::kTpu, device}, tensor.device());
 
   Operand operand{&tensor, written};
   if (written && tensor.storage().use_count() > 1) {
@@ -147,8 +148,8 @@ void Call::AddHostValue(size_t index, const c10::IValue& leaf) {
   }
   if (!leaf.isTensor() && !leaf.isScalar()) {
     if (leaf.isGenerator()) generator = leaf.toGenerator();
-    if (leaf.isDevice() && leaf.toDevice().type() == kTpu) {
-      device = Canonical(leaf.toDevice().index());
+    if (leaf.isDevice() && leaf.toDevice().type() == device::kTpu) {
+      device = device::Canonical(leaf.toDevice().index());
     }
     key.Add(kNone);
     return;
@@ -170,4 +171,4 @@ void Call::AddHostValue(size_t index, const c10::IValue& leaf) {
   }
 }
 
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::trace

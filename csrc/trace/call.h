@@ -4,7 +4,7 @@
 
 #include "trace/overload.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::trace {
 
 // Calls `visit` on an argument, or on each element if it is a list.
 template <typename Visit>
@@ -13,14 +13,15 @@ void ForEachLeaf(const c10::IValue& argument, const Visit& visit) {
   for (const c10::IValue& element : argument.toListRef()) visit(element);
 }
 
-// The defined tensors among the arguments, and a copy of the arguments with each one replaced.
+// Returns the defined tensors among the arguments.
 std::vector<at::Tensor> TensorsIn(c10::ArrayRef<c10::IValue> arguments);
+// Returns a copy of the arguments in which each defined tensor has been replaced.
 Stack MapTensors(c10::ArrayRef<c10::IValue> arguments,
                  const std::function<at::Tensor(const at::Tensor&)>& replace);
 
 // Whether a leaf of argument number `index` reaches the program as a parameter, not a constant.
 bool IsRuntimeScalar(const Overload& overload, size_t index, const c10::IValue& leaf);
-// A number, or the element of a 0-dim CPU tensor.
+// Returns a Python number, or the element of a 0-dim CPU tensor.
 c10::Scalar ScalarIn(const c10::IValue& leaf);
 
 lower::Precision MatmulPrecision();
@@ -30,7 +31,7 @@ struct Call {
   struct Operand {
     const at::Tensor* tensor;
     bool written;
-    // An earlier written operand on the same storage, or -1.
+    // The index of an earlier written operand on the same storage, or -1.
     int alias = -1;
   };
 
@@ -42,13 +43,13 @@ struct Call {
   c10::SmallVector<Operand, 6> operands;
   c10::SmallVector<c10::Scalar, 2> scalars;
   std::optional<at::Generator> generator;
-  // What the lowering asked to have read from the device, once that is known.
+  // For an op whose shape depends on values: the size, once it has been read from the device.
   std::optional<int64_t> size;
   // The argument that is an index on the CPU, and has to be uploaded first.
   std::optional<size_t> host_index;
   // Whether a list of written tensors has two on one storage.
   bool repeats_storage_in_list = false;
-  // Of all that can change the lowering, except for what the storages hold and their offsets.
+  // A hash of all that can change the lowering, apart from the offsets and the stored types.
   Hash key;
 
  private:
@@ -57,4 +58,4 @@ struct Call {
   void AddHostValue(size_t index, const c10::IValue& leaf);
 };
 
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::trace

@@ -9,7 +9,7 @@
 #include "lower/draw.h"
 #include "trace/trace.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::trace {
 namespace {
 
 using hlo::Value;
@@ -23,7 +23,8 @@ Trace& CurrentTrace() {
 Values Read(const TensorList& tensors) {
   Values values;
   for (const at::Tensor& tensor : tensors) {
-    TORCH_CHECK(tensor.defined() && IsTpu(tensor), "every result must be a tensor on the device");
+    TORCH_CHECK(tensor.defined() && device::IsTpu(tensor),
+                "every result must be a tensor on the device");
     values.push_back(CurrentTrace().Read(tensor));
   }
   return values;
@@ -32,7 +33,8 @@ Values Read(const TensorList& tensors) {
 TensorList Placeholders(const Values& values) {
   TensorList tensors;
   for (const Value& value : values) {
-    tensors.push_back(CurrentTrace().NewPlaceholder({value, ContiguousStrides(value.shape())}));
+    tensors.push_back(
+        CurrentTrace().NewPlaceholder({value, device::ContiguousStrides(value.shape())}));
   }
   return tensors;
 }
@@ -107,7 +109,7 @@ TensorList Loop(const TensorList& initial, const TensorFunction& condition,
 std::string Export(const TensorFunction& function, const TensorList& examples,
                    const std::vector<std::string>& names) {
   TORCH_CHECK(!Trace::Current(), "cannot export while another function is being captured");
-  Trace trace(CurrentDevice());
+  Trace trace(device::CurrentDevice());
   lower::Context& context = trace.context();
   context.is_exporting = true;
   context.seed = context.counter = hlo::Constant(0, DType::UInt64);
@@ -118,7 +120,7 @@ std::string Export(const TensorFunction& function, const TensorList& examples,
   }
   TensorList placeholders = Placeholders(arguments);
   auto version_of = [](const at::Tensor& placeholder) {
-    const std::unique_ptr<Value>& contents = StateOf(placeholder).traced;
+    const std::unique_ptr<Value>& contents = device::StateOf(placeholder).traced;
     return contents ? contents->id : -1;
   };
   std::vector<int> versions;
@@ -135,4 +137,4 @@ std::string Export(const TensorFunction& function, const TensorList& examples,
          c10::Join("", context.libraries);
 }
 
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::trace

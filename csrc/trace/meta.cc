@@ -7,7 +7,7 @@
 // Made by cmake/StructuredOps.cmake from PyTorch's headers.
 #include "structured_ops.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::trace {
 
 const c10::KernelFunction* FindMeta(const c10::OperatorName& name) {
 #define TPU_META(op, function)                          \
@@ -23,4 +23,4 @@ const c10::KernelFunction* FindMeta(const c10::OperatorName& name) {
   return found == functions.end() ? nullptr : &found->second;
 }
 
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::trace

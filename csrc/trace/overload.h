@@ -11,7 +11,7 @@
 #include "base/hash.h"
 #include "lower/op.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::trace {
 
 using Stack = torch::jit::Stack;
 using Decomposition =
@@ -40,36 +40,34 @@ struct Overload {
   std::optional<c10::OperatorHandle> handle;
   Hash id;
 
-  // Per argument.
+  // How each argument reaches the lowering.
   std::vector<lower::Binding> bindings;
-  // The first results become new tensors, and the rest are written to these arguments.
+  // The lowering's first results become new tensors, and the rest are written to these arguments.
   std::vector<size_t> written;
-  // Per return value: the argument that it is, if it is not new.
+  // For each return value that is not a new tensor: the argument that it returns.
   std::vector<std::optional<size_t>> returned;
 
   bool is_pointwise = false;
-  // Whether an out= tensor may have another dtype than the result. Few ops but the pointwise agree.
+  // Whether an out= tensor may have another dtype than the result.
   bool casts_out = false;
   // How far a written tensor may share its memory with one that is read.
   enum class Overlap : uint8_t { kAny, kWholeOrNone, kNone } overlap = Overlap::kAny;
-  // Takes tensor indices, among which masks and CPU tensors need preparing.
+  // Whether the op takes a list of index tensors, among which masks and CPU tensors need preparing.
   bool takes_indices = false;
 
   bool Writes(size_t argument) const;
 };
 
-// Gives every op of lower/ its kernels.
-void RegisterLowerings();
-void RegisterDecomposition(const std::string& name, Decomposition decomposition);
+// Returns a name such as "add.Tensor".
+std::string NameOf(const c10::FunctionSchema& schema);
 
-// A new op without a name: (Tensor[] inputs, Tensor(a!)[] mutated, Scalar[] numbers) -> Tensor[].
-// Its decomposition returns its results, and then the mutated tensors.
+// `schema` is that of the implementation itself, or of its in-place or out= form.
+Overload Describe(const std::shared_ptr<const Implementation>& implementation,
+                  const c10::FunctionSchema& schema,
+                  const std::optional<c10::OperatorHandle>& handle);
+
+// Makes an op for a compiled graph: (Tensor[] inputs, Tensor(a!)[] mutated, Scalar[] scalars) ->
+// Tensor[]. The decomposition returns the graph's results, and then the mutated tensors.
 Overload NewFunction(Decomposition decomposition);
 
-// `name` is as in its table, such as "add.Tensor"; for an op of our own, without the schema.
-const Overload& FindOverload(const std::string& name);
-
-// For each registered ATen overload: whether it is decomposed.
-std::map<std::string, bool> RegisteredOverloads();
-
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::trace

@@ -7,7 +7,7 @@
 #include "device/tensor.h"
 #include "trace/call.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::trace {
 namespace {
 
 at::Tensor AsMeta(const at::Tensor& tensor) {
@@ -25,13 +25,13 @@ Dims PointwiseStrides(const Dims& shape, const std::vector<at::Tensor>& tensors)
     config.add_owned_const_input(AsMeta(tensor));
     has_input = true;
   }
-  if (!has_input) return ContiguousStrides(shape);
+  if (!has_input) return device::ContiguousStrides(shape);
   at::Tensor output = config.build().output();
-  return output.sizes() == shape ? output.strides().vec() : ContiguousStrides(shape);
+  return output.sizes() == shape ? output.strides().vec() : device::ContiguousStrides(shape);
 }
 
 Dims ColumnMajorStrides(const Dims& shape) {
-  Dims strides = ContiguousStrides(shape);
+  Dims strides = device::ContiguousStrides(shape);
   if (shape.size() >= 2) {
     strides.end()[-2] = 1;
     strides.back() = std::max<int64_t>(shape.end()[-2], 1);
@@ -47,7 +47,7 @@ Dims MemoryFormatStrides(const Dims& shape, const std::vector<at::Tensor>& tenso
     if (format == c10::MemoryFormat::ChannelsLast3d)
       return c10::get_channels_last_strides_3d(shape);
   }
-  return ContiguousStrides(shape);
+  return device::ContiguousStrides(shape);
 }
 
 bool HasWrongMeta(const Implementation& implementation, const Stack& inputs) {
@@ -68,12 +68,13 @@ std::vector<at::Tensor> RunMeta(const Implementation& implementation, const Stac
 }
 
 Dims ResultStrides(lower::Strides rule, const Dims& shape, const Stack& inputs) {
-  if (rule == lower::Strides::kContiguous || shape.empty()) return ContiguousStrides(shape);
+  if (rule == lower::Strides::kContiguous || shape.empty()) return device::ContiguousStrides(shape);
   if (rule == lower::Strides::kColumnMajor) return ColumnMajorStrides(shape);
   std::vector<at::Tensor> tensors = TensorsIn(inputs);
   if (rule == lower::Strides::kMemoryFormat) return MemoryFormatStrides(shape, tensors);
   if (rule == lower::Strides::kPointwise) return PointwiseStrides(shape, tensors);
-  return tensors.at(0).sizes() == shape ? DenseStrides(tensors[0]) : ContiguousStrides(shape);
+  return tensors.at(0).sizes() == shape ? device::DenseStrides(tensors[0])
+                                        : device::ContiguousStrides(shape);
 }
 
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::trace

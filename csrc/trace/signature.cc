@@ -6,7 +6,7 @@
 #include "padding/dynamism.h"
 #include "trace/trace.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::trace {
 namespace {
 
 using hlo::Value;
@@ -17,9 +17,9 @@ Signature::Shape ShapeOf(const at::Tensor& tensor) {
   return {tensor.sizes().vec(), tensor.strides().vec(), tensor.scalar_type()};
 }
 
-Hash IdOf(const graph::Kernel& kernel) {
+Hash IdOf(const tape::Kernel& kernel) {
   Hash id = Hash().Add(kernel.definition);
-  for (const graph::Kernel::Result& result : kernel.results) id.Add(result.reuses);
+  for (const tape::Kernel::Result& result : kernel.results) id.Add(result.reuses);
   for (const hlo::Check& check : kernel.checks) id.Add(check.message);
   return id;
 }
@@ -32,11 +32,11 @@ std::vector<std::optional<hlo::Derivation>> DerivationsOf(const hlo::Region& bod
   return derivations;
 }
 
-graph::Origin OriginOf(const Call& call, const std::vector<OperandState>& states,
-                       const Signature& signature) {
+tape::Origin OriginOf(const Call& call, const std::vector<OperandState>& states,
+                      const Signature& signature) {
   const c10::FunctionSchema& schema = call.overload.schema;
   const char* label = call.overload.implementation->label;
-  graph::Origin origin{label ? label : schema.name().substr(schema.name().find("::") + 2)};
+  tape::Origin origin{label ? label : schema.name().substr(schema.name().find("::") + 2)};
   for (size_t i = 0; const Call::Operand& operand : call.operands) {
     // Factories fill a tensor that is new.
     bool is_new = !states[i++].stored && operand.written;
@@ -55,7 +55,8 @@ graph::Origin OriginOf(const Call& call, const std::vector<OperandState>& states
   return origin;
 }
 
-// Traces one call on placeholders that stand for its operands, and reads off what it did to them.
+// Traces one call on placeholders that stand for its operands, and reads off what the call did to
+// them.
 class Analysis {
  public:
   Analysis(const Call& call, const std::vector<OperandState>& states)
@@ -65,7 +66,7 @@ class Analysis {
     trace_.context().seed = AddParameter({Source::kSeed}, {{}, DType::UInt64});
     trace_.context().counter = AddParameter({Source::kCounter}, {{}, DType::UInt64});
     Stack arguments = MapTensors(call_.arguments, [&](const at::Tensor& tensor) {
-      return IsTpu(tensor) ? AddPlaceholder(tensor) : tensor;
+      return device::IsTpu(tensor) ? AddPlaceholder(tensor) : tensor;
     });
     std::vector<at::Tensor> fresh = Lower(arguments);
 
@@ -90,14 +91,14 @@ class Analysis {
     lower::Context& context = trace_.context();
     context.size = call_.size;
     try {
-      int numbers = 0;
+      int scalars = 0;
       return trace_.Run(call_.overload, arguments, [&](DType dtype) {
-        return AddParameter({Source::kScalar, numbers++}, {{}, dtype}, Overflow::kWrap);
+        return AddParameter({Source::kScalar, scalars++}, {{}, dtype}, Overflow::kWrap);
       });
     } catch (const Refusal&) {
       if (!context.wanted_size.defined() || !call_.overload.implementation->op) throw;
       signature_.reads_size = true;
-      at::Tensor size = NewTensor(call_.device, DType::Long, {}, {});
+      at::Tensor size = device::NewTensor(call_.device, DType::Long, {}, {});
       trace_.Write(size, context.wanted_size);
       return {size};
     }
@@ -105,8 +106,8 @@ class Analysis {
 
   Value AddParameter(Source source, Type type, std::optional<Overflow> runtime_scalar = {}) {
     sources_.push_back(source);
-    int number = static_cast<int>(sources_.size()) - 1;
-    return trace_.function().AddParameter({std::move(type), number, runtime_scalar});
+    int index = static_cast<int>(sources_.size()) - 1;
+    return trace_.function().AddParameter({std::move(type), index, runtime_scalar});
   }
 
   at::Tensor AddPlaceholder(const at::Tensor& tensor) {
@@ -114,10 +115,11 @@ class Analysis {
     int alias = call_.operands[index].alias;
     const auto& [stored, runtime_offset] = states_[index];
     size_t bytes = tensor.storage().nbytes();
-    at::Tensor placeholder = SameView(
-        tensor, alias >= 0 ? placeholders_[alias].storage() : NewStorage(call_.device, bytes));
+    at::Tensor placeholder =
+        device::SameView(tensor, alias >= 0 ? placeholders_[alias].storage()
+                                            : device::NewStorage(call_.device, bytes));
     if (stored && alias < 0) {
-      StateOf(placeholder).traced =
+      device::StateOf(placeholder).traced =
           std::make_unique<Value>(AddParameter({Source::kStorage, index}, *stored));
     }
     if (runtime_offset) {
@@ -129,7 +131,7 @@ class Analysis {
   }
 
   void AddResult(const at::Tensor& placeholder, Signature::Destination destination) {
-    const std::unique_ptr<Value>& contents = StateOf(placeholder).traced;
+    const std::unique_ptr<Value>& contents = device::StateOf(placeholder).traced;
     if (!contents) return;
     const hlo::Parameter* parameter = trace_.function().FindParameter(*contents);
     bool is_unchanged = !destination.is_fresh && parameter &&
@@ -153,23 +155,23 @@ class Analysis {
       signature_.reads_storage |= source.kind == Source::kStorage;
     }
 
-    graph::Kernel kernel{.definition = std::move(definition.text),
-                         .checks = context.checks,
-                         .libraries = context.libraries};
+    tape::Kernel kernel{.definition = std::move(definition.text),
+                        .checks = context.checks,
+                        .libraries = context.libraries};
     for (size_t i = 0; i < results_.size(); ++i) {
       kernel.results.push_back({std::make_shared<Type>(results_[i].type), Reused(i)});
     }
     kernel.id = IdOf(kernel);
     kernel.op = call_.overload.id;
-    kernel.origin = std::make_shared<graph::Origin>(OriginOf(call_, states_, signature_));
+    kernel.origin = std::make_shared<tape::Origin>(OriginOf(call_, states_, signature_));
     kernel.exposure = hlo::ExposureOf(definition.body);
     kernel.body = std::move(definition.body);
     kernel.form = padding::FormOf(kernel.body);
     kernel.derivations = DerivationsOf(kernel.body);
-    signature_.kernel = std::make_shared<graph::Kernel>(std::move(kernel));
+    signature_.kernel = std::make_shared<tape::Kernel>(std::move(kernel));
   }
 
-  // The parameter whose buffer result number `result` could take over, or -1.
+  // Returns the parameter whose buffer the result could take over, or -1.
   int Reused(size_t result) const {
     auto [is_fresh, operand] = signature_.destinations[result];
     if (is_fresh || states_[operand].stored != results_[result].type) return -1;
@@ -199,4 +201,4 @@ Signature Analyze(const Call& call, const std::vector<OperandState>& states) {
   }
 }
 
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::trace

@@ -5,9 +5,10 @@
 
 #include "device/tensor.h"
 #include "trace/call.h"
+#include "trace/geometry.h"
 #include "trace/result_strides.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::trace {
 namespace {
 
 using hlo::Value;
@@ -15,16 +16,17 @@ using hlo::Value;
 thread_local Trace* current = nullptr;
 
 Value Contents(const at::Tensor& placeholder) {
-  const graph::Storage& state = StateOf(placeholder);
+  const device::Storage& state = device::StateOf(placeholder);
   TORCH_CHECK(!state.data, "it uses a tensor that is not among its arguments");
   return state.traced ? *state.traced : Value{};
 }
 
-graph::View ViewOf(const at::Tensor& placeholder, const Value& contents) {
+View ViewOf(const at::Tensor& placeholder, const Value& contents) {
   return {GeometryOf(placeholder), contents.defined() ? &contents.type : nullptr};
 }
 
-// Both bits are their own inverse, so this serves reading and writing.
+// Applies the tensor's conjugate and negative bits. Each is its own inverse, so this serves both
+// reading and writing.
 Value ApplyBits(const at::Tensor& tensor, Value value) {
   if (tensor.is_conj()) value = hlo::Conj(value);
   return tensor.is_neg() ? -value : value;
@@ -33,7 +35,7 @@ Value ApplyBits(const at::Tensor& tensor, Value value) {
 bool IsComplexHalf(const at::Tensor& tensor) { return tensor.scalar_type() == DType::ComplexHalf; }
 
 bool HoldsDoubles(const at::Tensor& tensor) {
-  return IsTpu(tensor) && c10::toRealValueType(tensor.scalar_type()) == DType::Double;
+  return device::IsTpu(tensor) && c10::toRealValueType(tensor.scalar_type()) == DType::Double;
 }
 
 Value UnpackComplexHalf(const Value& bits) {
@@ -46,7 +48,7 @@ Value PackComplexHalf(const Value& x) {
   return hlo::Bitcast(parts, DType::UInt32);
 }
 
-// A reduction with no dtype of its own computes in that of its out= argument.
+// A reduction with no dtype of its own computes in the dtype of its out= argument.
 void InheritOutDType(const Overload& overload, c10::ArrayRef<c10::IValue> arguments,
                      Stack& inputs) {
   std::optional<int> dtype = overload.implementation->schema.argumentIndexWithName("dtype");
@@ -80,7 +82,8 @@ Value Trace::OffsetOf(const at::Tensor& placeholder) const {
 }
 
 Value Trace::Read(const at::Tensor& placeholder) const {
-  Value value = hlo::Constant(0, StoredDType(placeholder.scalar_type()), placeholder.sizes().vec());
+  Value value =
+      hlo::Constant(0, device::StoredDType(placeholder.scalar_type()), placeholder.sizes().vec());
   if (placeholder.numel() > 0) {
     Value contents = Contents(placeholder);
     value = ViewOf(placeholder, contents).Read(contents, OffsetOf(placeholder));
@@ -94,7 +97,7 @@ void Trace::Write(const at::Tensor& placeholder, Value value) const {
               ? PackComplexHalf(ApplyBits(placeholder, hlo::Convert(value, DType::ComplexFloat)))
               : ApplyBits(placeholder, hlo::Convert(value, placeholder.scalar_type()));
   Value contents = Contents(placeholder);
-  StateOf(placeholder).traced = std::make_unique<Value>(
+  device::StateOf(placeholder).traced = std::make_unique<Value>(
       ViewOf(placeholder, contents).Write(contents, value, OffsetOf(placeholder)));
 }
 
@@ -191,10 +194,11 @@ std::vector<Trace::Result> Trace::Lower(const Overload& overload, const Stack& i
 }
 
 std::vector<Trace::Result> Trace::Decompose(const Overload& overload, const Stack& inputs) {
-  // Copies, because a view that Python takes of a placeholder would lose its run-time offset.
+  // Python gets copies, because a view that it took of a placeholder would lose the runtime offset.
   Stack copies = MapTensors(inputs, [&](const at::Tensor& tensor) {
     TORCH_CHECK(!IsComplexHalf(tensor), "it takes complex32");
-    return IsTpu(tensor) ? NewPlaceholder({Read(tensor), DenseStrides(tensor)}) : tensor;
+    return device::IsTpu(tensor) ? NewPlaceholder({Read(tensor), device::DenseStrides(tensor)})
+                                 : tensor;
   });
   const Implementation& implementation = *overload.implementation;
 
@@ -205,9 +209,10 @@ std::vector<Trace::Result> Trace::Decompose(const Overload& overload, const Stac
 
   std::vector<Result> results;
   for (const at::Tensor& tensor : implementation.decomposition(implementation.schema, copies)) {
-    TORCH_CHECK(!tensor.defined() || IsTpu(tensor), "it leaves the device");
+    TORCH_CHECK(!tensor.defined() || device::IsTpu(tensor), "it leaves the device");
     TORCH_CHECK(!tensor.defined() || !IsComplexHalf(tensor), "it returns complex32");
-    results.push_back(tensor.defined() ? Result{Read(tensor), DenseStrides(tensor)} : Result{});
+    results.push_back(tensor.defined() ? Result{Read(tensor), device::DenseStrides(tensor)}
+                                       : Result{});
   }
   return results;
 }
@@ -216,7 +221,7 @@ lower::Argument Trace::ToArgument(const Overload& overload, size_t index, const 
                                   const NextScalar& next_scalar, DType precision) const {
   auto to_value = [&](const c10::IValue& leaf) -> Value {
     if (leaf.isNone() || (leaf.isTensor() && !leaf.toTensor().defined())) return {};
-    if (leaf.isTensor() && IsTpu(leaf.toTensor())) return Read(leaf.toTensor());
+    if (leaf.isTensor() && device::IsTpu(leaf.toTensor())) return Read(leaf.toTensor());
     c10::Scalar number = ScalarIn(leaf);
     DType dtype = leaf.isTensor() ? leaf.toTensor().scalar_type() : number.type();
     Value value =
@@ -247,7 +252,7 @@ void Trace::Store(const at::Tensor& target, const Result& result, bool is_out) c
   const Value& value = result.value;
   TORCH_CHECK(c10::canCast(value.dtype(), target.scalar_type()), "result type ", value.dtype(),
               " can't be cast to the desired output type ", target.scalar_type());
-  if (is_out) ResizeOutput(target, value.shape(), result.strides);
+  if (is_out) device::ResizeOutput(target, value.shape(), result.strides);
   TORCH_CHECK(target.sizes() == value.shape(), "output with shape ", target.sizes(),
               " doesn't match the broadcast shape ", c10::IntArrayRef(value.shape()));
   Write(target, value);
@@ -256,27 +261,9 @@ void Trace::Store(const at::Tensor& target, const Result& result, bool is_out) c
 at::Tensor Trace::NewPlaceholder(const Result& result) const {
   if (!result.value.defined()) return {};
   at::Tensor tensor =
-      NewTensor(device_, result.value.dtype(), result.value.shape(), result.strides);
+      device::NewTensor(device_, result.value.dtype(), result.value.shape(), result.strides);
   Write(tensor, result.value);
   return tensor;
 }
 
-void Return(const Overload& overload, Stack& stack, c10::ArrayRef<at::Tensor> fresh) {
-  size_t first = stack.size() - overload.schema.arguments().size();
-  c10::SmallVector<c10::IValue, 4> returns;
-  const auto* next = fresh.begin();
-  for (size_t i = 0; i < overload.returned.size(); ++i) {
-    if (const std::optional<size_t>& argument = overload.returned[i]) {
-      returns.push_back(stack[first + *argument]);
-    } else if (overload.schema.returns()[i].type()->kind() == c10::TypeKind::ListType) {
-      returns.emplace_back(fresh);
-    } else {
-      TORCH_INTERNAL_ASSERT(next != fresh.end(), overload.schema.name(), " lacks a result");
-      returns.emplace_back(*next++);
-    }
-  }
-  stack.resize(first);
-  std::ranges::move(returns, std::back_inserter(stack));
-}
-
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::trace

@@ -5,7 +5,7 @@
 #include "lower/context.h"
 #include "trace/overload.h"
 
-namespace torch_tpu::device {
+namespace torch_tpu::trace {
 
 // The device cannot lower this call, though PyTorch may have a result or an error for it.
 class Refusal : public c10::Error {
@@ -17,7 +17,7 @@ class Refusal : public c10::Error {
 // how a decomposition written in Python ends up in a single function.
 class Trace {
  public:
-  // Returns the value of the next run-time number, given its dtype.
+  // Returns the value of the next runtime scalar, given its dtype.
   using NextScalar = std::function<hlo::Value(DType)>;
 
   struct Result {
@@ -40,7 +40,7 @@ class Trace {
   hlo::Value Read(const at::Tensor& placeholder) const;
   void Write(const at::Tensor& placeholder, hlo::Value value) const;
 
-  // Returns the call's new tensors. Without `next_scalar`, numbers become constants.
+  // Returns the call's new tensors. Without `next_scalar`, scalars become constants.
   std::vector<at::Tensor> Run(const Overload& overload, c10::ArrayRef<c10::IValue> arguments,
                               const NextScalar& next_scalar = nullptr);
 
@@ -50,7 +50,7 @@ class Trace {
   std::vector<Result> Lower(const Overload& overload, const Stack& inputs,
                             const NextScalar& next_scalar);
   std::vector<Result> Decompose(const Overload& overload, const Stack& inputs);
-  // A constant is kept from being subnormal in `precision`.
+  // A constant that would be subnormal in the dtype `precision` is rounded up to a normal number.
   lower::Argument ToArgument(const Overload& overload, size_t index, const c10::IValue& input,
                              const NextScalar& next_scalar, DType precision) const;
   void Store(const at::Tensor& target, const Result& result, bool is_out) const;
@@ -62,7 +62,4 @@ class Trace {
   std::unordered_map<const c10::TensorImpl*, hlo::Value> offsets_;
 };
 
-// Replaces the arguments on `stack` by what the overload returns, given its new tensors.
-void Return(const Overload& overload, Stack& stack, c10::ArrayRef<at::Tensor> fresh);
-
-}  // namespace torch_tpu::device
+}  // namespace torch_tpu::trace

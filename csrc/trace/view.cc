@@ -5,7 +5,7 @@
 #include "hlo/elementwise.h"
 #include "hlo/shape.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::trace {
 namespace {
 
 using namespace hlo;  // NOLINT(google-build-using-namespace)
@@ -28,7 +28,7 @@ Value Resize(const Value& x, int64_t count) {
 Value Reinterpret(const Value& x, DType dtype, int64_t count) {
   if (x.dtype() == dtype) return Resize(x, count);
   if (IsBool(x)) return Reinterpret(Convert(x, DType::Byte), dtype, count);
-  if (IsComplex(x)) return Reinterpret(Stack({Real(x), Imag(x)}, -1), dtype, count);
+  if (IsComplex(x)) return Reinterpret(hlo::Stack({Real(x), Imag(x)}, -1), dtype, count);
   if (dtype == DType::Bool) return Convert(Reinterpret(x, DType::Byte, count), dtype);
   if (c10::isComplexType(dtype)) {
     Value pairs = Reshape(Reinterpret(x, c10::toRealValueType(dtype), 2 * count), {count, 2});
@@ -221,4 +221,4 @@ Type View::DenseType() const {
   return {is_contiguous ? geometry_.sizes : Pick(geometry_.sizes, order_), geometry_.dtype};
 }
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::trace

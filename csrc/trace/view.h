@@ -5,7 +5,7 @@
 #include "base/hash.h"
 #include "hlo/function.h"
 
-namespace torch_tpu::graph {
+namespace torch_tpu::trace {
 
 // Where a tensor's elements lie in its storage, counted in elements.
 struct Geometry {
@@ -57,4 +57,4 @@ class View {
   std::optional<Box> box_;
 };
 
-}  // namespace torch_tpu::graph
+}  // namespace torch_tpu::trace

@@ -1,7 +1,7 @@
 """The ops that reach the device through PyTorch's own decompositions.
 
 Each runs in Python once per combination of shapes and arguments, and is replayed from C++ after
-that. This is a list because many decompositions only lead back to the op that they started from.
+that. We list them by hand, because many decompositions only lead back to their own op.
 """
 
 import torch

@@ -107,7 +107,7 @@ def tensors_of(seed, device, dtype):
 
         event = rng.random()
         if event < 0.1:
-            _C.cut("a test")
+            _C.cut(_C.CutReason.MARK_STEP)
         elif event < 0.15:
             seen.append(rng.choice(pool).tolist())
         elif event < 0.3 and len(pool) > 3:

@@ -4,7 +4,7 @@ AOTAutograd turns what Dynamo captured into ATen graphs, forward and backward. E
 recorded as a single op, by the lowerings that eager code uses.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_tpu import _C
+from torch_tpu._C import CutReason
 from torch_tpu._compile._draws import keep_host_draws
 from torch_tpu._compile._fuse import fuse
 from torch_tpu._compile._nodes import is_on_device, is_random
@@ -53,11 +54,9 @@ def _recompute_sparingly(joint: GraphModule, *arguments: Any, **options: Any) ->
 class _Compiler:
     """Compiles one captured graph: for inference, or as a forward and a backward pass.
 
-    Cuts keep what changes around a graph, such as a growing sequence, out of its program.
+    Cutting before and after the graph keeps the surrounding ops, whose shapes may change, out of
+    its program. The cut policy lets a backward pass join the program of its own forward pass.
     """
-
-    # That of the graph that ran last, if its backward pass may join the program of its forward.
-    uncut: "_Compiler | None" = None
 
     def __init__(self) -> None:
         self.recomputes = False
@@ -68,25 +67,23 @@ class _Compiler:
         return divide(joint, *arguments, **options)
 
     def inference(self, module: GraphModule, _: Sequence[Any]) -> Any:
-        return self._wrap(module, lambda: True, cuts_after=True)
+        return self._wrap(module, CutReason.GRAPH_BEGINS, CutReason.GRAPH_ENDS)
 
     def forward(self, module: GraphModule, _: Sequence[Any]) -> Any:
         # Within one program, XLA would reuse what is meant to be recomputed.
-        return self._wrap(module, lambda: True, cuts_after=self.recomputes)
+        end = CutReason.GRAPH_ENDS if self.recomputes else CutReason.FORWARD_GRAPH_ENDS
+        return self._wrap(module, CutReason.GRAPH_BEGINS, end)
 
     def backward(self, module: GraphModule, _: Sequence[Any]) -> Any:
-        return self._wrap(module, lambda: _Compiler.uncut is not self, cuts_after=True)
+        return self._wrap(module, CutReason.BACKWARD_GRAPH_BEGINS, CutReason.GRAPH_ENDS)
 
-    def _wrap(self, module: GraphModule, cuts_before: Callable[[], bool], cuts_after: bool) -> Any:
+    def _wrap(self, module: GraphModule, begin: CutReason, end: CutReason) -> Any:
         record = fuse(module).forward
 
         def run(*arguments: Any) -> Any:
-            if cuts_before():
-                _C.cut("a compiled graph runs")
+            _C.cut(begin, id(self))
             results = record(*arguments)
-            _Compiler.uncut = None if cuts_after else self
-            if cuts_after:
-                _C.cut("a compiled graph runs")
+            _C.cut(end, id(self))
             return results
 
         return make_boxed_func(run)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch_tpu._compile._program import CONTROL_FLOW
 
 aten = torch.ops.aten
-# These address a whole storage, and a program gets only the elements of its inputs.
+# These ops address a whole storage, but a program gets only the elements of its inputs.
 STORAGE_OPS = {aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter}
 EMPTY_OPS = {aten.empty, aten.empty_strided, aten.empty_permuted}
 
@@ -36,7 +36,7 @@ def is_size(node: Node) -> bool:
 
 
 def is_arithmetic(node: Node) -> bool:
-    """Whether it is Python's arithmetic on numbers, such as sizes."""
+    """Whether the node is Python's arithmetic on scalars, such as sizes."""
     is_op = isinstance(node.target, torch._ops.OperatorBase) or node.target is operator.getitem
     return node.op == "call_function" and not is_op and not tensors_of(node)
 
@@ -89,7 +89,7 @@ def _needs_the_host(body: GraphModule) -> bool:
 
 
 def is_opaque(node: Node) -> bool:
-    """Whether it has to run at every call, outside any program, as other people's Python does."""
+    """Whether the node has to run at every call, outside any program, as a custom op does."""
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return node.target.name() not in CONTROL_FLOW or any(map(_needs_the_host, _bodies_of(node)))
     if getattr(node.target, "overloadpacket", None) in STORAGE_OPS:

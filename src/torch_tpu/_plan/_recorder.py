@@ -119,7 +119,7 @@ class Recorder:
         if torch.compiler.is_compiling():
             return
         self._forward_hook.remove()
-        _C.cut("a plan's first forward pass begins")
+        _C.cut(_C.CutReason.PLAN)
         for device in self.devices:
             device.set_up_launches = device.planner.launch_count()
         self._find_weights()

@@ -27,7 +27,12 @@ class _EventType(type):
 
 
 class Event(metaclass=_EventType):
-    """A point in a device's queue. Recording a timed one waits for the work before it."""
+    """A position in a device's work, with the methods of `torch.Event`.
+
+    `record()` marks the position and returns at once. `query()` and `synchronize()` concern only
+    the work before it. With `enable_timing=True`, `elapsed_time()` gives the milliseconds between
+    two events.
+    """
 
     def __new__(  # type: ignore[misc]
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False

@@ -30,7 +30,7 @@ def device_count() -> int:
 
 
 def sync(wait: bool = False, reset_scope: bool = True) -> None:
-    _C.cut("the script calls sync or mark_step")
+    _C.cut(_C.CutReason.MARK_STEP)
     if wait:
         _tpu.synchronize()
 

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+
+#include "base/device_mutex.h"
+
+namespace torch_tpu::execute {
+
+// A thread that moves on the work that callers have left behind, such as a program that is held
+// until the device is free. Without it, the device would idle until the script's next call. It
+// starts when it is first needed, and most launches never involve it.
+class Background {
+ public:
+  // `advance` runs with the device's lock held, and returns whether any work is left for it.
+  Background(DeviceMutex& device_mutex, std::function<bool()> advance)
+      : device_mutex_(device_mutex), advance_(std::move(advance)) {}
+
+  // These two need the device's lock.
+  void Wake();
+  void Stop() { is_stopped_ = true; }
+
+  // The plugin's callbacks call this when an execution or a transfer has ended.
+  void NoteProgress();
+
+ private:
+  [[noreturn]] void Serve();
+  void Ring();
+  void Sleep();
+
+  DeviceMutex& device_mutex_;
+  std::function<bool()> advance_;
+  bool is_started_ = false;
+  bool is_stopped_ = false;
+  std::atomic<bool> has_work_ = false;
+
+  std::mutex bell_mutex_;
+  std::condition_variable bell_;
+  bool has_rung_ = false;
+};
+
+}  // namespace torch_tpu::execute

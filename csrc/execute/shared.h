@@ -1,0 +1,50 @@
+#pragma once
+
+#include "execute/gates.h"
+#include "execute/outcomes.h"
+#include "execute/program_cache.h"
+#include "execute/queue.h"
+#include "padding_policy/padder.h"
+#include "padding_policy/splitter.h"
+
+namespace torch_tpu::execute {
+
+// What all flushes of one device share.
+struct Shared {
+  Faults& faults;
+  DeviceMemory& memory;
+  Queue& queue;
+  Uploader upload;
+  RuntimeScalars scalars{upload};
+  Gates gates{scalars};
+  padding_policy::Padder padder{scalars, upload};
+  padding_policy::Splitter splitter;
+  ProgramCache programs;
+  // How many flushes have begun and not ended.
+  int running_flushes = 0;
+};
+
+// One flush's recording, and what the flush knows about its values.
+struct FlushValues {
+  FlushValues(Recording cut, Faults& faults)
+      : recording(std::move(cut)), liveness(recording), outcomes(recording, liveness, faults) {}
+
+  Data& operator[](int slot) const { return *recording.slots[slot]; }
+
+  Recording recording;
+  Liveness liveness;
+  Outcomes outcomes;
+};
+
+// What keeps a flush from going on. A flush never waits: it returns this, and is called again.
+enum class Obstacle : uint8_t {
+  kNone,
+  // Somebody has to run the flush's compilation.
+  kCompiler,
+  // An execution has to end first.
+  kDevice,
+  // An execution has to end first, but the flush's program is ready and its thread may go on.
+  kHeld,
+};
+
+}  // namespace torch_tpu::execute

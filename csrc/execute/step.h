@@ -1,0 +1,53 @@
+#pragma once
+
+#include "execute/donation.h"
+#include "execute/shared.h"
+
+namespace torch_tpu::execute {
+
+// Runs one piece of a recording as one program: finds or compiles it, launches it, and reads its
+// outcome. The step is held in two cases:
+//
+// - A program that donates buffers is launched once the executions before it have ended. Otherwise
+//   a failure in a backward pass would destroy the weights that the optimizer has donated.
+// - A program that makes checks, or that has never run, has to end before its results are used.
+class Step {
+ public:
+  Step(Shared& shared, FlushValues& values, Piece piece);
+
+  // Throws if the program cannot compile or run.
+  Obstacle Advance();
+
+  const Piece& piece() const { return piece_; }
+  Piece TakePiece() { return std::move(piece_); }
+  // Null until the program has been found or compiled.
+  const Program* program() const { return compiled_.program.get(); }
+  const std::shared_ptr<Compilation>& compilation() const { return compilation_; }
+  const std::vector<int>& donated_slots() const { return donated_slots_; }
+
+  bool needs_compiling() const { return !demand_.IsEmpty() && !program(); }
+  bool is_launched() const { return execution_ != nullptr; }
+  // Whether an execution has failed since the step was made, which may change what it can compute.
+  bool is_stale() const { return !execution_ && known_failures_ != shared_.queue.failures(); }
+
+ private:
+  Obstacle Compile();
+  Obstacle TryLaunch();
+  void Launch(Donation donation);
+  void TellQueueOfOutputs();
+  void ReadOutcome();
+
+  Shared& shared_;
+  FlushValues& values_;
+  Piece piece_;
+  Demand demand_;
+  int64_t known_failures_;
+  std::shared_ptr<Compilation> compilation_;
+  Compiled compiled_;
+  // How many executions the queue has to have retired before the step goes on.
+  std::optional<int64_t> held_until_;
+  ExecutionRef execution_;
+  std::vector<int> donated_slots_;
+};
+
+}  // namespace torch_tpu::execute

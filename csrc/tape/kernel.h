@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "base/hash.h"
+#include "hlo/check.h"
+#include "hlo/evaluate.h"
+#include "hlo/guard.h"
+
+namespace torch_tpu::tape {
+
+// The call that a kernel was made for, as the user sees it. Only reports and errors use it.
+struct Origin {
+  std::string op;
+  std::vector<Type> inputs;
+  std::vector<Type> results;
+  // The arguments that are part of the program: their names, and their values as text.
+  std::vector<std::pair<std::string, std::string>> constants;
+};
+
+// One op for one combination of shapes, strides and dtypes, lowered to a StableHLO function from
+// whole storages to whole storages.
+struct Kernel {
+  struct Result {
+    std::shared_ptr<const Type> type;
+    // The operand whose buffer this result may take over, or -1.
+    int reuses = -1;
+  };
+
+  // The text that follows "func.func @name". It returns `results`, then a verdict per check.
+  std::string definition;
+  std::vector<Result> results;
+  std::vector<hlo::Check> checks;
+  // The operand that says whether the checks before this kernel have passed, or -1.
+  int gate = -1;
+  // The text of other functions that the kernel calls. Their names are made from their hashes.
+  std::set<std::string> libraries;
+
+  // A hash of all the fields above.
+  Hash id;
+  // A hash of the op's name alone.
+  Hash op;
+  std::shared_ptr<const Origin> origin;
+  // Says which guards a program needs around a call of the function.
+  hlo::ExposureRef exposure;
+
+  // The function as instructions, which padding rewrites. It is empty in a padded kernel.
+  hlo::Region body;
+  // A hash of `body` without its extents, positions and constants.
+  Hash form;
+  // For each result and verdict, how the host could compute it. Empty if the host can compute none.
+  std::vector<std::optional<hlo::Derivation>> derivations;
+};
+using KernelRef = std::shared_ptr<const Kernel>;
+
+}  // namespace torch_tpu::tape

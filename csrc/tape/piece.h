@@ -1,0 +1,24 @@
+#pragma once
+
+#include "tape/recording.h"
+
+namespace torch_tpu::tape {
+
+// A run of consecutive nodes, renumbered so that equal runs have equal keys wherever they lie. The
+// key covers the kernels and their wiring. It covers neither values nor which results are live.
+struct Piece {
+  Piece(const Recording& recording, int begin, int end);
+  explicit Piece(const Recording& recording) : Piece(recording, 0, recording.node_count()) {}
+
+  int begin;
+  int end;
+  std::span<const Node> nodes;
+  // The slots that the piece reads from outside, in order of first use, and those that it writes.
+  std::vector<int> inputs;
+  std::vector<int> results;
+  // For all operands in turn: an index into `results`, or the complement of one into `inputs`.
+  std::vector<int> wiring;
+  Hash key;
+};
+
+}  // namespace torch_tpu::tape

@@ -1,0 +1,153 @@
+#include "tape/recorder.h"
+
+#include <c10/util/SmallVector.h>
+
+#include "base/activity.h"
+#include "base/settings.h"
+
+namespace torch_tpu::tape {
+namespace {
+
+std::weak_ptr<const void> LifeOfThisThread() {
+  thread_local auto life = std::make_shared<char>();
+  return life;
+}
+
+}  // namespace
+
+std::span<const DataRef> Recorder::Append(Op op) {
+  const KernelRef& kernel = op.kernel;
+  bool is_known_to_host = !kernel->derivations.empty();
+  c10::SmallVector<HostValueRef, 8> host_values;
+  if (is_known_to_host) {
+    for (const Op::Operand& operand : op.operands)
+      host_values.push_back(operand.data->on_host.value);
+  }
+  op.checks_on_device = host_checks_.Make(kernel, host_values);
+
+  Tape& tape = LaneOf(CurrentThread()).tape;
+  auto take_from_other_tape = [&](const Data* data) {
+    const auto* recorded = data ? data->As<Data::Recorded>() : nullptr;
+    if (!recorded || recorded->thread == tape.thread()) return;
+    SubmitUpTo(*recorded, CutReason::kOtherThread);
+    has_cut_others_ = true;
+  };
+  for (const Op::Operand& operand : op.operands) take_from_other_tape(operand.data);
+  std::ranges::for_each(op.previous, take_from_other_tape);
+
+  std::span<const DataRef> results = tape.Append(op);
+  for (size_t i = 0; is_known_to_host && i < results.size(); ++i) {
+    results[i]->on_host.value = HostValue::OfResult(kernel, i, host_values);
+  }
+  return results;
+}
+
+void Recorder::FinishOp() {
+  Lane& lane = LaneOf(CurrentThread());
+  if (settings().mode != Mode::kFused) {
+    Report(settings().mode == Mode::kPerOp ? CutReason::kPerOp : CutReason::kBlocking);
+  } else if (std::optional<CutReason> reason = lane.policy.OnOp(lane.tape.recording())) {
+    Cut(lane, lane.tape.size() - 1, *reason);
+  }
+  if (std::exchange(has_cut_others_, false)) runner_->Await(Work::All(), Progress::kQueued);
+}
+
+void Recorder::Report(const CutEvent& event, ThreadId thread) {
+  CutRule rule = RuleOf(event.reason);
+  bool is_for_all = rule.tapes == CutRule::Tapes::kAll;
+  std::optional<Span> span;
+  for (Lane& lane : lanes_) {
+    if (!is_for_all && lane.tape.thread() != thread) continue;
+    if (!lane.policy.OnEvent(event)) return;
+    if (lane.tape.size() == 0) continue;
+    if (!span) span.emplace("tpu::cut", [&] { return Note{rule.description}; });
+    Submit(lane, lane.tape.size(), event.reason);
+  }
+  runner_->Await(is_for_all ? Work::All() : Work::OfThread(thread), rule.progress);
+}
+
+void Recorder::ReportUpload(const Type& type) {
+  Lane* lane = FindLane(CurrentThread());
+  if (lane && lane->policy.OnUpload(lane->tape.recording(), type)) Report(CutReason::kUploads);
+}
+
+void Recorder::Need(const Data& data, CutReason reason) {
+  const auto* recorded = data.As<Data::Recorded>();
+  if (!recorded) return;
+  if (recorded->thread == CurrentThread()) return Report(reason);
+  Lane& lane = *FindLane(recorded->thread);
+  Cut(lane, lane.tape.OpsUpTo(recorded->slot), CutReason::kOtherThread);
+}
+
+std::shared_ptr<Mark> Recorder::NewMark() {
+  Lane* lane = FindLane(CurrentThread());
+  if (!lane || lane->tape.size() == 0) return std::make_shared<Mark>(Position(), latest_ticket);
+  auto mark = std::make_shared<Mark>(lane->tape.end());
+  std::erase_if(lane->marks, std::mem_fn(&std::weak_ptr<Mark>::expired));
+  lane->marks.push_back(mark);
+  return mark;
+}
+
+Work Recorder::WorkBefore(const Mark& mark, CutReason reason) {
+  if (!mark.ticket) {
+    Lane& lane = *FindLane(mark.position.thread);
+    Cut(lane, static_cast<int>(mark.position.ops - lane.tape.begin().ops), reason);
+  }
+  return Work::UpTo(mark.ticket.value_or(kNoTicket));
+}
+
+bool Recorder::HasChecksOnDevice() const {
+  return std::ranges::any_of(
+      lanes_, [](const Lane& lane) { return lane.tape.recording().HasChecksOnDevice(); });
+}
+
+Recorder::Lane* Recorder::FindLane(ThreadId thread) {
+  for (Lane& lane : lanes_) {
+    if (lane.tape.thread() == thread) return &lane;
+  }
+  return nullptr;
+}
+
+Recorder::Lane& Recorder::LaneOf(ThreadId thread) {
+  if (Lane* lane = FindLane(thread)) return *lane;
+  RemoveLanesOfEndedThreads();
+  return lanes_.emplace_back(Lane{.tape = Tape(thread), .thread_life = LifeOfThisThread()});
+}
+
+// A server may start a thread for each request, and each may leave ops behind.
+void Recorder::RemoveLanesOfEndedThreads() {
+  lanes_.remove_if([&](Lane& lane) {
+    if (!lane.thread_life.expired()) return false;
+    if (lane.tape.size() > 0) {
+      Submit(lane, lane.tape.size(), CutReason::kThreadEnded);
+      has_cut_others_ = true;
+    }
+    return true;
+  });
+}
+
+void Recorder::Submit(Lane& lane, int count, CutReason reason) {
+  Recording recording = lane.tape.Cut(count);
+  lane.policy.Restart();
+  std::erase_if(lane.marks, [&](const std::weak_ptr<Mark>& weak) {
+    std::shared_ptr<Mark> mark = weak.lock();
+    if (mark && mark->position.ops <= lane.tape.begin().ops) mark->ticket = recording.ticket;
+    return !mark || mark->ticket;
+  });
+  runner_->Submit(std::move(recording), RuleOf(reason).discarded);
+}
+
+void Recorder::SubmitUpTo(Data::Recorded result, CutReason reason) {
+  Lane& lane = *FindLane(result.thread);
+  Span span("tpu::cut", [&] { return Note{RuleOf(reason).description}; });
+  Submit(lane, lane.tape.OpsUpTo(result.slot), reason);
+}
+
+void Recorder::Cut(Lane& lane, int count, CutReason reason) {
+  CutRule rule = RuleOf(reason);
+  Span span("tpu::cut", [&] { return Note{rule.description}; });
+  Submit(lane, count, reason);
+  runner_->Await(Work::OfThread(lane.tape.thread()), rule.progress);
+}
+
+}  // namespace torch_tpu::tape

@@ -71,7 +71,7 @@ void ChoosePlugin(Settings& settings) {
                 "XLA's CPU plugin is not installed: pip install xla-cpu-pjrt");
     settings.plugin_path = found.cpu_plugin;
     settings.device_count = settings.cpu_devices > 1 ? settings.cpu_devices : settings.local_ranks;
-    settings.names_one_chip = settings.cpu_devices == 1;
+    settings.indices_alias_one_chip = settings.cpu_devices == 1;
   } else if (name == "tpu") {
     TORCH_CHECK(!found.libtpu.empty(),
                 "running on a TPU needs libtpu: install the extra torch-tpu-pjrt[tpu], or set "
@@ -82,7 +82,7 @@ void ChoosePlugin(Settings& settings) {
                 "XLA's CPU plugin");
     settings.plugin_path = found.libtpu;
     settings.device_count = settings.local_ranks > 1 ? settings.local_ranks : found.tpu_devices;
-    settings.names_one_chip = settings.local_ranks > 1;
+    settings.indices_alias_one_chip = settings.local_ranks > 1;
   } else {
     std::error_code ignored;
     settings.plugin_path = ExpandHome(text);

@@ -35,7 +35,7 @@ struct Settings {
   int local_ranks = 1;
   // True if every device index refers to this process's single chip, so that "tpu:<local rank>"
   // works under torchrun.
-  bool names_one_chip = false;
+  bool indices_alias_one_chip = false;
   Mode mode = Mode::kFused;
   Fallback fallback = Fallback::kWarn;
   Buckets buckets = Buckets::kOn;

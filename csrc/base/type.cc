@@ -34,7 +34,7 @@ c10::Scalar RaiseSubnormalAs(double number) {
 
 }  // namespace
 
-c10::Scalar RaiseSubnormal(const c10::Scalar& number, DType dtype) {
+c10::Scalar RoundSubnormalUp(const c10::Scalar& number, DType dtype) {
   if (!number.isFloatingPoint()) return number;
   switch (c10::toRealValueType(dtype)) {
     case DType::BFloat16:
@@ -56,7 +56,7 @@ std::string Spelling(const Type& type) {
 ElementBytes Encode(const c10::Scalar& number, DType dtype, Overflow overflow) {
 #define ENCODE(T, name) \
   case DType::name:     \
-    return EncodeAs<T>(RaiseSubnormal(number, dtype), overflow);
+    return EncodeAs<T>(RoundSubnormalUp(number, dtype), overflow);
 
   switch (dtype) {
     AT_FORALL_SCALAR_TYPES_WITH_COMPLEX(ENCODE)

@@ -55,11 +55,11 @@ enum class Overflow : uint8_t { kWrap, kRaise };
 // If `number` is subnormal in `dtype`, returns the smallest normal number with the same sign, and
 // otherwise `number`. XLA flushes subnormals to zero, so without this `log(x + 1e-40)` would lose
 // its epsilon.
-c10::Scalar RaiseSubnormal(const c10::Scalar& number, DType dtype);
+c10::Scalar RoundSubnormalUp(const c10::Scalar& number, DType dtype);
 
 // One element of any dtype, as it lies in memory.
 using ElementBytes = std::array<char, sizeof(c10::complex<double>)>;
-// Converts `number` to the bytes of one `dtype` element, after applying RaiseSubnormal.
+// Converts `number` to the bytes of one `dtype` element, after applying RoundSubnormalUp.
 ElementBytes Encode(const c10::Scalar& number, DType dtype, Overflow overflow = Overflow::kWrap);
 
 }  // namespace torch_tpu

@@ -12,7 +12,7 @@ class Event {
 
   bool Query() const;
   void Synchronize() const;
-  // Both events must be timed. It waits for them.
+  // Both events must be timed. The call waits for both.
   double MillisecondsUntil(const Event& end) const;
 
  private:

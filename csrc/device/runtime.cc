@@ -177,7 +177,7 @@ c10::DeviceIndex CurrentDevice() { return Canonical(current_device); }
 bool IsOneChip() {
   if (DeviceCount() == 1) return false;
   // A plugin that was given by path has been started, to count its devices.
-  if (!pjrt::HasClient()) return ReadSettings().names_one_chip;
+  if (!pjrt::HasClient()) return ReadSettings().indices_alias_one_chip;
   const std::vector<PJRT_Device*>& chips = pjrt::client().devices();
   return chips.front() == chips.back();
 }

@@ -39,7 +39,7 @@ class DeviceState {
 
   explicit DeviceState(c10::DeviceIndex index);
 
-  // These need no lock.
+  // The accessors in this group need no lock.
   const at::Generator& default_generator() const { return default_generator_; }
   // The bytes of the live storages, whether or not they have been computed yet.
   Gauge& storage_bytes() { return storage_bytes_; }
@@ -68,7 +68,7 @@ class DeviceState {
 
   // Waits as the reason's rule says, and raises a fault of this thread that is still unreported.
   void Synchronize(tape::CutReason reason);
-  // The same for some of the work.
+  // Waits for this work, and then raises such a fault.
   void Synchronize(const tape::Work& work);
   // Returns whether the work has finished, and raises if a non-blocking copy has failed.
   bool Query(const tape::Work& work);

@@ -12,7 +12,8 @@ namespace {
 using WorkRef = c10::intrusive_ptr<c10d::Work>;
 using Completions = std::vector<Transport::Completion>;
 
-// A device has one queue, so work that is on it is as good as done for all that follows.
+// A device runs its work in order. So to every later op, a collective that has been launched is
+// done.
 class Work final : public c10d::Work {
  public:
   explicit Work(Tensors results, Completions pending = {}, int source = -1)

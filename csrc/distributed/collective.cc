@@ -35,7 +35,7 @@ Value Lower(const Collective& collective, const Value& x, int64_t ranks) {
     case Collective::kAllToAll:
       return hlo::AllToAll(x, ranks);
     default:
-      return hlo::PassOn(x);
+      return hlo::CollectivePermute(x);
   }
 }
 

@@ -61,13 +61,13 @@ void RequireAlike(const std::string& name, const Tensors& tensors, const Tensor&
   }
 }
 
-// Ranks have to agree only on the number of elements, which a mistake may leave the same.
+// Ranks normally compare only their counts of elements, which a wrong shape may leave the same.
 void CompareShapesIfDebugging(const std::string& name, const Tensor& tensor, const Hosts& hosts) {
   if (c10d::debug_level() == c10d::DebugLevel::Detail)
     hosts.Rendezvous(c10::str(name, " on the shape ", tensor.sizes()));
 }
 
-// The room that each rank has in the vector of all. `own` is this rank's part.
+// Returns how many elements each rank has in the gathered vector. `own` is this rank's part.
 int64_t RoomPerRank(const std::string& name, const Tensors& parts, const Tensor& own,
                     const Hosts& hosts) {
   RequireAlike(name, parts, own);
@@ -95,7 +95,7 @@ Tensor Joined(const Tensors& parts, int64_t room) {
   return at::cat(vectors);
 }
 
-// Where each row lies if every rank's rows start `room` after the previous one's.
+// Returns where each row lies if every rank's rows start `room` after the previous one's.
 Tensor Places(const Dims& counts, int64_t room) {
   return at::arange(room).lt(at::tensor(counts).unsqueeze(1)).flatten().nonzero().flatten();
 }
@@ -205,8 +205,8 @@ int64_t Exchange::AgreeOnCounts(const Dims& out_counts, const Dims& in_counts) c
   if (hosts_.AreSimulated())
     return std::max(std::ranges::max(in_counts), std::ranges::max(out_counts));
   hosts_.Rendezvous("all_to_all");
-  // Each rank tells each: the rows that it sends there, and the most and fewest that it sends
-  // anywhere.
+  // Each rank tells every other how many rows it sends there, and the most and the fewest that it
+  // sends to any rank.
   auto [fewest, most] = std::ranges::minmax(in_counts);
   Tensor sent = at::tensor({int64_t{0}, fewest, most}).repeat({hosts_.size(), 1});
   sent.select(1, 0).copy_(at::tensor(in_counts));
@@ -233,7 +233,7 @@ Transport::Completion Exchange::Receive(const Tensor& tensor, int from, int tag)
                                       [tensor](const Tensor& vector) { Fill(tensor, vector); });
 }
 
-// `dtype` is that of the user's tensor.
+// `dtype` is the dtype of the user's tensor, which may differ from the vector's.
 Tensor Exchange::Reduce(Collective collective, Tensor vector, DType dtype, const Op& op) {
   bool is_linear = op.op_ == Op::SUM || op.op_ == Op::AVG || op.op_ == Op::PREMUL_SUM;
   TORCH_CHECK_TYPE(is_linear || !c10::isComplexType(dtype), collective.name,
@@ -253,7 +253,7 @@ Tensor Exchange::Reduce(Collective collective, Tensor vector, DType dtype, const
   if (op.op_ == Op::MAX || (is_linear && dtype == DType::Bool))
     collective.reduction = Collective::kMax;
   if (op.op_ == Op::PREMUL_SUM) {
-    // By its older name, which every supported release has.
+    // This uses the call's older name, which every supported release of PyTorch has.
     const auto& factor = static_cast<const c10d::NCCLPreMulSumSupplement&>(*op.supplement_);
     Tensor scaled = factor.tensor_factor.defined() ? vector * factor.tensor_factor.reshape({})
                                                    : vector * factor.double_factor;

@@ -20,7 +20,7 @@ namespace torch_tpu::distributed {
 namespace {
 
 // This timeout is PyTorch's default for a process group.
-constexpr std::chrono::minutes kPatience(30);
+constexpr std::chrono::minutes kTimeout(30);
 
 int Required(const char* name, int least, int greatest = INT_MAX) {
   std::optional<int> number = ReadNumber(name, least, greatest);
@@ -39,7 +39,7 @@ StoreRef ConnectToStore(int rank) {
       .port = static_cast<uint16_t>(Required("MASTER_PORT", 1, UINT16_MAX)),
       .isServer = rank == 0 && Variable("TORCHELASTIC_USE_AGENT_STORE") != "True",
       .waitWorkers = false,
-      .timeout = kPatience,
+      .timeout = kTimeout,
       .multiTenant = true};
   return c10::make_intrusive<c10d::PrefixStore>(
       "torch_tpu", c10::make_intrusive<c10d::TCPStore>(Variable("MASTER_ADDR"), options));
@@ -153,7 +153,7 @@ std::unique_ptr<pjrt::KeyValueStore> PrepareLibtpu() {
     SetDefault(name, chip.empty() ? std::to_string(local_rank) : chip);
   }
   SetDefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1");
-  StoreRef store = UnusedPart(ConnectToStore(rank), rank, ranks, kPatience);
+  StoreRef store = FreshPrefixStore(ConnectToStore(rank), rank, ranks, kTimeout);
   ExchangeAddresses(*store, rank, ranks, local_rank);
   return ForPlugin(store);
 }

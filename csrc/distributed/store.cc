@@ -45,7 +45,8 @@ StoreRef Join(const StoreRef& store, int rank, std::chrono::milliseconds timeout
 
 }  // namespace
 
-StoreRef UnusedPart(const StoreRef& store, int rank, int ranks, std::chrono::milliseconds timeout) {
+StoreRef FreshPrefixStore(const StoreRef& store, int rank, int ranks,
+                          std::chrono::milliseconds timeout) {
   return rank == 0 ? Lead(store, ranks, timeout) : Join(store, rank, timeout);
 }
 

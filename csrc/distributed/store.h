@@ -9,6 +9,7 @@ using StoreRef = c10::intrusive_ptr<c10d::Store>;
 // Returns `store` under a fresh prefix, which holds no keys from an earlier attempt. Every rank
 // must call this, and all get the same prefix. torchrun's store outlives a restart, and its restart
 // count cannot serve as the prefix, because the count can differ between hosts.
-StoreRef UnusedPart(const StoreRef& store, int rank, int ranks, std::chrono::milliseconds timeout);
+StoreRef FreshPrefixStore(const StoreRef& store, int rank, int ranks,
+                          std::chrono::milliseconds timeout);
 
 }  // namespace torch_tpu::distributed

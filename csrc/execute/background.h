@@ -17,7 +17,7 @@ class Background {
   Background(DeviceMutex& device_mutex, std::function<bool()> advance)
       : device_mutex_(device_mutex), advance_(std::move(advance)) {}
 
-  // These two need the device's lock.
+  // `Wake` and `Stop` need the device's lock.
   void Wake();
   void Stop() { is_stopped_ = true; }
 

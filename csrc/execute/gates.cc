@@ -36,7 +36,7 @@ KernelRef Gated(const Kernel& plain, const Dims& results) {
   kernel.definition = std::move(definition.text);
   kernel.exposure = hlo::ExposureOf(definition.body);
   kernel.body = std::move(definition.body);
-  kernel.form = padding::FormOf(kernel.body);
+  kernel.structure = padding::StructureOf(kernel.body);
   return std::make_shared<Kernel>(std::move(kernel));
 }
 

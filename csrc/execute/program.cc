@@ -149,7 +149,7 @@ class Assembler {
 
 Assembly Assemble(const Recording& recording, const Piece& piece, const Demand& demand) {
   Assembly assembly = Assembler(recording, piece, demand, /*locates=*/false).Finish();
-  // The hash stays that of the plain text, so that moving a line compiles nothing.
+  // The hash does not cover the user's lines, so that editing the script compiles nothing.
   if (std::ranges::any_of(piece.nodes, &Node::site))
     assembly.stablehlo = Assembler(recording, piece, demand, /*locates=*/true).Finish().stablehlo;
   return assembly;

@@ -49,13 +49,14 @@ struct Execution {
   Ticket ticket;
   ThreadId thread;
   pjrt::Event done;
-  // The plugin's callback sets this.
+  // The plugin's callback sets the time at which the execution ended.
   std::shared_ptr<std::atomic<Clock::time_point>> end_time;
   std::optional<Deadline> deadline;
 
-  // If the execution fails, the queue gives these a fault. With none, the launcher has to do that.
+  // If the execution fails, the queue gives these arrays a fault. With none, the launcher has to do
+  // that.
   std::vector<Output> outputs;
-  // Whether it is part of a backward pass or of an optimizer's step.
+  // Whether the program is part of a backward pass or of an optimizer's step.
   bool trains = false;
 
   // `error` and `verdicts` are valid once the execution has been seen to end.
@@ -84,7 +85,7 @@ class Queue {
 
   // Removes the executions that have ended, and spoils the outputs of those that have failed.
   void Retire();
-  // These two release the device's lock while they wait.
+  // Both waits release the device's lock while they wait.
   void AwaitOldest();
   void Await(const Work& work);
 

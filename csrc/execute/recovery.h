@@ -28,7 +28,7 @@ class Recovery {
   // Whether an input holds an error that the queue has yet to turn into a fault.
   bool HasUnretiredFailure(const Piece& piece) const;
 
-  // Call these two while the step's error is being handled.
+  // Call `Treat` and `BlameAllFrom` while the step's error is being handled.
   Remedy Treat(const Step& failed, const c10::Error& error);
   void BlameAllFrom(int node);
 
@@ -37,7 +37,7 @@ class Recovery {
 
  private:
   std::exception_ptr FailureIn(int slot) const;
-  // These return whether they have changed anything.
+  // `LoseDonatedInputs` and `Unpad` return whether they have changed anything.
   bool LoseDonatedInputs(const Step& step);
   bool Unpad(int index);
 

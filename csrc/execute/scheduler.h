@@ -39,7 +39,8 @@ class Scheduler {
   };
 
   size_t Count(const Work& work) const;
-  // These two return a flush whose obstacle is in the way, or null if the work has been launched.
+  // Both overloads return a flush whose obstacle is in the way, or null if the work has been
+  // launched.
   Entry* Advance(const Work& work);
   Entry* Advance(Ticket ticket);
   bool HasReached(const Work& work, Progress progress) const;

@@ -18,7 +18,7 @@ class Transfers {
 
   // Starts the downloads that can start, and removes the transfers that have ended.
   void Poll();
-  // These three release the device's lock while they wait.
+  // Each `Await` method releases the device's lock while it waits.
   void Await(const Work& work);
   void AwaitDownloadsOf(ThreadId thread);
   // Waits until the host's memory is safe to read or, if `writes`, to write.

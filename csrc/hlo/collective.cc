@@ -43,7 +43,7 @@ Value AllToAll(const Value& x, int64_t count) {
                        {"replica_groups", Replicas(count)}})});
 }
 
-Value PassOn(const Value& x) {
+Value CollectivePermute(const Value& x) {
   return Emit("stablehlo.collective_permute", {x}, x.type,
               {Fields({{"source_target_pairs", Replicas(2)}})});
 }

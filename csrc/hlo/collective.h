@@ -12,6 +12,6 @@ Value AllGather(const Value& x, int64_t count);
 Value ReduceScatter(const Value& x, int64_t count, const Combine& combine);
 Value AllToAll(const Value& x, int64_t count);
 // Sends `x` from replica 0 to replica 1.
-Value PassOn(const Value& x);
+Value CollectivePermute(const Value& x);
 
 }  // namespace torch_tpu::hlo

@@ -8,7 +8,7 @@ namespace torch_tpu::hlo {
 namespace {
 
 Values Align(const Operand& a, const Operand& b) {
-  Values pair = {a.Beside(b), b.Beside(a)};
+  Values pair = {a.AsValueLike(b), b.AsValueLike(a)};
   TORCH_CHECK(pair[0].dtype() == pair[1].dtype(), "expected one dtype, got ", pair[0].dtype(),
               " and ", pair[1].dtype());
   return Broadcast(pair);
@@ -81,7 +81,7 @@ double Epsilon(DType dtype) {
   return std::numeric_limits<float>::epsilon();
 }
 
-Value Operand::Beside(const Operand& other) const {
+Value Operand::AsValueLike(const Operand& other) const {
   if (value_.defined()) return value_;
   TORCH_CHECK(other.value_.defined(), "an operand is missing");
   return Constant(number_, other.value_.dtype());

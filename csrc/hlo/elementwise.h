@@ -41,7 +41,7 @@ class Operand {
   Operand(T number) : number_(number) {}
   // NOLINTEND(google-explicit-constructor)
 
-  Value Beside(const Operand& other) const;
+  Value AsValueLike(const Operand& other) const;
 
  private:
   Value value_;

@@ -37,7 +37,7 @@ bool WithElementType(DType dtype, const Use& use) {
   }
 }
 
-int64_t RoundUp(int64_t dividend, int64_t divisor) {
+int64_t CeilDiv(int64_t dividend, int64_t divisor) {
   return std::max<int64_t>(dividend + divisor - 1, 0) / divisor;
 }
 
@@ -61,6 +61,15 @@ IntArray IntArray::Read(const Type& type, const void* host) {
 
 IntArray::Elements IntArray::Expanded() const {
   return is_splat() ? Elements(Product(shape_), (*this)[0]) : *elements_;
+}
+
+void IntArray::Write(const Type& type, void* host) const {
+  WithElementType(type.dtype, [&]<typename T>(T /*zero*/) {
+    auto* first = static_cast<T*>(host);
+    for (int64_t i = 0, count = Product(type.shape); i < count; ++i) {
+      first[i] = static_cast<T>((*this)[i]);
+    }
+  });
 }
 
 IntArray IntArray::Wrapped(DType dtype) const {
@@ -124,8 +133,8 @@ IntArray IntArray::Overlay(const IntArray& part, const Placement& placement) && 
   for (size_t dim = 0; dim < shape_.size(); ++dim) {
     int64_t start = placement.starts[dim];
     int64_t step = placement.steps[dim];
-    int64_t first = RoundUp(-start, step);
-    int64_t end = std::min(part.shape_[dim], RoundUp(shape_[dim] - start, step));
+    int64_t first = CeilDiv(-start, step);
+    int64_t end = std::min(part.shape_[dim], CeilDiv(shape_[dim] - start, step));
     if (first >= end) return *this;
     firsts.push_back(first);
     counts.push_back(end - first);

@@ -18,6 +18,8 @@ class IntArray {
   IntArray(Dims shape, Elements elements);
   // Copies an array of this type from host memory. Its dtype must be supported.
   static IntArray Read(const Type& type, const void* host);
+  // Copies the array to host memory, as elements of this type.
+  void Write(const Type& type, void* host) const;
   static bool Supports(DType dtype);
 
   const Dims& shape() const { return shape_; }

@@ -177,7 +177,7 @@ Values If(const Value& condition, const std::function<Values()>& if_true,
 }
 
 Values While(const Values& initial, const std::function<Value(const Values&)>& condition,
-             const RegionBody& body, Rounds rounds) {
+             const RegionBody& body, TripCount rounds) {
   Function& function = Function::Current();
   std::vector<Type> types = TypesOf(initial);
   Region test = function.BuildRegion(types, [&](const Values& s) { return Values{condition(s)}; });

@@ -59,12 +59,12 @@ Values TopK(const Value& x, int64_t k);
 Values If(const Value& condition, const std::function<Values()>& if_true,
           const std::function<Values()>& if_false);
 // The details of a loop: a lower bound on its number of iterations. Only FLOP estimates use it.
-struct Rounds {
+struct TripCount {
   int64_t least = 1;
 };
 
 Values While(const Values& initial, const std::function<Value(const Values&)>& condition,
-             const RegionBody& body, Rounds rounds = {});
+             const RegionBody& body, TripCount rounds = {});
 // Runs `body` for i = 0 to count - 1, where i is an int32.
 Values For(int64_t count, const Values& initial,
            const std::function<Values(const Value& i, const Values& state)>& body);

@@ -137,7 +137,7 @@ Value SumTo(const Value& x, const Dims& shape) {
 }
 
 // Counting from the nearer end makes both ends exact.
-Value Spaced(const Value& start, const Value& end, int64_t steps) {
+Value EvenlySpaced(const Value& start, const Value& end, int64_t steps) {
   TPU_REQUIRE(steps >= 0);
   if (steps <= 1) return BroadcastTo(start, {steps});
   Value step = (end - start) / (steps - 1);

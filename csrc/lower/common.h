@@ -44,7 +44,7 @@ Value Along(const Value& vector, int64_t dim, int64_t rank);
 Value SumTo(const Value& x, const Dims& shape);
 
 // Returns `steps` evenly spaced numbers from the scalar `start` to `end`, as torch.linspace does.
-Value Spaced(const Value& start, const Value& end, int64_t steps);
+Value EvenlySpaced(const Value& start, const Value& end, int64_t steps);
 
 // Whether `a` sorts before `b`, with NaN last.
 Value SortsBefore(const Value& a, const Value& b);

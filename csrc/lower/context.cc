@@ -33,7 +33,7 @@ void CheckRange(const Value& x, int64_t low, int64_t high, const std::string& me
   if (x.numel() == 0) return;
   Context& context = *Context::Current();
   context.checks.push_back({context.op_name + ": " + message, raises});
-  context.checked.push_back(Verdict(x, low, high));
+  context.verdicts.push_back(Verdict(x, low, high));
 }
 
 void CheckAll(const Value& condition, const std::string& message) {

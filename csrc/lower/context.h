@@ -26,7 +26,7 @@ struct Context {
 
   std::vector<Check> checks;
   // The verdict of each check.
-  Values checked;
+  Values verdicts;
   // The StableHLO text of the functions that the lowering calls.
   std::set<std::string> libraries;
   // True if the program is being exported, and so may run on another plugin.

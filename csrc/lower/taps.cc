@@ -65,7 +65,7 @@ Value Apply(const Value& x, int64_t dim, const Taps& taps) {
 
 }  // namespace
 
-Value Resample(const Value& self, const Dims& outputs, const Plan& plan) {
+Value Resample(const Value& self, const Dims& outputs, const TapsFor& plan) {
   Value x = Widen(self);
   int64_t first = x.rank() - std::ssize(outputs);
   for (int64_t i = std::ssize(outputs) - 1; i >= 0; --i) {
@@ -78,7 +78,7 @@ Value Resample(const Value& self, const Dims& outputs, const Plan& plan) {
   return Convert(x, self.dtype());
 }
 
-Value ResampleBackward(const Value& grad, const Dims& inputs, const Plan& plan) {
+Value ResampleBackward(const Value& grad, const Dims& inputs, const TapsFor& plan) {
   return Resample(grad, inputs, [&](int64_t i, int64_t from, int64_t to) {
     return Transposed(plan(i, to, from), to);
   });

@@ -14,7 +14,7 @@ struct Tap {
 // For each output position, the input positions that it mixes.
 using Taps = std::vector<std::vector<Tap>>;
 // Returns the taps that resize spatial dimension `i` from `inputs` to `outputs` elements.
-using Plan = std::function<Taps(int64_t i, int64_t inputs, int64_t outputs)>;
+using TapsFor = std::function<Taps(int64_t i, int64_t inputs, int64_t outputs)>;
 
 template <typename Row>
 Taps Tabulate(int64_t outputs, const Row& row) {
@@ -24,7 +24,7 @@ Taps Tabulate(int64_t outputs, const Row& row) {
 }
 
 // Resamples the last dimensions of `self` to the sizes in `outputs`.
-Value Resample(const Value& self, const Dims& outputs, const Plan& plan);
-Value ResampleBackward(const Value& grad, const Dims& inputs, const Plan& plan);
+Value Resample(const Value& self, const Dims& outputs, const TapsFor& plan);
+Value ResampleBackward(const Value& grad, const Dims& inputs, const TapsFor& plan);
 
 }  // namespace torch_tpu::lower

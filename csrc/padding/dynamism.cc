@@ -22,7 +22,7 @@ std::vector<const Value*> ValuesOf(const hlo::Region& function) {
   return values;
 }
 
-bool HaveOtherConstants(const Instruction& a, const Instruction& b) {
+bool ConstantsDiffer(const Instruction& a, const Instruction& b) {
   if (const auto* placement = std::any_cast<hlo::Placement>(&a.attributes.details)) {
     return placement->starts != std::any_cast<const hlo::Placement&>(b.attributes.details).starts;
   }
@@ -32,16 +32,16 @@ bool HaveOtherConstants(const Instruction& a, const Instruction& b) {
 
 }  // namespace
 
-Hash FormOf(const hlo::Region& function) {
-  Hash form;
+Hash StructureOf(const hlo::Region& function) {
+  Hash structure;
   for (const Value* value : ValuesOf(function)) {
-    form.Add(value->id).Add(value->rank()).Add(static_cast<uint64_t>(value->dtype()));
+    structure.Add(value->id).Add(value->rank()).Add(static_cast<uint64_t>(value->dtype()));
   }
   for (const Instruction& instruction : function.instructions) {
-    form.Add(instruction.op);
-    for (const Value& operand : instruction.operands) form.Add(operand.id);
+    structure.Add(instruction.op);
+    for (const Value& operand : instruction.operands) structure.Add(operand.id);
   }
-  return form;
+  return structure;
 }
 
 Dynamism Dynamism::Poisonous(const hlo::Region& function) {
@@ -69,16 +69,15 @@ void Dynamism::AddDifferences(const hlo::Region& a, const hlo::Region& b) {
   }
   for (size_t i = 0; i < a.instructions.size(); ++i) {
     const Instruction& instruction = a.instructions[i];
-    if (HaveOtherConstants(instruction, b.instructions[i]))
-      varying_.insert(instruction.results[0].id);
+    if (ConstantsDiffer(instruction, b.instructions[i])) varying_.insert(instruction.results[0].id);
   }
-  scale_ = IsBookkeeping(a) ? Scale::kCoarse : Scale::kFine;
+  scale_ = HasOnlySmallIntegerArrays(a) ? Scale::kCoarse : Scale::kFine;
   Identify();
 }
 
 // Whether every dynamic value is a small integer array, such as token ids, positions or a mask.
 // Those take almost no memory but often get programs of their own, so coarse buckets suit them.
-bool Dynamism::IsBookkeeping(const hlo::Region& function) const {
+bool Dynamism::HasOnlySmallIntegerArrays(const hlo::Region& function) const {
   constexpr int64_t kMostRows = 128;
   return std::ranges::all_of(ValuesOf(function), [&](const Value* value) {
     auto found = dims_.find(value->id);

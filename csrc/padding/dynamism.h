@@ -10,11 +10,11 @@ namespace torch_tpu::padding {
 
 // Returns a hash that is equal for functions that differ at most in their extents, slice and pad
 // positions, and constants.
-Hash FormOf(const hlo::Region& function);
+Hash StructureOf(const hlo::Region& function);
 
-// The dimensions, positions and constants that have been seen to differ among functions of one form
-// (see FormOf). It affects only how often programs are compiled: padding gives correct results
-// whatever it says.
+// The dimensions, positions and constants that have been seen to differ among functions of one
+// structure (see StructureOf). It affects only how often programs are compiled: padding gives
+// correct results whatever it says.
 class Dynamism {
  public:
   // For tests: marks most of a function as dynamic, and asks for padding (NaN or extreme integers)
@@ -37,7 +37,7 @@ class Dynamism {
  private:
   enum class Scale : uint8_t { kFine, kCoarse, kPoisonous };
 
-  bool IsBookkeeping(const hlo::Region& function) const;
+  bool HasOnlySmallIntegerArrays(const hlo::Region& function) const;
   void Identify();
 
   // `dims_` maps a value's id to its dynamic dimensions. `varying_` holds the id of the first

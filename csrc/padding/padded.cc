@@ -143,18 +143,18 @@ Value Resized(const Value& x, int64_t dim, int64_t bound) {
   return PadDim(x, Constant(0, x.dtype()), dim, 0, bound - x.size(dim));
 }
 
-Value Excerpt(const Value& x, int64_t dim, const Value& start, const Axis& axis) {
+Value SliceAt(const Value& x, int64_t dim, const Value& start, const Axis& axis) {
   return axis.is_dynamic() ? Shifted(x, dim, start, axis.bound())
                            : WindowAlong(x, dim, start, axis.size());
 }
 
-Value Overlaid(const Value& x, int64_t dim, const Value& start, const Value& part,
+Value UpdateAt(const Value& x, int64_t dim, const Value& start, const Value& part,
                const Axis& axis) {
-  if (axis.is_dynamic()) return Overlaid(x, dim, start, part, RuntimeInt(axis.size()));
+  if (axis.is_dynamic()) return UpdateAt(x, dim, start, part, RuntimeInt(axis.size()));
   return DynamicUpdateSlice(x, part, StartsAlong(x, dim, start));
 }
 
-Value Overlaid(const Value& x, int64_t dim, const Value& start, const Value& part,
+Value UpdateAt(const Value& x, int64_t dim, const Value& start, const Value& part,
                const Value& count) {
   Value positions = Iota(x.shape(), dim) - start;
   return Select((positions >= 0) & (positions < count), Shifted(part, dim, -start, x.size(dim)), x);

@@ -50,13 +50,13 @@ void AlignAll(std::vector<Padded>& values);
 Value Resized(const Value& x, int64_t dim, int64_t bound);
 // Returns the slice of `x` from `start` on, laid out as `axis`. The slice's elements must lie
 // within `x`, but its padding need not.
-Value Excerpt(const Value& x, int64_t dim, const Value& start, const Axis& axis);
+Value SliceAt(const Value& x, int64_t dim, const Value& start, const Axis& axis);
 // Returns `x` with the elements of `part`, which is laid out as `axis`, written from `start` on.
-Value Overlaid(const Value& x, int64_t dim, const Value& start, const Value& part,
+Value UpdateAt(const Value& x, int64_t dim, const Value& start, const Value& part,
                const Axis& axis);
 // Returns `x` with the first `count` elements of `part` written from `start` on. Elements that fall
 // off either end of `x` are dropped.
-Value Overlaid(const Value& x, int64_t dim, const Value& start, const Value& part,
+Value UpdateAt(const Value& x, int64_t dim, const Value& start, const Value& part,
                const Value& count);
 
 }  // namespace torch_tpu::padding

@@ -46,7 +46,9 @@ InputPadding::InputPadding(Padder& padder, const Recording& recording, const Liv
     if (is_as_expected || data->FaultFor(recording.thread)) continue;
     try {
       DataRef copy = padder.RepadFromHost(*data, padding);
-      if (!copy && !IsQuickToCompile(recording)) copy = padder.RepadOnDevice(data, padding, ops_);
+      bool may_be_weight = !padding && c10::isFloatingType(data->type().dtype);
+      bool is_worth_a_program = may_be_weight || !IsQuickToCompile(recording);
+      if (!copy && is_worth_a_program) copy = padder.RepadOnDevice(data, padding, ops_);
       if (copy) copies_[slot] = std::move(copy);
     } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the program pads it instead.
     }
@@ -61,6 +63,7 @@ void InputPadding::Apply(Recording& recording, bool may_replace) const {
     // A padded copy never replaces its input, which may be a weight of the next recording.
     if (may_replace && !copy->padding()) {
       input.ShareContents(*copy);
+      input.on_host.copy = nullptr;
     } else {
       std::ranges::replace(recording.operands, slot, recording.AddSlot(copy));
     }

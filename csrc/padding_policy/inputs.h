@@ -9,8 +9,9 @@ namespace torch_tpu::padding_policy {
 // Gives a recording's inputs the padding that its ops expect. A program could do that itself, but
 // would then have the input's exact shape in its text, and compile for every shape.
 //
-// A recent upload is padded from its host copy. Any other input is padded by a small program, which
-// compiles for each shape but does so quickly. Nothing is downloaded.
+// An array that the host knows, such as a recent upload, is uploaded with the padding. Any other is
+// padded by a small program, which compiles for each shape but does so quickly. Nothing is
+// downloaded.
 class InputPadding {
  public:
   InputPadding(Padder& padder, const Recording& recording, const Liveness& liveness,

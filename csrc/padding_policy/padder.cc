@@ -29,6 +29,15 @@ void Apply(const Variant& variant, std::span<const int> exact_operands, Recordin
 
 Hash IdOf(const PaddingRef& padding) { return padding ? padding->id : Hash(); }
 
+// The host can compute integers that follow from uploads and ranges alone, such as masks.
+std::shared_ptr<HostCopy> ComputedOnHost(const Data& data) {
+  constexpr int64_t kMostComputedBytes = int64_t{1} << 20;
+  if (!data.on_host.value || data.type().bytes() > kMostComputedBytes) return nullptr;
+  std::shared_ptr<char[]> bytes(new char[data.type().bytes()]);
+  data.on_host.value->Get().Write(data.type(), bytes.get());
+  return std::make_shared<HostCopy>(std::move(bytes));
+}
+
 // A kernel that returns its one operand.
 Kernel Identity(const Type& type) {
   hlo::Function function;
@@ -86,9 +95,10 @@ void Padder::Unpad(Recording& recording, Node& node, const Node& exact) {
         slots, recording, node);
 }
 
-DataRef Padder::RepadFromHost(const Data& data, const PaddingRef& padding) {
-  HostCopy* copy = data.on_host.copy.get();
-  if (!copy || !copy->bytes) return {};
+DataRef Padder::RepadFromHost(Data& data, const PaddingRef& padding) {
+  std::shared_ptr<HostCopy>& copy = data.on_host.copy;
+  if (!copy || !copy->bytes) copy = ComputedOnHost(data);
+  if (!copy) return {};
   bool is_at_hand =
       copy->padded && !copy->padded->is_lost() && IdOf(copy->padded->padding()) == IdOf(padding);
   if (!is_at_hand) copy->padded = upload_(data.type(), copy->bytes.get(), padding);

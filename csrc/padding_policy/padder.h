@@ -26,9 +26,9 @@ class Padder {
   // operands and results keep their paddings.
   void Unpad(Recording& recording, Node& node, const Node& exact);
 
-  // These two return a copy of `data` with another padding. The first uploads it from the array's
-  // host copy, or returns null if there is none. The second adds an op that makes it to `ops`.
-  DataRef RepadFromHost(const Data& data, const PaddingRef& padding);
+  // Uploads a copy of `data` with this padding. Returns null if the host does not know the array.
+  DataRef RepadFromHost(Data& data, const PaddingRef& padding);
+  // Returns such a copy that has yet to be computed, and adds the op that computes it to `ops`.
   DataRef RepadOnDevice(const DataRef& data, const PaddingRef& padding, Recording& ops);
 
  private:

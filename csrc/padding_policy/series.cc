@@ -30,7 +30,7 @@ PatternRef Covering(const PatternRef& pattern, const Kernel& kernel,
 
 Hash Series::KeyOf(const Piece& whole) {
   Hash key;
-  for (const Node& node : whole.nodes) key.Add(node.kernel->op).Add(node.kernel->form);
+  for (const Node& node : whole.nodes) key.Add(node.kernel->op).Add(node.kernel->structure);
   for (int code : whole.wiring) key.Add(code);
   return key;
 }

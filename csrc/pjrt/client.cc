@@ -94,7 +94,7 @@ void Client::Start(const std::vector<PJRT_NamedValue>& options) {
   PJRT_Client_Create_Args args{.struct_size = PJRT_Client_Create_Args_STRUCT_SIZE,
                                .create_options = options.data(),
                                .num_options = options.size()};
-  if (store_) store_->LendTo(args);
+  if (store_) store_->InstallCallbacks(args);
   client_.reset(plugin_.Call(plugin_.api()->PJRT_Client_Create, "PJRT_Client_Create", args).client);
   auto name = PJRT_CALL(plugin_, Client_PlatformName, .client = client_.get());
   platform_.assign(name.platform_name, name.platform_name_size);

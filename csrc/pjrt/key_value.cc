@@ -36,7 +36,7 @@ PJRT_Error* Get(Args& args, int milliseconds, PJRT_Error_Code if_missing) {
 
 }  // namespace
 
-void KeyValueStore::LendTo(PJRT_Client_Create_Args& args) {
+void KeyValueStore::InstallCallbacks(PJRT_Client_Create_Args& args) {
   args.kv_put_user_arg = args.kv_get_user_arg = args.kv_try_get_user_arg = this;
   args.kv_put_callback = [](PJRT_KeyValuePutCallback_Args* call) {
     return WithStore(*call, [&](KeyValueStore& store, const std::string& key) -> PJRT_Error* {

@@ -16,7 +16,7 @@ struct KeyValueStore {
   std::function<std::optional<std::string>(const std::string& key, std::chrono::milliseconds)> get;
 
   // Points the callbacks in `args` at this store, which must outlive the client created from them.
-  void LendTo(PJRT_Client_Create_Args& args);
+  void InstallCallbacks(PJRT_Client_Create_Args& args);
 };
 
 }  // namespace torch_tpu::pjrt

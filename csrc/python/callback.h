@@ -7,7 +7,8 @@
 
 namespace torch_tpu::python {
 
-// Lets C++ call a Python function on placeholders, from any thread. Destroy these under the GIL.
+// Lets C++ call a Python function on placeholders, from any thread. Destroy the returned functions
+// with the GIL held.
 trace::Decomposition AsDecomposition(pybind11::function function);
 trace::TensorFunction AsTensorFunction(pybind11::function function);
 

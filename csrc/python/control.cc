@@ -87,7 +87,7 @@ void CutForSetting() {
       [](const DeviceState::Access& state) { state->recorder().Report(CutReason::kSetting); });
 }
 
-// These three return the previous choice.
+// Each setter returns the previous choice.
 int SetMode(int mode) {
   CutForSetting();
   return static_cast<int>(std::exchange(settings().mode, static_cast<Mode>(mode)));

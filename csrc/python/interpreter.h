@@ -10,7 +10,8 @@ namespace torch_tpu::python {
 void LendInterpreter(unsigned long main_thread, std::vector<std::string> hidden,
                      std::vector<std::string> libraries);
 
-// Call it as Python begins to exit, so that threads which are still at work do not crash it.
+// Call it as Python begins to exit, so that threads which are still at work do not crash the
+// process.
 void PrepareExit();
 // Makes the process end with status 1, where it would have ended with 0.
 void FailAtExit();

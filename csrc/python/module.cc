@@ -153,7 +153,7 @@ void Define(py::module_& module) {
   module.def("call_stablehlo", waiting(CallStablehlo));
   module.def("validate", waiting(Validate));
 
-  module.def("unused_part", waiting(distributed::UnusedPart));
+  module.def("unused_part", waiting(distributed::FreshPrefixStore));
   module.def("new_backend", waiting(NewBackend));
   module.def("new_simulated_backend", [](c10::intrusive_ptr<c10d::Backend> ranks) {
     return distributed::NewBackend({std::move(ranks)});

@@ -7,7 +7,8 @@ namespace {
 
 // Shapes do not count, because they may change from round to round.
 bool DoTheSame(const Node& a, const Node& b) {
-  return a.kernel->op == b.kernel->op && a.kernel->form == b.kernel->form && a.phase == b.phase;
+  return a.kernel->op == b.kernel->op && a.kernel->structure == b.kernel->structure &&
+         a.phase == b.phase;
 }
 
 int64_t BucketedBytes(Type type) {

@@ -42,7 +42,7 @@ struct FakeBuffer {
   virtual ~FakeBuffer() = default;
 };
 
-// The bytes of a recent upload. With them, a padded copy needs neither a program nor a download.
+// An array's bytes on the host. With them, a padded copy needs neither a program nor a download.
 struct HostCopy {
   // Both are null once newer uploads have taken the room.
   std::shared_ptr<const char[]> bytes;

@@ -46,7 +46,7 @@ class Faults {
   FaultRef Add(std::exception_ptr error, ThreadId thread);
 
   std::vector<FaultRef> Unreported();
-  // These return the first fault that fits, or null.
+  // Each query returns the first fault that fits, or null.
   FaultRef FirstOf(ThreadId thread) const;
   FaultRef StopperOf(ThreadId thread) const;
   FaultRef SpoilerOfCopy(std::optional<ThreadId> thread) const;

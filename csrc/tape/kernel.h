@@ -50,7 +50,7 @@ struct Kernel {
   // The function as instructions, which padding rewrites. It is empty in a padded kernel.
   hlo::Region body;
   // A hash of `body` without its extents, positions and constants.
-  Hash form;
+  Hash structure;
   // For each result and verdict, how the host could compute it. Empty if the host can compute none.
   std::vector<std::optional<hlo::Derivation>> derivations;
 };

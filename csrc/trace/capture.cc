@@ -50,9 +50,9 @@ class RegionChecks {
     lower::Context& context = CurrentTrace().context();
     size_t outer = context.checks.size();
     Values results = Read(function(Placeholders(arguments)));
-    for (; context.checks.size() > outer; context.checks.pop_back(), context.checked.pop_back()) {
+    for (; context.checks.size() > outer; context.checks.pop_back(), context.verdicts.pop_back()) {
       const hlo::Check& check = context.checks.back();
-      all_hold = all_hold & hlo::HasPassed(context.checked.back());
+      all_hold = all_hold & hlo::HasPassed(context.verdicts.back());
       ops_.insert(check.message.substr(0, check.message.find(':')));
     }
     results.push_back(all_hold);

@@ -145,7 +145,7 @@ class Analysis {
   void MakeKernel() {
     lower::Context& context = trace_.context();
     hlo::Values returned = results_;
-    returned.insert(returned.end(), context.checked.begin(), context.checked.end());
+    returned.insert(returned.end(), context.verdicts.begin(), context.verdicts.end());
     hlo::Function::Definition definition = trace_.function().Finish(returned);
     for (const hlo::Parameter& parameter : definition.parameters) {
       Source source = sources_[parameter.source];
@@ -166,7 +166,7 @@ class Analysis {
     kernel.origin = std::make_shared<tape::Origin>(OriginOf(call_, states_, signature_));
     kernel.exposure = hlo::ExposureOf(definition.body);
     kernel.body = std::move(definition.body);
-    kernel.form = padding::FormOf(kernel.body);
+    kernel.structure = padding::StructureOf(kernel.body);
     kernel.derivations = DerivationsOf(kernel.body);
     signature_.kernel = std::make_shared<tape::Kernel>(std::move(kernel));
   }

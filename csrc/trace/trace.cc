@@ -224,8 +224,8 @@ lower::Argument Trace::ToArgument(const Overload& overload, size_t index, const 
     if (leaf.isTensor() && device::IsTpu(leaf.toTensor())) return Read(leaf.toTensor());
     c10::Scalar number = ScalarIn(leaf);
     DType dtype = leaf.isTensor() ? leaf.toTensor().scalar_type() : number.type();
-    Value value =
-        next_scalar ? next_scalar(dtype) : hlo::Constant(RaiseSubnormal(number, precision), dtype);
+    Value value = next_scalar ? next_scalar(dtype)
+                              : hlo::Constant(RoundSubnormalUp(number, precision), dtype);
     value.weak = !leaf.isTensor() || leaf.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
     return value;
   };

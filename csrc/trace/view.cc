@@ -126,10 +126,10 @@ Values View::Starts(const Box& box, const Value& runtime_offset) const {
   Dims spans = box.Spans();
   Values starts;
   for (size_t i = 0; i < units.size(); ++i) {
-    bool moves = runtime_offset.defined() && spans[i] < box.grid[i];
+    bool is_dynamic = runtime_offset.defined() && spans[i] < box.grid[i];
     starts.push_back(
-        moves ? runtime_offset / units[i] % box.grid[i]
-              : Constant(geometry_.offset / units[i] % box.grid[i], IndexDType(capacity_)));
+        is_dynamic ? runtime_offset / units[i] % box.grid[i]
+                   : Constant(geometry_.offset / units[i] % box.grid[i], IndexDType(capacity_)));
   }
   return starts;
 }

@@ -32,9 +32,9 @@ class View {
   hlo::Value Write(const hlo::Value& stored, const hlo::Value& value,
                    const hlo::Value& runtime_offset) const;
 
-  // Equal for geometries that differ only in offset and can share their ops.
+  // Returns a hash that is equal for geometries that differ only in offset and can share their ops.
   Hash Solution() const;
-  // The type that a tensor filling its whole storage is stored as.
+  // Returns the type that the tensor is stored as if it fills its whole storage.
   Type DenseType() const;
 
  private:

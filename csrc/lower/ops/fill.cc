@@ -27,7 +27,7 @@ Value Linspace(const RuntimeScalar& start, const RuntimeScalar& end, int64_t ste
   TPU_REQUIRE(IsComplex(out) || !(IsComplex(start) || IsComplex(end)));
   DType dtype = IsInteger(out) ? DType::Double : WideDType(out.dtype());
   auto bound = [&](const Value& x) { return Convert(Convert(x, out.dtype()), dtype); };
-  return Into(out, Spaced(bound(start), bound(end), steps));
+  return Into(out, EvenlySpaced(bound(start), bound(end), steps));
 }
 
 Value Logspace(const RuntimeScalar& start, const RuntimeScalar& end, int64_t steps, double base,
@@ -37,7 +37,7 @@ Value Logspace(const RuntimeScalar& start, const RuntimeScalar& end, int64_t ste
   DType dtype = IsComplex(out) ? DType::ComplexDouble : DType::Double;
   auto bound = [&](const Value& x) { return Convert(Convert(x, out.dtype()), dtype); };
   Value exponents =
-      steps == 1 ? Flatten(Convert(start, dtype)) : Spaced(bound(start), bound(end), steps);
+      steps == 1 ? Flatten(Convert(start, dtype)) : EvenlySpaced(bound(start), bound(end), steps);
   return Into(out, Pow(base, exponents));
 }
 

@@ -9,11 +9,11 @@ enum Interpolation : uint8_t { kLinear, kNearest, kCubic };
 enum Padding : uint8_t { kZeros, kBorder, kReflection };
 
 // A quantity, and its derivative with respect to one coordinate of the grid.
-struct Sloped {
+struct Dual {
   Value value, slope;
 };
 
-Sloped Reflect(const Sloped& position, double low, double span) {
+Dual Reflect(const Dual& position, double low, double span) {
   if (span == 0) return {FullLike(position.value, 0), ZeroOf(position.value)};
   Value distance = Abs(position.value - low);
   Value is_flipped = Equal(Floor(distance / span) % 2, 1);
@@ -25,7 +25,7 @@ struct Sampling {
   int64_t interpolation, padding;
   bool align_corners;
 
-  Sloped Padded(Sloped position, int64_t size) const {
+  Dual Padded(Dual position, int64_t size) const {
     if (padding == kZeros) return position;
     if (padding == kReflection) {
       position = align_corners ? Reflect(position, 0, size - 1) : Reflect(position, -0.5, size);
@@ -37,10 +37,10 @@ struct Sampling {
 
   // Returns the pixels that a coordinate interpolates between, and their weights, along a new first
   // dimension.
-  std::pair<Value, Sloped> Neighbours(const Value& coordinate, int64_t size) const {
+  std::pair<Value, Dual> Neighbours(const Value& coordinate, int64_t size) const {
     double half = (align_corners ? size - 1 : size) / 2.0;
-    Sloped position{Unsqueeze((coordinate + 1) * half - (align_corners ? 0 : 0.5), 0),
-                    Constant(half, coordinate.dtype())};
+    Dual position{Unsqueeze((coordinate + 1) * half - (align_corners ? 0 : 0.5), 0),
+                  Constant(half, coordinate.dtype())};
     if (interpolation != kCubic) position = Padded(position, size);
     const auto& [at, slope] = position;
     auto each = [&](const std::vector<double>& numbers) {

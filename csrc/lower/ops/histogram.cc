@@ -60,7 +60,7 @@ Values BinEdges(const Value& x, const Dims& bins, const MaybeRange& range) {
     Values ends = Bounds(
         Widen(At(x, -1, i)),
         range ? std::optional(std::pair((*range)[2 * i], (*range)[2 * i + 1])) : std::nullopt, 0.5);
-    edges.push_back(Convert(Spaced(ends[0], ends[1], bins[i] + 1), x.dtype()));
+    edges.push_back(Convert(EvenlySpaced(ends[0], ends[1], bins[i] + 1), x.dtype()));
   }
   return edges;
 }

@@ -103,8 +103,8 @@ Row Lanczos(const Axis& axis, int64_t output) {
   });
 }
 
-Plan PlanOf(Method method, const Dims& sizes, bool align_corners,
-            const std::vector<Scale>& scales) {
+TapsFor PlanOf(Method method, const Dims& sizes, bool align_corners,
+               const std::vector<Scale>& scales) {
   bool is_small_image = sizes.size() == 2 && sizes[0] + sizes[1] <= 128;
   return [=](int64_t i, int64_t inputs, int64_t outputs) {
     Axis axis{inputs, outputs, align_corners, scales.at(i), is_small_image};

@@ -17,7 +17,8 @@ Moments MomentsOver(const Value& x, const Dims& dims) {
 
 // Reshapes a weight, a bias or a statistic to broadcast against `x`. A missing one becomes the
 // constant `absent`.
-Value Lined(const Optional& parameter, const Dims& shape, const Value& x, double absent) {
+Value BroadcastableParameter(const Optional& parameter, const Dims& shape, const Value& x,
+                             double absent) {
   if (!parameter) return Constant(absent, x.dtype());
   TPU_REQUIRE(WideDType(parameter->dtype()) == x.dtype());
   return Reshape(Widen(*parameter), shape);
@@ -70,8 +71,8 @@ Values LayerNorm(const Value& self, const Dims& shape, const Optional& weight, c
   Value x = Widen(self);
   auto [mean, variance] = MomentsOver(x, LayerDims(x, shape));
   Value rstd = Rsqrt(variance + eps);
-  Value y = (x - mean) * rstd * Lined(weight, shape, x, 1);
-  if (bias) y = y + Lined(bias, shape, x, 0);
+  Value y = (x - mean) * rstd * BroadcastableParameter(weight, shape, x, 1);
+  if (bias) y = y + BroadcastableParameter(bias, shape, x, 0);
   if (Product(shape) == 0) mean = FullLike(mean, 0);
   DType statistics = ParameterDType(self, {weight, bias});
   return {Convert(y, self.dtype()), Convert(mean, statistics), Convert(rstd, statistics)};
@@ -81,7 +82,8 @@ Values LayerNormBackward(const Value& grad, const Value& self, const Dims& shape
                          const Value& rstd, const Optional& weight, const Optional& bias,
                          const Dims& wanted) {
   Value x = Widen(self);
-  Backward backward{Widen(grad), x, Widen(mean), Widen(rstd), Lined(weight, shape, x, 1), shape};
+  Backward backward{
+      Widen(grad), x, Widen(mean), Widen(rstd), BroadcastableParameter(weight, shape, x, 1), shape};
   return backward.All(backward.OfInput(LayerDims(x, shape)), self.type,
                       {shape, ParameterDType(self, {weight, bias})}, wanted);
 }
@@ -100,11 +102,12 @@ Values BatchNorm(const Value& self, const Optional& weight, const Optional& bias
   TPU_REQUIRE(training ? self.numel() > 0 : running_mean && running_variance);
   Value x = Widen(self);
   Dims shape = ChannelShape(x);
-  auto [mean, variance] =
-      training ? MomentsOver(x, OtherDims({1}, x.rank()))
-               : Moments{Lined(running_mean, shape, x, 0), Lined(running_variance, shape, x, 1)};
+  auto [mean, variance] = training ? MomentsOver(x, OtherDims({1}, x.rank()))
+                                   : Moments{BroadcastableParameter(running_mean, shape, x, 0),
+                                             BroadcastableParameter(running_variance, shape, x, 1)};
   Value rstd = Rsqrt(variance + eps);
-  Value y = (x - mean) * (rstd * Lined(weight, shape, x, 1)) + Lined(bias, shape, x, 0);
+  Value y = (x - mean) * (rstd * BroadcastableParameter(weight, shape, x, 1)) +
+            BroadcastableParameter(bias, shape, x, 0);
   y = Convert(y, self.dtype());
 
   DType statistics = ParameterDType(self, {weight, bias, running_mean, running_variance});
@@ -137,10 +140,10 @@ Values BatchNormBackward(const Value& grad, const Value& self, const Optional& w
                          double eps, const Dims& wanted) {
   Value x = Widen(self);
   Dims shape = ChannelShape(x);
-  Value mean = Lined(training ? saved_mean : running_mean, shape, x, 0);
-  Value rstd =
-      training ? Lined(saved_rstd, shape, x, 1) : Rsqrt(Lined(running_variance, shape, x, 1) + eps);
-  Value scale = Lined(weight, shape, x, 1);
+  Value mean = BroadcastableParameter(training ? saved_mean : running_mean, shape, x, 0);
+  Value rstd = training ? BroadcastableParameter(saved_rstd, shape, x, 1)
+                        : Rsqrt(BroadcastableParameter(running_variance, shape, x, 1) + eps);
+  Value scale = BroadcastableParameter(weight, shape, x, 1);
   // The weight is constant within a channel, so it can be applied last. The gradients of the input,
   // the weight and the bias then share their sums.
   Backward backward{Widen(grad), x, mean, rstd, Constant(1, x.dtype()), shape};
@@ -156,7 +159,8 @@ Values GroupNorm(const Value& self, const Optional& weight, const Optional& bias
   Value x = Reshape(Widen(self), {batch, groups, channels / groups, area});
   auto [mean, variance] = MomentsOver(x, {2, 3});
   Value rstd = Rsqrt(variance + eps);
-  Value y = (x - mean) * rstd * Lined(weight, shape, x, 1) + Lined(bias, shape, x, 0);
+  Value y = (x - mean) * rstd * BroadcastableParameter(weight, shape, x, 1) +
+            BroadcastableParameter(bias, shape, x, 0);
   DType statistics = ParameterDType(self, {weight, bias});
   return {Reshape(Convert(y, self.dtype()), self.shape()),
           Reshape(Convert(mean, statistics), {batch, groups}),
@@ -169,9 +173,12 @@ Values GroupNormBackward(const Value& grad, const Value& self, const Value& mean
   Dims shape = {groups, channels / groups, 1};
   Value x = Reshape(Widen(self), {batch, groups, channels / groups, area});
   Dims per_group = {batch, groups, 1, 1};
-  Backward backward{Reshape(Widen(grad), x.shape()), x,
-                    Lined(mean, per_group, x, 0),    Lined(rstd, per_group, x, 1),
-                    Lined(weight, shape, x, 1),      shape};
+  Backward backward{Reshape(Widen(grad), x.shape()),
+                    x,
+                    BroadcastableParameter(mean, per_group, x, 0),
+                    BroadcastableParameter(rstd, per_group, x, 1),
+                    BroadcastableParameter(weight, shape, x, 1),
+                    shape};
   return backward.All(backward.OfInput({2, 3}), self.type, {{channels}, mean.dtype()}, wanted);
 }
 

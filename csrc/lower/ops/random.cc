@@ -46,14 +46,14 @@ Value Bernoulli(const Value& self, const Value& probability) {
   return Convert(DrawFraction(self.shape(), p.dtype(), Digits(p.dtype())) < p, self.dtype());
 }
 
-Value Coins(const Dims& shape, double p) {
+Value BernoulliMask(const Dims& shape, double p) {
   TPU_REQUIRE(p >= 0 && p <= 1);
   return DrawFraction(shape, DType::Float, Digits(DType::Float)) < p;
 }
 
 Values Dropout(const Value& x, double p, std::optional<bool> training) {
   if (!training.value_or(true)) return {x, Constant(true, DType::Bool, x.shape())};
-  Value kept = Coins(x.shape(), 1 - p);
+  Value kept = BernoulliMask(x.shape(), 1 - p);
   Value scale = Convert(kept, WideDType(x.dtype())) * (p == 1 ? 0 : 1 / (1 - p));
   return {Convert(Widen(x) * scale, x.dtype()), kept};
 }
@@ -148,7 +148,8 @@ const Table kOps = {
        return Convert(Ceil(Log(DrawOpenUniform(self.shape(), DType::Float)) / std::log1p(-p)),
                       self.dtype());
      }},
-    {"bernoulli_.float", kOrdered, [](Value self, double p) { return Coins(self.shape(), p); }},
+    {"bernoulli_.float", kOrdered,
+     [](Value self, double p) { return BernoulliMask(self.shape(), p); }},
     {"bernoulli_.Tensor", kOrdered, Bernoulli},
     {"bernoulli", kFloats, [](Value p) { return Bernoulli(p, p); }},
     {"native_dropout", kFloats, Dropout, {.strides = Strides::kLikeFirst}},

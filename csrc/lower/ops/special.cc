@@ -125,8 +125,8 @@ Values IncompleteGamma(const Value& a, const Value& x) {
     Value d = Select(uses_series, s[kD] * x / (a + i), 1 / (b + i * (a - i) * s[kD]));
     Value sum = Select(uses_series, s[kSum] + d, s[kSum] * c * d);
     // A TPU's float64 has only 48 bits of precision, so the tolerance cannot be tighter.
-    Value moves = Abs(sum - s[kSum]) > 1e-14 * Abs(sum);
-    return {i + 1, Select(s[kActive], sum, s[kSum]), c, d, s[kActive] & moves};
+    Value is_changing = Abs(sum - s[kSum]) > 1e-14 * Abs(sum);
+    return {i + 1, Select(s[kActive], sum, s[kSum]), c, d, s[kActive] & is_changing};
   };
   Value sum = While(
       {Constant(1, DType::Double), first, one * 1e30, first, is_regular},

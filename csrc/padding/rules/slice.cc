@@ -21,7 +21,7 @@ Axis Span(const Axis& count, int64_t step) {
 Padded Part(const Padded& whole, int64_t dim, const Value& start, const Axis& wanted,
             int64_t step) {
   Padded x = Compacted(whole, dim);
-  Value span = Excerpt(x.value, dim, start, Span(wanted, step));
+  Value span = SliceAt(x.value, dim, start, Span(wanted, step));
   x.layout[dim] = wanted.Compacted();
   return {SliceDim(span, dim, 0, span.size(dim), step), x.layout};
 }
@@ -56,7 +56,7 @@ Value Updated(const Rewriting& op, const Value& x, const Padded& part, int64_t d
   const Axis& axis = part.layout[dim];
   if (axis.size() == op.wanted[dim].size()) return Updated(op, x, part, dim + 1);
   Value start = StartOf(op, 2 + dim);
-  return Overlaid(x, dim, start, Updated(op, Excerpt(x, dim, start, axis), part, dim + 1), axis);
+  return UpdateAt(x, dim, start, Updated(op, SliceAt(x, dim, start, axis), part, dim + 1), axis);
 }
 
 Paddeds PadDynamicUpdateSlice(Rewriting& op) {
@@ -85,7 +85,7 @@ Paddeds PadPad(Rewriting& op) {
     Value spread = Pad(x.value, fill, zeros, zeros, WithSize(zeros, dim, steps[dim] - 1));
     if (span.is_dynamic() || wanted.is_dynamic() || op.varies) {
       Value filled = BroadcastTo(fill, WithSize(spread.shape(), dim, wanted.bound()));
-      x.value = Overlaid(filled, dim, Position(op, starts[dim]), spread, RuntimeInt(span.size()));
+      x.value = UpdateAt(filled, dim, Position(op, starts[dim]), spread, RuntimeInt(span.size()));
     } else {
       x.value = PadDim(spread, fill, dim, starts[dim], wanted.size() - span.size() - starts[dim]);
     }
@@ -116,7 +116,7 @@ Paddeds PadConcatenate(Rewriting& op) {
   Value joined = Resized(first.value, dim, layout[dim].bound());
   int64_t start = first.layout[dim].size();
   for (const Padded& part : op.operands | std::views::drop(1)) {
-    joined = Overlaid(joined, dim, RuntimeInt(start), part.value, part.layout[dim]);
+    joined = UpdateAt(joined, dim, RuntimeInt(start), part.value, part.layout[dim]);
     start += part.layout[dim].size();
   }
   return {{joined, layout, first.extends}};
@@ -129,7 +129,7 @@ Paddeds PadReverse(Rewriting& op) {
     const Axis& axis = x.layout[dim];
     x.value = Reverse(x.value, {dim});
     if (axis.is_dynamic())
-      x.value = Excerpt(x.value, dim, RuntimeInt(axis.bound() - axis.size()), axis);
+      x.value = SliceAt(x.value, dim, RuntimeInt(axis.bound() - axis.size()), axis);
   }
   return {{x.value, x.layout}};
 }

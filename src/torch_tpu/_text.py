@@ -11,9 +11,10 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    if seconds >= 1:
+    # Three digits would round anything above these limits up to 1e+03.
+    if seconds >= 0.9995:
         return f"{seconds:,.2f} s"
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} µs"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
 
 
 def printable(text: str) -> str:

@@ -68,5 +68,5 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 
 def empty_cache() -> None:
-    """Launches the recorded ops, so that deleted tensors which they still need can be freed."""
+    """Frees the deleted tensors that recorded ops still need, and unloads idle executables."""
     torch.accelerator.empty_cache()

@@ -1,5 +1,5 @@
-// Stands in for libtpu. It is XLA's CPU plugin, at WRAPPED_PLUGIN, whose client first greets that
-// of the next task through the key-value callbacks, and leaves what it hears in variables.
+// A mock of libtpu that wraps XLA's CPU plugin, at WRAPPED_PLUGIN. A new client exchanges a value
+// with the next task through the key-value callbacks, and puts the answer in MOCK_* variables.
 #include <dlfcn.h>
 #include <pjrt_c_api.h>
 

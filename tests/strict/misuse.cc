@@ -1,4 +1,4 @@
-// Makes the mistakes that the CPU plugin forgives, and prints what the strict one makes of them.
+// Makes the mistakes that the CPU plugin forgives, and prints the strict plugin's responses.
 #include <array>
 #include <iostream>
 #include <vector>
@@ -10,7 +10,7 @@ extern "C" strict::Numbers* strict_numbers();
 
 namespace {
 
-// Here it is the strict plugin that `cpu` stands for.
+// In this program, `cpu` is the strict plugin.
 const PJRT_Api* cpu = GetPjrtApi();
 
 template <typename Args>

@@ -64,7 +64,7 @@ struct Array {
   Type type;
   PJRT_Device* device;
   std::shared_ptr<Memory> memory;
-  // The CPU plugin's, once `filled` is ready.
+  // The CPU plugin's buffer, which is set once `filled` is ready.
   PJRT_Buffer* contents = nullptr;
   OutcomeRef filled;
 };
@@ -75,7 +75,7 @@ inline ArrayRef NewArray(const Type& type, PJRT_Device* device) {
 }
 
 struct Buffer {
-  // Null once it has been donated.
+  // Null once the buffer has been donated.
   ArrayRef array;
   Counted<&Numbers::live_buffers> counted;
 };
@@ -104,7 +104,7 @@ inline void Upload(PJRT_Client_BufferFromHostBuffer_Args& args) {
   Require(args.device && Elements().contains(args.type), "an upload lacks its device or type");
   Require(args.num_byte_strides == 0, "this plugin takes only row-major uploads");
   ArrayRef array = NewArray({{args.dims, args.dims + args.num_dims}, args.type}, args.device);
-  // Under any other semantics, the caller's memory is read only when the device gets round to it.
+  // Under any other semantics, the device reads the caller's memory late, during the upload.
   std::shared_ptr<std::string> copy;
   if (args.host_buffer_semantics == PJRT_HostBufferSemantics_kImmutableOnlyDuringCall)
     copy = std::make_shared<std::string>(static_cast<const char*>(args.data), array->type.Bytes());

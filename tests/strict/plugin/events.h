@@ -10,12 +10,12 @@
 
 #include "rules.h"
 
-// All work happens late, on a thread for each device. Callbacks run on yet another.
+// All work happens late, on a thread for each device. Callbacks run on another thread.
 namespace strict {
 
 class Worker {
  public:
-  // Null is that of the callbacks.
+  // A null device gives the worker that runs the callbacks.
   static Worker& Of(const PJRT_Device* device) {
     static std::mutex mutex;
     static auto& workers = *new std::map<const PJRT_Device*, Worker>;
@@ -104,7 +104,7 @@ inline OutcomeRef Later(const PJRT_Device* device, std::function<void()> work) {
   auto outcome = std::make_shared<Outcome>();
   Worker::Of(device).Add([outcome, work = std::move(work)]() mutable {
     Pause(numbers.delay_microseconds);
-    // What the work holds is free by the time that anybody hears of its end.
+    // The work is destroyed first, so its buffers are free before its event is ready.
     std::optional<Failure> failure = FailureOf(std::exchange(work, nullptr));
     outcome->Set(failure);
   });
@@ -130,7 +130,7 @@ inline Event& EventOf(PJRT_Event* event) {
 inline thread_local bool is_in_callback = false;
 
 inline void IsReady(PJRT_Event_IsReady_Args& args) {
-  // How often an event is polled is up to chance, so only the first time counts.
+  // How often an event is polled is up to chance, so only the first poll can fail.
   if (!EventOf(args.event).was_polled.exchange(true)) MaybeFail("Event_IsReady");
   args.is_ready = EventOf(args.event).outcome->IsReady();
 }

@@ -1,6 +1,6 @@
 // A PJRT plugin that computes as XLA's CPU plugin does, and forgives as little as the API allows.
-// It has only the calls below. STRICT_LACKS names some to leave out, and STRICT_VERSION is its
-// version.
+// The plugin has only the calls below. STRICT_LACKS names calls to leave out, and STRICT_VERSION
+// sets the plugin's version.
 #include <dlfcn.h>
 
 #include <csignal>
@@ -20,7 +20,7 @@ std::string Variable(const char* name) {
 
 PJRT_Error* Answer(const std::string& name, bool has_right_size,
                    const std::function<void()>& call) {
-  // A caller cannot be blamed for what it lets go of when one of these fails.
+  // These calls do their work before they fail, since a caller has no way to retry them.
   bool fails_after = name.ends_with("_Destroy") || name == "Event_Await";
   std::optional<Failure> failure = FailureOf([&] {
     Require(has_right_size, name + " has the wrong struct_size");
@@ -59,7 +59,7 @@ void Version(PJRT_Client_PlatformVersion_Args& args) {
 }
 
 void ProvideClient(PJRT_Api& api) {
-  // As libtpu does, it takes the signal by which a job hears that it is being preempted.
+  // Like libtpu, the plugin takes over SIGTERM, which tells a job that it is being preempted.
   PROVIDE(Plugin_Initialize, std::signal(SIGTERM, SIG_DFL);
           Check(cpu->PJRT_Plugin_Initialize(&args)));
   FORWARD(Client_Create);
@@ -136,7 +136,7 @@ extern "C" const PJRT_Api* GetPjrtApi() {
   return &provided;
 }
 
-// For tests, through ctypes.
+// Tests call these functions through ctypes.
 extern "C" Numbers* strict_numbers() { return &numbers; }
 
 extern "C" const char* strict_kinds_seen() { return faults.seen.c_str(); }

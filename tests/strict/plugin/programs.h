@@ -2,7 +2,7 @@
 
 #include "buffers.h"
 
-// Executables, which hold their arguments to the types that they were compiled for.
+// Executables, which check their arguments against the types that they were compiled for.
 namespace strict {
 
 // What the first line of a program declares.
@@ -31,7 +31,7 @@ struct Signature {
 
   std::vector<Type> arguments;
   std::vector<Type> results;
-  // From an argument to the result that takes its memory.
+  // Maps a donated argument to the result that takes its memory.
   std::map<size_t, size_t> aliases;
 };
 
@@ -58,7 +58,7 @@ struct Program {
 };
 using ProgramRef = std::shared_ptr<const Program>;
 
-// Loaded or not.
+// One type serves for both loaded and unloaded executables.
 struct Executable {
   ProgramRef program;
   Counted<&Numbers::live_executables> counted;
@@ -82,7 +82,7 @@ inline void Compile(PJRT_Client_Compile_Args& args) {
   std::string_view text(args.program->code, args.program->code_size);
   auto program =
       std::make_shared<Program>(std::string(text.substr(0, text.find('\n'))), args.executable);
-  // As libtpu's does, the compiler refuses what could not run even on an empty device.
+  // Like libtpu, the compiler refuses a program that would not fit even on an empty device.
   const auto& stats = program->stats;
   int64_t bytes = stats.argument_size_in_bytes + stats.output_size_in_bytes -
                   stats.alias_size_in_bytes + stats.temp_size_in_bytes;

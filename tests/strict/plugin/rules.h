@@ -9,7 +9,7 @@
 #include <optional>
 #include <string>
 
-// Failures, both deserved and injected, and what tests can see and set.
+// Failures from broken rules, injected failures, and the counters that tests read and set.
 namespace strict {
 
 // XLA's CPU plugin, which does the work.
@@ -20,7 +20,7 @@ struct Failure {
   std::string message;
 };
 
-// What tests reach through `strict_numbers`. tests/strict_plugin.py repeats the fields.
+// Tests reach these through `strict_numbers`. tests/strict_plugin.py repeats the fields.
 struct Numbers {
   std::atomic<int64_t> violations = 0;
   std::atomic<int64_t> live_errors = 0;
@@ -32,12 +32,12 @@ struct Numbers {
   // How late each piece of a device's work starts, and how long a compilation takes at least.
   std::atomic<int64_t> delay_microseconds = 100;
   std::atomic<int64_t> compile_microseconds = 0;
-  // The call of the chosen kind that fails is the one that takes this to zero.
+  // Each call of the chosen kind counts this down, and the call that reaches zero fails.
   std::atomic<int64_t> calls_until_fault = 0;
 };
 inline Numbers numbers;
 
-// A caller might hide the error, so it is counted too.
+// A caller might hide the error, so the violation is counted too.
 inline void Require(bool condition, const std::string& rule) {
   if (condition) return;
   ++numbers.violations;
@@ -62,7 +62,7 @@ inline PJRT_Error* NewError(const Failure& failure) {
   return reinterpret_cast<PJRT_Error*>(new Error{failure});
 }
 
-// Throws an error of the CPU plugin's as a Failure.
+// Throws the CPU plugin's error as a Failure.
 inline void Check(PJRT_Error* error) {
   if (!error) return;
   PJRT_Error_Message_Args text{.struct_size = PJRT_Error_Message_Args_STRUCT_SIZE, .error = error};
@@ -88,7 +88,7 @@ Args Call(PJRT_Error* (*entry)(Args*), Args args) {
 struct Faults {
   std::mutex mutex;
   std::string chosen;
-  // Every kind that has been called, each followed by a space.
+  // Every kind of call that has been made, each followed by a space.
   std::string seen = " ";
 };
 inline Faults& faults = *new Faults;

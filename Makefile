@@ -4,16 +4,16 @@ UNITY ?= ON
 JOBS ?= $(shell nproc)
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# pip would compile every module that it installs. It is faster to let Python compile and keep only
+# the modules that are imported.
+unexport PYTHONDONTWRITEBYTECODE
 
-PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 TORCH := torch==2.13.0
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses $(JOBS)
+TORCHVISION := torchvision==0.28.0
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses $(JOBS) --maxschedchunk 4
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.cc' -o -name '*.h')
 
-# The sweep compiles thousands of programs and runs each once, so it skips LLVM's optimizations.
-QUICK_COMPILES := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false \
-                  --xla_cpu_parallel_codegen_split_count=1
-WHOLE_SWEEP := XLA_FLAGS="$(QUICK_COMPILES)" $(PYTEST) --sweep
 SWEEP := build/sweep
 STRICT := build/strict_plugin.so
 PJRT_HEADERS := .venv/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/include
@@ -25,44 +25,47 @@ SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanit
 SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
     LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
 
-.PHONY: build demo test test-all test-strict test-mixed test-ops test-padding test-tpu-compile test-sanitize \
-        fuzz soak docs lint format clean bench bench-tpu-costs bench-distributed bench-plans bench-tools \
-        try-libtpu
+.PHONY: build extension demo test test-libtpu test-strict test-mixed test-ops test-padding \
+        test-tpu-compile test-sanitize fuzz soak docs lint format clean bench bench-tpu-costs \
+        bench-distributed bench-plans bench-tools
 
-build: .venv/ready
+# With `make --jobs`, the other packages install while the extension compiles.
+build: extension .venv/ready
+
+extension: .venv/ready-to-build
 	$(PIP) --no-build-isolation --no-deps --config-settings build-dir=build --editable . \
 	    --config-settings cmake.define.TORCH_TPU_UNITY=$(UNITY)
 
 demo: build
 	$(BIN)/python examples/demo.py $(ARGS)
 
-test: build try-libtpu $(STRICT)
-	$(PYTEST) -m "not slow" $(ARGS)
-
-test-all: build try-libtpu $(STRICT)
+test: build build/timm $(STRICT)
 	$(PYTEST) $(ARGS)
 
-test-strict: build try-libtpu $(STRICT)
+test-libtpu: build build/libtpu
+	$(PYTEST) -m needs_libtpu $(ARGS)
+
+test-strict: build $(STRICT)
 	$(PYTEST) --strict-plugin tests/device tests/compile tests/models $(ARGS)
 
 test-mixed: build $(STRICT)
-	seq 0 50 950 | OMP_NUM_THREADS=1 XLA_FLAGS="$(QUICK_COMPILES)" TORCH_TPU_CACHE_DIR=off \
+	seq 0 50 950 | OMP_NUM_THREADS=1 TORCH_TPU_CACHE_DIR=off \
 	    xargs -P $(JOBS) -I SEED $(BIN)/python tests/mixed_programs.py SEED 50 --strict-plugin
 
 test-ops: build
 	rm -rf $(SWEEP)/programs $(SWEEP)/outcomes.jsonl
-	$(WHOLE_SWEEP) tests/ops/test_*_db.py --buckets off --record $(SWEEP)
+	$(PYTEST) --sweep tests/ops/test_*_db.py --buckets off --record $(SWEEP)
 	$(BIN)/python tests/ops/report.py $(SWEEP) docs/operators.md
 
 test-padding: build
-	$(WHOLE_SWEEP) tests/ops/test_op_db.py --buckets poisoned -k "test_float32 or test_gradient"
+	$(PYTEST) --sweep tests/ops/test_op_db.py --buckets poisoned -k "test_float32 or test_gradient"
 
 test-tpu-compile: build build/libtpu
 	test -d $(SWEEP) || $(MAKE) test-ops
 	$(BIN)/python tests/tpu_compiler.py $(SWEEP) --jobs $(JOBS)
 	$(BIN)/python tests/ops/report.py $(SWEEP) docs/operators.md
 
-# In an environment of its own, which borrows every package but this one.
+# The sanitized build gets an environment of its own, which borrows every other package.
 test-sanitize: .venv/ready $(STRICT)
 	$(BIN)/python -m venv $(SANITIZED)
 	echo $(CURDIR)/.venv/lib/*/site-packages > $$(echo $(SANITIZED)/lib/*/site-packages)/borrowed.pth
@@ -70,10 +73,10 @@ test-sanitize: .venv/ready $(STRICT)
 	    --ignore-installed . -C build-dir=$(SANITIZED)/objects -C install.strip=false \
 	    -C cmake.build-type=Sanitize -C cmake.define.CMAKE_CXX_FLAGS="$(SANITIZERS)"
 	$(SANITIZER_VARIABLES) $(SANITIZED)/bin/python -m pytest --quiet --numprocesses $(JOBS) \
-	    -m "not slow and not measures_memory" tests/device tests/strict tests/fuzz tests/tools/test_explain.py $(ARGS)
+	    -m "not measures_memory" tests/device tests/strict tests/fuzz tests/tools/test_explain.py $(ARGS)
 
 fuzz: build
-	FUZZ_CASES=500 XLA_FLAGS="$(QUICK_COMPILES)" TORCH_TPU_CACHE_DIR=off $(PYTEST) tests/fuzz
+	FUZZ_CASES=500 TORCH_TPU_CACHE_DIR=off $(PYTEST) tests/fuzz
 
 soak: build
 	$(BIN)/python tests/soak.py
@@ -93,7 +96,7 @@ format: .venv/ready
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-docs: build try-libtpu
+docs: build
 	$(PIP) --requirement docs/requirements.txt
 	JAX_PLATFORMS=cpu PYTHONPATH=build/libtpu $(BIN)/python docs/build_site.py
 
@@ -116,21 +119,25 @@ clean:
 	rm -rf .venv build dist
 
 # PyTorch's own index has the small CPU build. Where it is out of reach, any other build will do.
-.venv/ready: requirements-dev.txt
+.venv/ready-to-build: requirements-build.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) --no-deps --retries 0 --timeout 10 --index-url https://download.pytorch.org/whl/cpu \
 	    $(TORCH) 2>/dev/null || true
-	$(PIP) $(TORCH)
+	$(PIP) $(TORCH) --requirement requirements-build.txt
+	touch $@
+
+.venv/ready: requirements-dev.txt .venv/ready-to-build
 	$(PIP) --requirement requirements-dev.txt
 	touch $@
 
-# Outside the environment, where JAX would find it and start it.
+# timm needs torchvision, whose compiled ops do not load beside a CPU build of torch. Both stay
+# outside the environment, where transformers would find torchvision and fail to import it.
+build/timm: | .venv/ready-to-build
+	$(PIP) --no-deps --target $@ timm==1.0.32 $(TORCHVISION)
+
+# libtpu stays outside the environment, where JAX would find it and start it.
 build/libtpu: | .venv/ready
 	$(PIP) --no-deps --target $@ libtpu==0.0.55
-
-# Some package indexes withhold it. The tests and the notebooks then skip what needs it, and say so.
-try-libtpu: | .venv/ready
-	-$(MAKE) build/libtpu
 
 $(STRICT): $(wildcard tests/strict/plugin/*) | .venv/ready
 	mkdir -p build

@@ -1,11 +1,11 @@
 """Sets the variables that the whole suite runs under, before the device first reads them."""
 
+import gc
+import inspect
 import os
-import random
 import signal
 from pathlib import Path
 
-import numpy as np
 import pytest
 import strict_plugin
 
@@ -13,10 +13,13 @@ os.environ["TORCH_TPU_FALLBACK"] = "error"
 os.environ.setdefault("TORCH_TPU_CPU_DEVICES", "2")
 os.environ.setdefault("TORCH_TPU_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "cache"))
 
-import torch
 import tpu_compiler
+from fresh_device import call_on_a_fresh_device, fresh_device
 
-from support import BUCKETS, buckets
+from forking import fork
+from support import BUCKETS, QUICK_COMPILES, reset_accelerate
+
+os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
 
 
 def pytest_addoption(parser):
@@ -27,10 +30,26 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # A shell's background job ignores Ctrl-C, and so would the processes that test it.
+    # A shell's background job ignores Ctrl-C, and the processes that test Ctrl-C would too.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("--strict-plugin"):
         os.environ.update(strict_plugin.VARIABLES)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    # Collection makes millions of lasting objects, which the garbage collector need not scan.
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    # The operator tests are many and short. At the end, they keep all workers busy to the last.
+    items.sort(key=lambda item: item.path.parent.name == "ops")
 
 
 def pytest_runtest_setup(item):
@@ -39,23 +58,34 @@ def pytest_runtest_setup(item):
 
 
 def pytest_terminal_summary(terminalreporter):
-    # Without this, a pass would seem to say that the programs compile for a TPU.
+    # Without this line, a passing run would suggest that the programs compile for a TPU.
     if obstacle := tpu_compiler.obstacle():
         terminalreporter.write_line(f"NOTHING WAS COMPILED FOR A TPU. {obstacle}", yellow=True)
 
 
+def device_options(config):
+    return config.getoption("--buckets"), config.getoption("--strict-plugin")
+
+
 @pytest.fixture(autouse=True)
-def fresh_device(request):
-    torch.manual_seed(0)
-    # Some of PyTorch's samples draw from these.
-    random.seed(0)
-    np.random.seed(0)
-    torch.tpu.reset_metrics()
-    with buckets(request.config.getoption("--buckets")):
+def on_a_fresh_device(request):
+    with fresh_device(*device_options(request.config)):
         yield
-    # An error that the device has yet to report belongs to this test, not to the next.
-    torch.tpu.synchronize()
-    # Running the exact program instead keeps a user's job alive, but must not hide a broken rule.
-    assert torch.tpu.metrics()["padding_failures"] == 0
-    if request.config.getoption("--strict-plugin"):
-        assert strict_plugin.numbers().violations == 0
+
+
+@pytest.fixture
+def fresh_accelerate():
+    yield
+    reset_accelerate()
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs a test that is marked `optimized` in a new process, as XLA reads its flags only once."""
+    if not pyfuncitem.get_closest_marker("optimized"):
+        return None
+    test = pyfuncitem.function
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
+    variables = {name: value for name, value in os.environ.items() if name.startswith("TORCH_TPU_")}
+    variables["XLA_FLAGS"] = ""
+    fork(call_on_a_fresh_device, test, arguments, device_options(pyfuncitem.config), **variables)
+    return True

@@ -4,7 +4,7 @@
 
 A program is a loop whose rounds run the same random statements on inputs of changing length. Its
 values stay small whole numbers, so every comparison is exact, also in 16 bits. On the strict
-plugin, one round of each program also meets an injected failure.
+plugin, one round of each program also gets an injected failure.
 """
 
 import os
@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from support import buckets, counted, hidden, mode
+from support import QUICK_COMPILES, buckets, counted, hidden, mode
 from torch_tpu import _C
 
 WIDTH, ROWS, MODULUS = 8, 6, 5
@@ -45,7 +45,7 @@ COMPILED = {plain: torch.compile(plain, dynamic=True) for plain in (mix, look_up
 
 
 class Program:
-    """Its statements take the tensor `x`, of shape [2, length, WIDTH], and return the next."""
+    """Each statement takes a tensor `x` of shape [2, length, WIDTH], and returns the next `x`."""
 
     def __init__(self, seed, device):
         self.seed, self.device, self.seen = seed, device, []
@@ -64,7 +64,7 @@ class Program:
         return (COMPILED[function] if compiles else function)(*arguments)
 
     def indices(self, count, limit):
-        """Now and then one is out of range. The host knows them, or only the device does."""
+        """Returns indices that are sometimes out of range, and often unknown to the host."""
         values = [self.events.randrange(limit) for _ in range(count)]
         if self.events.random() < 0.3:
             values[self.events.randrange(count)] = limit + 1
@@ -164,7 +164,7 @@ class Program:
 
 @contextmanager
 def another_thread_at_work():
-    """It reads good and bad values of its own, and must get exactly its own errors."""
+    """The thread reads good and bad values of its own, and must get exactly its own errors."""
     table, done = torch.arange(3.0).to("tpu"), threading.Event()
 
     def work():
@@ -255,6 +255,7 @@ def check_all(seeds):
 
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:3])
+    os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
     if "--strict-plugin" in sys.argv:
         os.environ.update(strict_plugin.VARIABLES)
     check_all(range(first, first + count))

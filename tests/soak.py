@@ -1,6 +1,6 @@
 """Long runs in which nothing may grow, and a deep model that must cost no more than its share.
 
-Each part is a process of its own. `make soak` runs them all.
+Each part runs in a process of its own. `make soak` runs all parts.
 """
 
 import ctypes
@@ -29,7 +29,7 @@ def usage():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     return {
-        # Without the pages of files, which the system takes back and which could hide a leak.
+        # Mapped files are left out: the system reclaims their pages, which could hide a leak.
         "host MiB": round(kilobytes("RssAnon") / 1024, 1),
         "device bytes": torch.tpu.memory_reserved(),
         "memory maps": Path("/proc/self/maps").read_text().count("\n"),
@@ -82,13 +82,13 @@ def programs():
     def run(length):
         assert torch.ones(length, dtype=torch.uint8).to("tpu").sum().item() == length
 
-    # The largest cache, of lowered ops, has room for 16,384.
+    # The largest cache, which holds lowered ops, has room for 16,384 entries.
     _, late = assert_flat(run, 20_000, warm=17_000)
     assert late["programs"] >= 20_000
 
 
 def depth(layers):
-    """Prints the host's time for a step, and its memory beyond that of a tiny model."""
+    """Prints the host's time for a step, and how much more host memory than a tiny model takes."""
     trainer(1)(0)
     before = usage()["host MiB"]
     step = trainer(int(layers))

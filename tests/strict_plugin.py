@@ -42,7 +42,7 @@ def numbers():
 
 
 def kinds_seen():
-    """The calls that have been made, and the points of late work that can fail too."""
+    """Returns what `fail` can target: the PJRT calls and the asynchronous steps seen so far."""
     return _library().strict_kinds_seen().decode().split()
 
 

@@ -1,6 +1,8 @@
-"""What tests of every kind share."""
+"""Comparisons with the CPU, the device's settings, and new processes, for all tests."""
 
+import copy
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -11,16 +13,18 @@ from torch.utils._pytree import tree_map_only
 
 from torch_tpu import _C
 
+# The setters of `_C` take a name's position here. test_startup.py checks the order.
 MODES = ("fused", "per_op", "blocking")
 FALLBACKS = ("warn", "error", "allow")
 BUCKETS = ("on", "off", "poisoned")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-# For tests of many small programs, in which the generated code is not what is tested.
+TIMEOUT_SECONDS = 300
+# Most tests run each program only a few times, so LLVM's optimizations cost more than they save.
 QUICK_COMPILES = (
     "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
     "--xla_cpu_parallel_codegen_split_count=1"
 )
-# For `filterwarnings`. Whether a process keeps compiling depends on the tests that it ran before.
+# For `filterwarnings`. The "keeps compiling" warning is exempt, as earlier tests can cause it.
 OUR_WARNINGS_FAIL = "error:torch_tpu(?!.*keeps compiling)"
 
 
@@ -30,7 +34,7 @@ def to(device, tree):
 
 
 def hidden(indices, device="tpu"):
-    """Indices that come out of floats on the device, so that the host cannot know them."""
+    """Returns indices that the device computes from floats, so that the host cannot check them."""
     return torch.tensor(indices, dtype=torch.float32).to(device).long()
 
 
@@ -38,6 +42,26 @@ def assert_matches_cpu(function, *arguments, **tolerances):
     expected = function(*to("cpu", arguments))
     actual = function(*to("tpu", arguments))
     torch.testing.assert_close(to("cpu", actual), to("cpu", expected), equal_nan=True, **tolerances)
+
+
+def on_both_devices(run, model):
+    """Returns `run(copy, device)` for a copy of `model` on the device, and for one on the CPU."""
+    return [to("cpu", run(copy.deepcopy(model).to(device), device)) for device in ("tpu", "cpu")]
+
+
+def train_with_sgd(model, compute_loss, steps, lr):
+    optimizer = torch.optim.SGD(model.parameters(), lr)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        compute_loss().backward()
+        optimizer.step()
+
+
+def reset_accelerate():
+    """Accelerate keeps its first choice of device and precision for the rest of the process."""
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def with_gradients(function):
@@ -72,7 +96,7 @@ def fallback(name):
 
 
 def buckets(name):
-    """With "poisoned", nearly every extent is padded, with NaN and extreme integers."""
+    """With "poisoned", nearly every dimension is padded, with NaN and extreme integers."""
     return _setting(_C.set_buckets, BUCKETS.index(name))
 
 
@@ -86,7 +110,7 @@ def new_programs():
 
 @contextmanager
 def ops_called_from_python():
-    """Yields the set of those that are called through `torch.ops`, as a graph's code does."""
+    """Yields a set that collects the name of each op that is called through `torch.ops`."""
     called = set()
 
     def note(frame, event, _):
@@ -105,26 +129,52 @@ def ops_called_from_python():
         sys.setprofile(None)
 
 
-def run_python(code, **variables):
-    return run_command([sys.executable, "-c", textwrap.dedent(code)], **variables)
-
-
 def environment_with(**variables):
-    """Has only the given TORCH_TPU_* variables, and no disk cache."""
+    """Returns this environment without its TORCH_TPU_* variables, and with the disk cache off."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("TORCH_TPU_", "TF_"))}
-    return environment | {"TORCH_TPU_CACHE_DIR": "off"} | {k: str(v) for k, v in variables.items()}
+    environment |= {"TORCH_TPU_CACHE_DIR": "off", "GLOO_SOCKET_IFNAME": "lo"}
+    return environment | {k: str(v) for k, v in variables.items()}
 
 
-def run_command(command, **variables):
-    environment = environment_with(**variables)
-    process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert process.returncode == 0, process.stderr
+def suite_variables():
+    """Returns the variables that give a new process the suite's disk cache, and no fallback."""
+    return {name: os.environ[name] for name in ("TORCH_TPU_CACHE_DIR", "TORCH_TPU_FALLBACK")}
+
+
+def run_command(command, status=0, **variables):
+    process = subprocess.run(
+        list(map(str, command)),
+        env=environment_with(**variables),
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT_SECONDS,
+    )
+    assert process.returncode == status, process.stdout + process.stderr
     return process
 
 
+def run_python(code, status=0, **variables):
+    """Starts a new interpreter. `forking.fork_python` is seconds faster, where a fork will do."""
+    return run_command([sys.executable, "-c", textwrap.dedent(code)], status, **variables)
+
+
 def run_ranks(count, *arguments, **variables):
-    """Under torchrun, with the suite's cache and no fallback."""
-    usual = {name: os.environ[name] for name in ("TORCH_TPU_CACHE_DIR", "TORCH_TPU_FALLBACK")}
-    usual |= {"OMP_NUM_THREADS": 1, "XLA_FLAGS": QUICK_COMPILES}
+    """Starts torchrun. `forking.fork_ranks` is much faster, where forks will do."""
     launcher = [*TORCHRUN, "--standalone", f"--nproc-per-node={count}"]
-    return run_command([*launcher, *map(str, arguments)], **usual | variables)
+    usual = suite_variables() | {"OMP_NUM_THREADS": 1}
+    return run_command([*launcher, *arguments], **usual | variables)
+
+
+def loopback_store():
+    """Starts the server of a TCPStore. Left to itself, a store would listen on every interface."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    return torch.distributed.TCPStore(
+        host, port, is_master=True, master_listen_fd=listener.detach()
+    )
+
+
+def unshare(*namespaces):
+    """Returns the start of a command that runs in new namespaces, such as "net" or "mount"."""
+    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+    return ["unshare", *(f"--{name}" for name in namespaces), *as_root]

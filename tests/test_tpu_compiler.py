@@ -1,4 +1,4 @@
-"""A few programs through libtpu. `make test-tpu-compile` does all those of the sweep."""
+"""A few programs through libtpu. `make test-tpu-compile` compiles all programs of the sweep."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ def programs(tmp_path_factory):
     ids = torch.randint(24, (3, 7), device="tpu")
     F.cross_entropy(model(ids).flatten(0, 1), ids.flatten()).backward()
     optimizer.step()
-    # A TPU lacks these, so they are lowered another way.
+    # A TPU lacks the usual form of the ops below, so they are lowered another way.
     unbatched = torch.ones(3, 6, 6, device="tpu", requires_grad=True)
     F.max_pool2d(unbatched, 2).sum().backward()
     F.max_pool2d(unbatched.double(), 2).sum().backward()

@@ -16,7 +16,7 @@ from torch_tpu._plan._compiler import Compiler, CompilerDied, can_isolate
 
 LIBTPU = Path(__file__).parents[1] / "build" / "libtpu" / "libtpu" / "libtpu.so"
 TOPOLOGIES = {name: chip.topology for name, chip in CHIPS.items()}
-# v6e gets every program, and each other chip this many.
+# v6e gets every program, and each other chip gets a sample of this size.
 SAMPLE_SIZE = 100
 PROGRAMS_PER_CHILD = 100
 
@@ -24,7 +24,7 @@ PROGRAMS_PER_CHILD = 100
 def obstacle():
     """Returns why libtpu cannot be started here, or None if it can."""
     if not LIBTPU.exists():
-        return "libtpu is not installed: see what `make build/libtpu` says"
+        return "libtpu is not installed: `make test-libtpu` installs it"
     if not can_isolate():
         return "libtpu must run without a network, but `unshare --net` is not allowed here"
     return None
@@ -56,7 +56,7 @@ def compile_missing(chip, paths, results, jobs):
     done = json.loads(results.read_text()) if results.exists() else {}
     done = {path.stem: None for path in paths if done.get(path.stem, "not tried") is None}
     missing = [path for path in paths if path.stem not in done]
-    # A few large programs take most of the time, so they are dealt out evenly.
+    # A few large programs take most of the time, so the large ones are spread over the children.
     missing.sort(key=lambda path: path.stat().st_size)
     count = max(jobs, len(missing) // PROGRAMS_PER_CHILD)
     shares = [missing[start::count] for start in range(count)]

@@ -9,13 +9,13 @@ from torch._higher_order_ops import while_loop
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
+from forking import fork_python
 from support import (
     OUR_WARNINGS_FAIL,
     counted,
     fallback,
     new_programs,
     ops_called_from_python,
-    run_python,
     to,
     with_gradients,
 )
@@ -59,7 +59,6 @@ def test_a_graph_is_one_execution_and_runs_no_python_per_op(options):
     torch.testing.assert_close(result.cpu(), torch.ones(3))
 
 
-@pytest.mark.slow
 def test_graphs_on_the_cpu_still_go_to_inductor():
     counters.clear()
     assert torch.compile(lambda x: x * 2 + 1)(torch.ones(2)).tolist() == [3, 3]
@@ -238,7 +237,6 @@ def test_flex_attention_names_the_device():
         flex_attention(x, x, x)
 
 
-@pytest.mark.slow
 def test_a_second_process_compiles_nothing(tmp_path):
     code = """
         import torch, torch_tpu
@@ -246,5 +244,5 @@ def test_a_second_process_compiles_nothing(tmp_path):
         torch.compile(model)(torch.ones(4).tpu()).sum().backward()
         print(torch.tpu.metrics()["compilations"])
     """
-    first, second = (int(run_python(code, TORCH_TPU_CACHE_DIR=tmp_path).stdout) for _ in range(2))
+    first, second = (int(fork_python(code, TORCH_TPU_CACHE_DIR=tmp_path).stdout) for _ in range(2))
     assert first > 0 and second == 0

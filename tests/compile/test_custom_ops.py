@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import tpu_compiler
 from flash_attention import flash_attention
 
+from forking import fork_python
 from support import (
     OUR_WARNINGS_FAIL,
     counted,
@@ -129,7 +130,7 @@ def test_a_cuda_kernel_points_to_the_docs(prepare):
     "imports", ["torch_tpu, triton.runtime.jit", "triton.runtime.jit, torch_tpu"]
 )
 def test_a_triton_kernel_points_to_the_docs(tmp_path, imports):
-    """Triton is too large to install for this, so a module of the same shape stands in for it."""
+    """Triton is too large to install for one test, so the test writes a mock of its module."""
     (tmp_path / "triton" / "runtime").mkdir(parents=True)
     (tmp_path / "triton" / "__init__.py").touch()
     (tmp_path / "triton" / "runtime" / "jit.py").write_text(
@@ -203,4 +204,4 @@ def test_the_code_in_the_docs_runs():
     page = (Path(__file__).parents[2] / "docs" / "custom-ops.md").read_text()
     blocks = re.findall(r"```python\n(.*?)```", page, re.S)
     assert len(blocks) == 3
-    run_python("\n".join(blocks), TORCH_TPU_FALLBACK="error")
+    fork_python("\n".join(blocks), TORCH_TPU_FALLBACK="error")

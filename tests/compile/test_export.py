@@ -84,7 +84,7 @@ def test_a_draw_that_goes_unused_does_not_stop_an_export():
 def test_captured_modules_run(capture):
     def run(x):
         captured = capture(network().to(x.device), x)
-        # TorchScript optimizes a graph only after it has profiled it.
+        # TorchScript optimizes a graph only after a few profiling runs.
         return [captured(x + shift) for shift in range(3)]
 
     assert_matches_cpu(run, torch.randn(5, 2, 8))

@@ -1,4 +1,4 @@
-"""What a compiled function does on the host, it does at every call, as eager code would."""
+"""A compiled function repeats its work on the host at every call, as eager code would."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ def noise_like(x):
 
 
 def results_of(function, device, lengths):
-    """Each call gets a device tensor and a CPU one, and is followed by a draw of the caller's."""
+    """Each call gets a device tensor and a CPU tensor. A random draw follows each call."""
     torch.manual_seed(0)
     results = []
     for length in lengths:
@@ -26,7 +26,7 @@ def results_of(function, device, lengths):
 
 def assert_as_in_eager(function, lengths=(6, 6), wrap=lambda f: f, **options):
     compiled = torch.compile(function, **{"fullgraph": True} | options)
-    # This compares the results' devices too.
+    # assert_close compares the results' devices too.
     torch.testing.assert_close(
         results_of(wrap(compiled), "tpu", lengths), results_of(wrap(function), "tpu", lengths)
     )

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from support import counted, run_python
+from forking import fork_python
+from support import counted
 
 
 def test_devices_are_counted_and_named():
@@ -137,4 +138,4 @@ def test_all_names_of_a_ranks_chip_are_one_device():
         torch.tpu.set_rng_state(state, 0)
         assert drawn.equal(torch.rand(2, device="tpu"))
     """
-    run_python(code, LOCAL_WORLD_SIZE=2)
+    fork_python(code, LOCAL_WORLD_SIZE=2)

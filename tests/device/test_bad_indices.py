@@ -1,8 +1,6 @@
 """A bad index costs what it costs on the CPU: one exception, and no damage."""
 
 import copy
-import subprocess
-import sys
 import threading
 from contextlib import suppress
 
@@ -12,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from support import buckets, counted, environment_with, hidden, mode, new_programs
+from support import buckets, counted, hidden, mode, new_programs, run_python
 
 LOOKUPS = {
     "index": lambda x, i: x[i],
@@ -25,7 +23,7 @@ LOOKUPS = {
     "slice_scatter": lambda x, i: x.slice_scatter(x[i], end=1),
     "padding": lambda x, i: F.pad(x[i], (1, 1)),
 }
-# From a [2, 4] batch of ids and a mask, as models and collators make their indices and labels.
+# The ways that models and collators derive indices and labels from [2, 4] ids and a mask.
 DERIVATIONS = {
     "as it is": lambda ids, mask: ids,
     "sliced": lambda ids, mask: ids[:, 1:].contiguous(),
@@ -131,7 +129,7 @@ UPDATES = {
 @pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
 def test_an_update_that_follows_from_an_error_does_not_happen(update, found):
     with buckets("poisoned" if found == "under padding" else "on"):
-        # It is large enough to be donated.
+        # This tensor is large enough to be donated.
         x = torch.ones(3, 1 << 14, dtype=torch.bfloat16).to("tpu")
         index = hidden([3])
         bad = x[:, 0][index] + 1
@@ -239,7 +237,6 @@ torch.ones(3, device="tpu")[torch.tensor([7.0], device="tpu").long()]
 print("last words", end="")
 {ending}
 """
-    command = [sys.executable, "-c", code]
-    process = subprocess.run(command, env=environment_with(), capture_output=True, text=True)
-    assert (process.returncode, process.stdout) == (status, "last words")
+    process = run_python(code, status)
+    assert process.stdout == "last words"
     assert "index 7 is out of bounds" in process.stderr

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import counted, fallback, run_python
+from forking import fork_python
+from support import counted, fallback
 
 
 @pytest.fixture(autouse=True)
@@ -74,7 +75,7 @@ def test_a_fallback_is_counted_or_forbidden():
 
 
 def test_a_fallback_warns_once_by_default():
-    run_python("""
+    fork_python("""
         import warnings, torch, torch_tpu
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -1,6 +1,5 @@
 """Executables on disk."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -11,9 +10,8 @@ from pathlib import Path
 import pytest
 import strict_plugin
 
-from support import environment_with, run_command, run_python
-
-OWN_MOUNTS = ["unshare", "--mount"] + ["--map-root-user"] * (os.geteuid() != 0)
+from forking import fork_python
+from support import run_command, unshare
 
 PROGRAM = """
     import torch, torch_tpu
@@ -24,7 +22,7 @@ PROGRAM = """
 
 
 def compiled_and_loaded(**variables):
-    return tuple(map(int, run_python(PROGRAM, **variables).stdout.split()))
+    return tuple(map(int, fork_python(PROGRAM, **variables).stdout.split()))
 
 
 def test_a_damaged_entry_is_a_miss_and_is_replaced(tmp_path):
@@ -54,17 +52,26 @@ def test_a_folder_that_cannot_be_made_is_no_error(tmp_path):
 def test_the_oldest_entries_go_when_the_folder_is_full(tmp_path):
     (folder := tmp_path / "executables").mkdir(mode=0o700)
     with (folder / "old.xla").open("wb") as file:
-        file.truncate(3 << 30)  # Sparse, so it takes no room.
+        file.truncate(3 << 30)  # The file is sparse, so it takes no room.
     (folder / "notes.txt").touch()
     compiled_and_loaded(TORCH_TPU_CACHE_DIR=tmp_path)
     assert not (folder / "old.xla").exists() and len(list(folder.iterdir())) == 5
 
 
 def after_mounting(mounts, **variables):
-    if subprocess.run([*OWN_MOUNTS, "sh", "-c", mounts], capture_output=True).returncode != 0:
+    if subprocess.run([*unshare("mount"), "sh", "-c", mounts], capture_output=True).returncode != 0:
         pytest.skip("cannot mount")
     shell = f'{mounts} && exec "$@"'
-    command = [*OWN_MOUNTS, "sh", "-c", shell, "sh", sys.executable, "-c", textwrap.dedent(PROGRAM)]
+    command = [
+        *unshare("mount"),
+        "sh",
+        "-c",
+        shell,
+        "sh",
+        sys.executable,
+        "-c",
+        textwrap.dedent(PROGRAM),
+    ]
     return tuple(map(int, run_command(command, **variables).stdout.split()))
 
 
@@ -96,13 +103,11 @@ def test_a_writer_that_is_killed_leaves_no_entry(tmp_path):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))"""
     command = [sys.executable, "-B", "-c", textwrap.dedent(limit + PROGRAM)]
-    writer = subprocess.run(command, env=environment_with(TORCH_TPU_CACHE_DIR=tmp_path))
-    assert writer.returncode == -signal.SIGXFSZ
+    run_command(command, status=-signal.SIGXFSZ, TORCH_TPU_CACHE_DIR=tmp_path)
     assert [path.stat().st_size for path in tmp_path.rglob("*.xla")] == [500]
     assert compiled_and_loaded(TORCH_TPU_CACHE_DIR=tmp_path) == (4, 0)
 
 
-@pytest.mark.slow
 def test_eight_processes_share_a_new_folder(tmp_path):
     folder = tmp_path / "new"
     with ThreadPoolExecutor(8) as pool:
@@ -116,6 +121,6 @@ def test_the_folder_is_private_and_one_that_others_can_write_to_has_to_be_truste
     compiled_and_loaded(TORCH_TPU_CACHE_DIR=tmp_path)
     assert (tmp_path / "executables").stat().st_mode & 0o777 == 0o700
     (tmp_path / "executables").chmod(0o777)
-    wary = run_python(PROGRAM, TORCH_TPU_CACHE_DIR=tmp_path)
+    wary = fork_python(PROGRAM, TORCH_TPU_CACHE_DIR=tmp_path)
     assert wary.stdout.split() == ["4", "0"] and "TORCH_TPU_TRUST_CACHE" in wary.stderr
     assert compiled_and_loaded(TORCH_TPU_CACHE_DIR=tmp_path, TORCH_TPU_TRUST_CACHE=" ON ") == (0, 4)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from forking import fork, fork_python
 from support import counted, new_programs, run_python
 
 BATCH = 8
@@ -74,7 +75,7 @@ def test_training_stops_compiling_once_each_kind_of_step_was_seen_twice(how):
 
 
 def python_calls_of_a_step(device):
-    """Counts them by the folders and the name of their file."""
+    """Counts the calls of Python functions, under each part of the path of their file."""
     loop, calls = Loop(device, foreach=True), Counter()
     for _ in range(3):
         loop.step()
@@ -110,17 +111,15 @@ def test_a_decomposition_runs_in_python_only_once():
     torch.testing.assert_close(result.cpu(), torch.renorm(x.cpu(), 2, 0, 0.5))
 
 
+def losses_and_compilations():
+    loop = Loop("tpu")
+    return [loop.step().item() for _ in range(4)], counted("compilations")
+
+
 def test_a_second_process_compiles_nothing(tmp_path):
-    code = f"""
-        import sys
-        sys.path += {[str(Path(__file__).parent), str(Path(__file__).parents[1])]}
-        from test_execution import Loop, counted
-        loop = Loop("tpu")
-        print([loop.step().item() for _ in range(4)])
-        print(counted("compilations"))
-    """
-    runs = [run_python(code, TORCH_TPU_CACHE_DIR=tmp_path).stdout.splitlines() for _ in range(2)]
-    assert runs[0][0] == runs[1][0] and int(runs[0][1]) > 0 and int(runs[1][1]) == 0
+    losses, compilations = fork(losses_and_compilations, TORCH_TPU_CACHE_DIR=tmp_path).value
+    assert compilations > 0
+    assert fork(losses_and_compilations, TORCH_TPU_CACHE_DIR=tmp_path).value == (losses, 0)
 
 
 @pytest.mark.measures_memory
@@ -133,7 +132,7 @@ def test_memory_stays_flat_over_ops_that_nobody_reads():
             global x
             for _ in range(ops // 2):
                 x = (x + step).abs()
-            # Not getrusage, whose peak starts from that of the parent process.
+            # The peak of getrusage would start from the peak of the parent process.
             status = pathlib.Path("/proc/self/status").read_text()
             kilobytes = int(status.partition("VmHWM:")[2].split()[0])
             return kilobytes, torch.tpu.max_memory_reserved()
@@ -169,6 +168,7 @@ def test_adam_needs_no_second_copy_of_its_state():
     assert torch.tpu.max_memory_reserved() - before < weight.nbytes // 2
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("rows", [16, 32, 128])
 def test_a_product_sees_a_matrix_that_was_updated_in_place(rows):
     x, weight = torch.ones(rows, 768).to("tpu"), torch.zeros(768, 3072).to("tpu")
@@ -178,7 +178,7 @@ def test_a_product_sees_a_matrix_that_was_updated_in_place(rows):
         torch.tpu.synchronize()
 
 
-def test_numbers_and_offsets_are_not_part_of_a_program():
+def test_runtime_scalars_and_offsets_are_not_part_of_a_program():
     x = torch.arange(100.0).to("tpu")
     assert (x[0:10] * 0.5).sum().item() == 22.5
     torch.tpu.reset_metrics()
@@ -187,7 +187,7 @@ def test_numbers_and_offsets_are_not_part_of_a_program():
 
 
 def test_executables_are_dropped_before_memory_mappings_run_out():
-    run_python("""
+    fork_python("""
         import mmap, pathlib, torch, torch_tpu
         limit = int(pathlib.Path("/proc/sys/vm/max_map_count").read_text())
         x = torch.ones(4).tpu()

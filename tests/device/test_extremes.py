@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support import run_python
+from support import run_python, train_with_sgd
 
 
 @pytest.mark.parametrize("devices", [1, 2])
@@ -18,11 +18,7 @@ def test_eight_threads_train_as_each_would_alone(devices):
 
     def train(number, device):
         model, batch = copy.deepcopy(starts[number]).to(device), data.to(device)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(4):
-            optimizer.zero_grad()
-            model(batch).square().mean().backward()
-            optimizer.step()
+        train_with_sgd(model, lambda: model(batch).square().mean(), steps=4, lr=0.1)
         return [weight.cpu() for weight in model.parameters()]
 
     with ThreadPoolExecutor(8) as threads:
@@ -42,7 +38,7 @@ def test_eight_threads_lose_no_update_of_their_own_rows():
     assert counts.tolist() == [[20 * row] * 3 for row in range(8)]
 
 
-@pytest.mark.slow
+@pytest.mark.optimized
 def test_more_elements_than_an_int32_can_count():
     length = 2**31 + 5
     x = torch.zeros(length, dtype=torch.uint8, device="tpu")
@@ -54,7 +50,6 @@ def test_more_elements_than_an_int32_can_count():
     assert x.cpu()[-4:].to("tpu").tolist() == [3, 0, 7, 0]
 
 
-@pytest.mark.slow
 def test_a_cat_of_ten_thousand_inputs():
     expected = torch.arange(20_000.0)
     parts = [part.to("tpu") for part in expected.split(2)]

@@ -29,7 +29,7 @@ def unfolded(rng, x):
 
 
 def anywhere(rng, x):
-    """Any geometry that fits the storage, overlapping or not."""
+    """Returns a view with any strides and offset that fit the storage, overlapping or not."""
     room = x.untyped_storage().nbytes() // x.itemsize
     strides = [rng.randint(0, (room - 1) // 3) for _ in range(2)]
     return x.as_strided((2, 3), strides, rng.randint(0, room - 1 - strides[0] - 2 * strides[1]))
@@ -41,7 +41,7 @@ def positions(rng, x):
 
 
 def like(rng, x, other):
-    """A new tensor of the shape of `x`, made from `other`."""
+    """Returns a new tensor of the shape of `x`, made from `other`."""
     repeats = x.numel() // other.numel() + 1
     return other.flatten().repeat(repeats)[: x.numel()].view(x.shape).to(x.dtype, copy=True)
 
@@ -120,35 +120,29 @@ def run(seed, device):
     return seen, [(t.tolist(), t.dtype) for t in pool]
 
 
-def seeds(start, stop):
-    """All but the first eight are slow."""
-    slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(start + 8, stop)]
-    return [*range(start, start + 8), *slow]
-
-
 @pytest.mark.parametrize("name", MODES)
-@pytest.mark.parametrize("seed", seeds(0, 25))
+@pytest.mark.parametrize("seed", range(25))
 def test_a_random_program_matches_the_cpu(seed, name):
     with mode(name):
         assert run(seed, "tpu") == run(seed, "cpu")
 
 
-@pytest.mark.parametrize("seed", seeds(25, 50))
+@pytest.mark.parametrize("seed", range(25, 50))
 def test_padding_never_shows_in_a_random_program(seed):
     with buckets("poisoned"):
         assert run(seed, "tpu") == run(seed, "cpu")
 
 
-@pytest.mark.parametrize("seed", seeds(0, 50))
+@pytest.mark.parametrize("seed", range(50))
 def test_the_host_follows_the_integers_of_a_random_program(seed):
     (_, found), (_, expected) = (tensors_of(seed, device, torch.int64) for device in ("tpu", "cpu"))
     table = torch.ones(1, device="tpu")
     for ours, theirs in zip(found, expected, strict=True):
-        # Any element that the host has wrong is then an index out of range.
+        # If the host's copy of an element is wrong, the difference is an index out of range.
         index = (ours.long() - theirs.long().to("tpu")).flatten()
         assert table.index_select(0, index).sum().item() == ours.numel()
 
 
-@pytest.mark.parametrize("seed", seeds(0, 50))
+@pytest.mark.parametrize("seed", range(50))
 def test_a_random_program_that_mixes_features_matches_the_cpu(seed):
     mixed_programs.check(seed)

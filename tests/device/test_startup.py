@@ -1,14 +1,11 @@
-"""Importing, the variables, and the life of the process. Most tests need one of their own."""
-
-from pathlib import Path
+"""Importing, the variables, and the life of the process. Most tests start a new process."""
 
 import pytest
-from xla_plugins import xla_cpu_pjrt
+from strict_plugin import CPU_PLUGIN
 
 import _torch_tpu_probe
-from support import run_python
-
-CPU_PLUGIN = Path(xla_cpu_pjrt.__file__).with_name("xla_cpu_pjrt.so")
+from forking import fork_python
+from support import FALLBACKS, MODES, run_python
 
 
 def test_import_starts_no_client_and_normal_use_prints_nothing():
@@ -34,7 +31,7 @@ def test_choosing_a_plugin_autoloads_and_takes_any_path():
 
 
 def test_a_bad_variable_names_itself_and_can_be_corrected():
-    run_python("""
+    fork_python("""
         import os, pytest, torch, torch_tpu
         for name, value in [
             ("TORCH_TPU_PLUGIN", "/no/such/plugin.so"), ("TORCH_TPU_PLUGIN", "gpu"),
@@ -51,7 +48,7 @@ def test_a_bad_variable_names_itself_and_can_be_corrected():
 
 @pytest.mark.parametrize("path", [__file__, "torch._C.__file__"])
 def test_a_file_that_is_no_plugin_is_named(path):
-    run_python(f"""
+    fork_python(f"""
         import os, pytest, torch, torch_tpu
         path = os.environ["TORCH_TPU_PLUGIN"] = {path if path.startswith("torch") else repr(path)}
         with pytest.raises(RuntimeError, match="TORCH_TPU_PLUGIN") as raised:
@@ -133,11 +130,18 @@ def test_the_mode_variable(mode, executions):
         assert (torch.tensor(1.0).to("tpu") + 1).mul(3).neg().item() == -6
         print(torch.tpu.metrics()["executions"])
     """
-    assert int(run_python(code, TORCH_TPU_MODE=mode).stdout) == executions
+    assert int(fork_python(code, TORCH_TPU_MODE=mode).stdout) == executions
+
+
+@pytest.mark.parametrize("position", range(3))
+def test_the_suite_lists_the_settings_in_the_order_of_their_enums(position):
+    code = "from torch_tpu import _C; print(_C.set_mode(0), _C.set_fallback(0))"
+    names = {"TORCH_TPU_MODE": MODES[position], "TORCH_TPU_FALLBACK": FALLBACKS[position]}
+    assert fork_python(code, **names).stdout == f"{position} {position}\n"
 
 
 def test_variables_take_the_usual_spellings_and_a_wrong_one_gets_the_list():
-    run_python("""
+    fork_python("""
         import os, pytest, torch, torch_tpu
         from torch_tpu import _C
         os.environ.update(TORCH_TPU_MODE=" Blocking\\t", TORCH_TPU_PLUGIN="CPU ")

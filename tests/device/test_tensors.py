@@ -154,7 +154,7 @@ def test_a_tensor_that_is_listed_twice_is_updated_twice():
 
 
 def test_one_float64_view_leaves_the_other_bytes_as_bytes(tmp_path):
-    """A TPU keeps only part of a float64, so the other fields must never pass through one."""
+    """A TPU keeps only some bits of a float64, so other bytes must never be held as float64."""
     packed = torch.tensor([0, 2**62 + 12345]).view(torch.uint8).to("tpu")
     assert (packed[:8].view(torch.float64) + 1).item() == 1
     _C.forget_executables()

@@ -1,4 +1,4 @@
-"""Every collective. Each rank can work out all ranks' data, and with that the right result."""
+"""Every collective. Each rank can work out all ranks' data, and so the right result."""
 
 import functools
 import operator
@@ -30,7 +30,7 @@ DTYPES = [
 
 
 def data(rank, *shape, dtype=torch.float32):
-    """Small integers, so that every order of summing gives the same."""
+    """Returns small integers, whose sum is the same in any order."""
     generator = torch.Generator().manual_seed(rank)
     real, imag = torch.randint(0, 4, (2, *(shape or (2, 3))), generator=generator)
     return (real + 1j * imag if dtype.is_complex else real).to(dtype)

@@ -18,6 +18,23 @@ from torch.nn.parallel import DistributedDataParallel
 from support import buckets
 
 PATIENCE = 2
+TRIAL_ROUNDS = 10**8
+# A program that keeps one core busy for as many rounds as its argument says.
+BUSY_LOOP = """
+    func.func @main(%rounds: tensor<f64>) -> tensor<f64> {
+      %zero = stablehlo.constant dense<0.0> : tensor<f64>
+      %one = stablehlo.constant dense<1.0> : tensor<f64>
+      %done = stablehlo.while(%count = %zero) : tensor<f64>
+      cond {
+        %goes_on = stablehlo.compare LT, %count, %rounds : (tensor<f64>, tensor<f64>) -> tensor<i1>
+        stablehlo.return %goes_on : tensor<i1>
+      } do {
+        %next = stablehlo.add %count, %one : tensor<f64>
+        stablehlo.return %next : tensor<f64>
+      }
+      return %done : tensor<f64>
+    }
+"""
 
 
 def impatient_group():
@@ -70,37 +87,40 @@ def check_a_dead_rank():
 
 
 def check_a_device_that_does_not_come():
-    """Its host meets the others, but has given it seconds of other work first."""
+    """Rank 1 joins the rendezvous in time, but its device is busy for seconds with other work."""
 
-    def multiply(count):
-        start, x = time.monotonic(), torch.eye(1536, device="tpu")
-        for _ in range(count):
-            x = x @ x
+    def start_counting(rounds):
+        # The CPU plugin runs a program on the calling thread if it seems to be very little work.
+        total = (count_to(torch.tensor(rounds, dtype=torch.float64).tpu()) * own(1 << 16)).sum()
         torch.tpu.current_stream().query()
-        return x, start
+        return total
 
+    count_to = torch.tpu.stablehlo_op(BUSY_LOOP)
     group, large = impatient_group(), own(1 << 16)
     dist.all_reduce(large.clone())
     if get_rank() == 1:
-        for _ in range(2):
-            x, start = multiply(5)
-            x.cpu()
-        count = int(5 * 3 * PATIENCE / (time.monotonic() - start))
-        # The host would wait for a program's first run.
-        multiply(count)[0].cpu()
-        multiply(count)
+        # The host waits for a program's first run, so that run is a short one.
+        start_counting(1).cpu()
+        # Processor time is a lower bound on the time that passes, whatever the machine's load.
+        start = time.process_time()
+        start_counting(TRIAL_ROUNDS).cpu()
+        rounds_per_second = TRIAL_ROUNDS / (time.process_time() - start)
+        busy = start_counting(int(3 * PATIENCE * rounds_per_second))
     dist.all_reduce(torch.zeros(1))
     dist.all_reduce(large, group=group)
     if get_rank() == 0:
         with pytest.raises(dist.DistBackendError, match=r"all_reduce.* has not finished"):
             large.cpu()
+    # Rank 1 waits on the host meanwhile, so that it cannot hold up the thread of rank 0.
+    dist.all_reduce(torch.zeros(1))
     while not torch.tpu.current_stream().query():
         time.sleep(0.1)
     assert_equal(large, sum(of_all(1 << 16)))
+    assert get_rank() == 0 or busy.item() > 0
 
 
 def check_ranks_with_other_histories():
-    """Each holds its operand in another way, and yet all must run one program."""
+    """Each rank holds its operand in a different way, and yet all ranks must run one program."""
     rank = get_rank()
     x = torch.arange(14.0).view([(14,), (2, 7), (7, 2), (14, 1)][rank]).tpu()
     if rank == 1:

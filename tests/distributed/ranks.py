@@ -1,50 +1,45 @@
-"""Runs functions of this folder on several ranks: as processes under torchrun, or as threads.
+"""Runs the `check_*` functions of this folder on several ranks: as processes, or as threads.
 
-As a script it is what each process runs: ranks.py MODULE:PATTERN...
+As a script, this file is what each process under torchrun runs: ranks.py MODULE:FUNCTION
 """
 
-import importlib
 import os
+import pkgutil
 import sys
 import threading
 import traceback
 from datetime import timedelta
-from fnmatch import fnmatch
-from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
-from support import QUICK_COMPILES, run_command, run_ranks
+from forking import fork, fork_ranks
+from support import suite_variables
+from torch_tpu import _C
 
 TIMEOUT = timedelta(minutes=3)
-VARIABLES = {
-    "OMP_NUM_THREADS": 1,
-    "PYTHONPATH": Path(__file__).parents[1],
-    "TORCH_TPU_CACHE_DIR": os.environ["TORCH_TPU_CACHE_DIR"],
-    "TORCH_TPU_FALLBACK": "error",
-    "XLA_FLAGS": QUICK_COMPILES,
-}
 
 
-def on_processes(count, *checks, options=(), **variables):
+def checks_in(module):
+    return [value for name, value in vars(module).items() if name.startswith("check_")]
+
+
+def for_each(*checks):
+    """Makes a test of each check, which the test gets as its parameter `check`."""
+    names = [check.__name__.removeprefix("check_") for check in checks]
+    return pytest.mark.parametrize("check", checks, ids=names)
+
+
+def on_processes(count, *checks, **variables):
     """Ranks in processes of their own exchange through Gloo."""
-    return run_ranks(count, *options, __file__, *checks, **VARIABLES | variables)
+    fork_ranks(count, run_as_process, checks, **variables)
 
 
-def on_threads(count, *checks, **variables):
+def on_threads(count, *checks, save_programs_in=None, **variables):
     """Ranks in one process exchange through XLA's collectives."""
     devices = {"TORCH_TPU_CPU_DEVICES": count, "TORCH_TPU_TRANSPORT": "xla"}
-    return run_command([sys.executable, __file__, *checks], **VARIABLES | devices | variables)
-
-
-def find(checks):
-    for check in checks:
-        name, _, pattern = check.partition(":")
-        members = vars(importlib.import_module(name))
-        found = [f for name, f in members.items() if fnmatch(name, f"check_{pattern or '*'}")]
-        assert found, f"{check} matches nothing"
-        yield from found
+    fork(run_as_threads, checks, save_programs_in, **suite_variables() | devices | variables)
 
 
 def run_as_process(functions):
@@ -55,10 +50,12 @@ def run_as_process(functions):
     dist.destroy_process_group()
 
 
-def run_as_threads(functions):
+def run_as_threads(functions, save_programs_in):
     from torch.testing._internal.distributed.multi_threaded_pg import _install_threaded_pg
 
-    # PyTorch's own way to give each thread its own process groups.
+    if save_programs_in:
+        _C.save_programs_in(str(save_programs_in))
+    # PyTorch's own tests give each thread its own process groups in this way.
     _install_threaded_pg()
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
     store, size = dist.HashStore(), torch.tpu.device_count()
@@ -66,7 +63,7 @@ def run_as_threads(functions):
     def run(rank):
         try:
             torch.tpu.set_device(rank)
-            # What DTensor learns about an op on one device, it would take for true on the others.
+            # With this cache, DTensor would reuse one device's fake results on the other devices.
             torch._dynamo.config.fake_tensor_cache_enabled = False
             torch.autograd.set_multithreading_enabled(False)
             dist.init_process_group(store=store, rank=rank, world_size=size, timeout=TIMEOUT)
@@ -85,6 +82,4 @@ def run_as_threads(functions):
 
 
 if __name__ == "__main__":
-    if folder := os.environ.get("SAVE_PROGRAMS_IN"):
-        importlib.import_module("torch_tpu._C").save_programs_in(folder)
-    (run_as_process if "RANK" in os.environ else run_as_threads)(list(find(sys.argv[1:])))
+    run_as_process([pkgutil.resolve_name(sys.argv[1])])

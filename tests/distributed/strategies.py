@@ -82,7 +82,7 @@ def new_optimizer(model):
 
 
 def train(model, gradients_at, steps=range(STEPS), optimizer=None):
-    """Returns the losses. Only rank 0 reads each at once, as if it were logging."""
+    """Returns the losses. Only rank 0 reads each loss at once, as a job that logs does."""
     optimizer, losses = optimizer or new_optimizer(model), []
     is_ranked = next(model.parameters()).is_tpu
     for step in steps:
@@ -236,7 +236,7 @@ def check_fsdp():
 def check_fsdp_in_mixed_precision():
     policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
     model = sharded(language_model().tpu(), mp_policy=policy)
-    # That of bfloat16, since the CPU's run is in float32.
+    # The tolerance is that of bfloat16, since the CPU's run is in float32.
     assert_trains(model, tolerance=1.6e-2)
 
 
@@ -288,7 +288,7 @@ def check_pipelines():
 
 
 class Experts(nn.Module):
-    """A token goes to the expert that its id names. With `own`, the others are on other ranks."""
+    """A token's id chooses its expert. In `forward_across_ranks`, each rank has one expert."""
 
     def __init__(self, count):
         super().__init__()
@@ -324,7 +324,7 @@ def check_expert_parallelism():
         (loss / get_world_size()).backward()
         return loss.detach()
 
-    # The experts get other numbers of tokens at every step, so their buckets take longer to fill.
+    # An expert's token count changes at every step, so compiling its buckets takes more steps.
     weights = copy.deepcopy(model.state_dict())
     for _ in range(2):
         for step in range(STEPS):
@@ -350,8 +350,21 @@ def check_compiled_tensor_parallelism():
     assert_trains_on_whole_batches(model, torch.compile(model, fullgraph=True))
 
 
+EAGER = [
+    check_ddp,
+    check_ddp_that_accumulates_in_bucket_views_and_has_unused_weights,
+    check_ddp_with_sync_batch_norm,
+    check_tensor_parallel_training,
+    check_tensor_parallel_generation,
+    check_fsdp,
+    check_pipelines,
+    check_expert_parallelism,
+]
+COMPILED = [check_compiled_ddp, check_compiled_fsdp, check_compiled_tensor_parallelism]
+
+
 def train_in_shards(steps):
-    """Goes on from the checkpoint unless it starts at step 0, and saves one if it stops early."""
+    """Loads the checkpoint if `steps` starts late, and saves a checkpoint if `steps` ends early."""
     model, folder = sharded(language_model().tpu()), os.environ["CHECKPOINT"]
     optimizer = new_optimizer(model)
     if steps.start > 0:

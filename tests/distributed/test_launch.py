@@ -1,6 +1,5 @@
 """Starting under torchrun on TPU hosts, with a mock in the place of libtpu."""
 
-import os
 import shlex
 import shutil
 import subprocess
@@ -10,16 +9,14 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-import ranks
 import torch.distributed as dist
-from xla_plugins import xla_cpu_pjrt
+from strict_plugin import CPU_PLUGIN
 
-from support import TORCHRUN, run_command
+from support import TORCHRUN, loopback_store, run_command, suite_variables, unshare
 from torch_tpu import _C
 
 HERE = Path(__file__).parent
-PLUGIN = Path(xla_cpu_pjrt.__file__).with_name("xla_cpu_pjrt.so")
-OWN_NETWORK = ["unshare", "--net", "--mount"] + ["--map-root-user"] * (os.geteuid() != 0)
+OWN_NETWORK = unshare("net", "mount")
 TWO_HOSTS = """
 set -e
 mount -t tmpfs none /run
@@ -33,15 +30,23 @@ done
 """
 
 
-@pytest.fixture
-def mock(tmp_path):
-    """The variables under which mock_host.py finds the mock."""
-    (package := tmp_path / "libtpu").mkdir()
+@pytest.fixture(scope="module")
+def folder_with_the_mock(tmp_path_factory):
+    (package := tmp_path_factory.mktemp("mock") / "libtpu").mkdir()
     (package / "__init__.py").touch()
-    compiler = ["c++", "-std=c++20", "-shared", "-fPIC", "-I", PLUGIN.with_name("include")]
-    subprocess.run([*compiler, HERE / "mock_libtpu.cc", "-o", package / "libtpu.so"], check=True)
-    paths = {"WRAPPED_PLUGIN": PLUGIN, "MOCK_REPORT": tmp_path / "rank"}
-    return ranks.VARIABLES | paths | {"PYTHONPATH": f"{tmp_path}:{HERE.parent}"}
+    compiler = ["c++", "-std=c++20", "-shared", "-fPIC", "-I", CPU_PLUGIN.with_name("include")]
+    run_command([*compiler, HERE / "mock_libtpu.cc", "-o", package / "libtpu.so"])
+    return package.parent
+
+
+@pytest.fixture
+def mock(folder_with_the_mock, tmp_path):
+    """Returns the variables under which mock_host.py finds the mock."""
+    return suite_variables() | {
+        "WRAPPED_PLUGIN": CPU_PLUGIN,
+        "MOCK_REPORT": tmp_path / "rank",
+        "PYTHONPATH": f"{folder_with_the_mock}:{HERE.parent}",
+    }
 
 
 def assert_started_with(mock, rank, **expected):
@@ -51,9 +56,9 @@ def assert_started_with(mock, rank, **expected):
 
 
 def start_rank_five(mock, kind, world, **variables):
-    """This test is torchrun's agent and all the other ranks. Returns the address of rank 5."""
-    agent = dist.TCPStore("127.0.0.1", 0, is_master=True)
-    # Left by a rank that has died.
+    """The test plays torchrun's agent and all the other ranks. Returns the address of rank 5."""
+    agent = loopback_store()
+    # A rank that has died would leave such a key behind.
     agent.set("torch_tpu/token/5", "stale")
 
     def be_rank(rank):
@@ -101,7 +106,6 @@ def test_too_few_processes_for_the_chips_are_refused(mock):
         run_command([sys.executable, HERE / "mock_host.py", "v6e", "8"], **mock | torchrun)
 
 
-@pytest.mark.slow
 def test_two_hosts_train_together(mock):
     if not shutil.which("ip"):
         pytest.skip("needs iproute2")
@@ -110,7 +114,7 @@ def test_two_hosts_train_together(mock):
         pytest.skip(f"cannot make network namespaces: {trial.stderr}")
 
     launcher = [*TORCHRUN, "--nnodes=2", "--nproc-per-node=2", "--master-addr=10.0.0.10"]
-    script = [str(HERE / "mock_host.py"), "v6e", "2", "strategies:ddp"]
+    script = [str(HERE / "mock_host.py"), "v6e", "2", "strategies:check_ddp"]
     first, second = (
         shlex.join(
             ["ip", "netns", "exec", f"host{host}", *launcher, f"--node-rank={host}", *script]
@@ -131,5 +135,5 @@ def test_two_hosts_train_together(mock):
             TPU_CHIPS_PER_PROCESS_BOUNDS="1,1,1",
             ALLOW_MULTIPLE_LIBTPU_LOAD="1",
             MOCK_HEARD=str((rank + 1) % 4),
-            MOCK_ERROR_CODE="5",  # Not found.
+            MOCK_ERROR_CODE="5",  # PJRT's code for NOT_FOUND.
         )

@@ -1,14 +1,20 @@
-"""Ranks under torchrun. Starting them is slow, so each test runs several checks."""
+"""Ranks that are processes. The test of restarts uses torchrun, and the others use forks."""
 
+from pathlib import Path
+
+import collectives
+import faults
 import pytest
+import ranks
 import strategies
-from ranks import on_processes
+from ranks import checks_in, for_each, on_processes
 
-from support import run_python
+from forking import fork_python
+from support import run_ranks
 
 
 def test_every_way_to_name_the_backend():
-    run_python("""
+    fork_python("""
         import torch, torch.distributed as dist, torch_tpu
         for options in (
             {"backend": "tpu_dist"},
@@ -24,16 +30,24 @@ def test_every_way_to_name_the_backend():
     """)
 
 
-def test_collectives():
-    on_processes(3, "collectives")
+@for_each(*checks_in(collectives))
+def test_collectives(check):
+    on_processes(3, check)
 
 
-@pytest.mark.slow
+@for_each(*strategies.EAGER, strategies.check_fsdp_in_mixed_precision, *strategies.COMPILED)
+def test_strategies(check):
+    on_processes(2, check)
+
+
+@for_each(strategies.check_fsdp_saves_memory, strategies.check_fsdp_with_tensor_parallelism)
+def test_strategies_on_four_ranks(check):
+    on_processes(4, check)
+
+
 def test_four_ranks_save_a_checkpoint_that_two_or_the_cpu_resume(tmp_path):
-    on_processes(4, "strategies:fsdp_[sw]*", "strategies:saving*", CHECKPOINT=tmp_path)
-    on_processes(
-        2, "strategies:resuming*", "strategies:fsdp", "strategies:fsdp_in*", CHECKPOINT=tmp_path
-    )
+    on_processes(4, strategies.check_saving_a_checkpoint, CHECKPOINT=tmp_path)
+    on_processes(2, strategies.check_resuming_from_a_checkpoint, CHECKPOINT=tmp_path)
 
     model = strategies.language_model()
     optimizer = strategies.new_optimizer(model)
@@ -46,28 +60,23 @@ def test_four_ranks_save_a_checkpoint_that_two_or_the_cpu_resume(tmp_path):
     strategies.assert_has_final_weights(model)
 
 
-@pytest.mark.slow
-def test_eager_strategies():
-    names = ["ddp*", "tensor_parallel*", "pipelines", "expert*"]
-    on_processes(2, *(f"strategies:{name}" for name in names))
+@for_each(
+    faults.check_an_absent_rank,
+    faults.check_a_rank_that_saves_alone,
+    faults.check_shapes_in_detail,
+    faults.check_a_dead_rank,
+)
+def test_faults(check):
+    on_processes(2, check, TORCH_DISTRIBUTED_DEBUG="DETAIL")
 
 
-@pytest.mark.slow
-def test_compiled_strategies():
-    on_processes(2, "strategies:compiled*")
-
-
-def test_faults():
-    names = ["an_absent_rank", "a_rank_that_saves_alone", "shapes_in_detail", "a_dead_rank"]
-    on_processes(2, *(f"faults:{name}" for name in names), TORCH_DISTRIBUTED_DEBUG="DETAIL")
-
-
-@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_result(tmp_path):
-    on_processes(2, "faults:a_restart", options=["--max-restarts=1"], CHECKPOINT=tmp_path)
+    script = [ranks.__file__, "faults:check_a_restart"]
+    tests = Path(__file__).parents[1]
+    run_ranks(2, "--max-restarts=1", *script, CHECKPOINT=tmp_path, PYTHONPATH=tests)
     assert (tmp_path / "resumed").exists()
 
 
 def test_xla_cannot_be_had_between_processes_on_the_cpu_plugin():
     with pytest.raises(AssertionError, match="cannot connect several processes"):
-        on_processes(2, "collectives:each_kind", TORCH_TPU_TRANSPORT="xla")
+        on_processes(2, collectives.check_each_kind, TORCH_TPU_TRANSPORT="xla")

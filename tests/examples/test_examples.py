@@ -1,7 +1,10 @@
 """Each example learns or matches the CPU. The suite forbids fallbacks."""
 
+import functools
+import importlib
 import re
 from pathlib import Path
+from unittest import mock
 
 import demo
 import dlrm
@@ -13,13 +16,16 @@ import qwen
 import resnet
 import torch
 import unet
-from accelerate.state import AcceleratorState
+from huggingface_hub import hf_hub_download
 from PIL import Image
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from common.language import greedy_tokens
 from common.pretrained import load_weights, open_model
-from support import run_ranks
+from forking import fork_ranks, run_script
+from support import reset_accelerate
+from tiny_models import tiny_decoder
 
 EXAMPLES = Path(llama.__file__).parent
 LLAMA_3_ROPE = {
@@ -35,15 +41,22 @@ DECODERS = {
     "qwen2": {},
     "qwen3_moe": qwen.SMALL_EXPERTS | {"norm_topk_prob": True},
 }
-slow = pytest.mark.slow
+SENTENCE = "one two three four five six seven. "
+
+
+@functools.cache
+def small_tokenizer():
+    """Has a real tokenizer's chat template, and knows little more than the words of SENTENCE."""
+    real = AutoTokenizer.from_pretrained(qwen.SMALL_TOKENIZER)
+    return real.train_new_from_iterator([SENTENCE * 2], vocab_size=320)
 
 
 def save_decoder(folder, kind):
     """Returns transformers' own model."""
-    tokenizer = AutoTokenizer.from_pretrained(qwen.SMALL_TOKENIZER)
-    sizes = qwen.SMALL | DECODERS[kind] | {"hidden_size": 32, "num_hidden_layers": 1}
-    config = AutoConfig.for_model(kind, vocab_size=len(tokenizer), initializer_range=0.2, **sizes)
-    model = AutoModelForCausalLM.from_config(config).eval()
+    tokenizer = small_tokenizer()
+    model = tiny_decoder(
+        kind, vocab_size=len(tokenizer), head_dim=32, initializer_range=0.2, **DECODERS[kind]
+    )
     for part in (model, tokenizer):
         part.save_pretrained(folder)
     return model
@@ -61,7 +74,7 @@ def on_both(example, flags):
 
 @pytest.fixture
 def text(tmp_path):
-    (tmp_path / "text").write_text("one two three four five six seven. " * 20)
+    (tmp_path / "text").write_text(SENTENCE * 20)
     return tmp_path / "text"
 
 
@@ -79,7 +92,6 @@ def test_the_decoder_is_that_of_transformers(tmp_path, kind):
     torch.testing.assert_close(actual.cpu(), logits, rtol=1e-4, atol=1e-5)
 
 
-@slow
 def test_the_pretrained_llama_knows_a_capital():
     _, (answer,) = llama.main(["--steps=0", "--new-tokens=2", "--prompt=The capital of France is"])
     assert answer.startswith(" Paris")
@@ -93,6 +105,12 @@ def test_fine_tuning_and_generation_match_the_cpu(example, kind, tmp_path, text)
     assert answers == expected and len(job.losses) == 3
 
 
+def test_qwen_writes_a_random_model_for_itself_on_every_rank():
+    flags = ["--experts", "--steps", "0", "--new-tokens", "2", "--prompt", "one"]
+    first, _ = fork_ranks(2, run_script, EXAMPLES / "qwen.py", *flags)
+    assert "weights are random.\n> one\n" in first.stdout
+
+
 def test_lora_resumes_and_follows_the_cpu(tmp_path, capsys):
     save_decoder(tmp_path, "llama")
     paragraphs = ["one two three four five " + "six " * count for count in range(4, 12)]
@@ -102,7 +120,7 @@ def test_lora_resumes_and_follows_the_cpu(tmp_path, capsys):
         try:
             return run(lora, f"--model {tmp_path} --text {tmp_path}/text --batch-size 2 {flags}")
         finally:
-            AcceleratorState._reset_state(reset_partial_state=True)
+            reset_accelerate()
 
     losses(f"--steps 2 --checkpoint {tmp_path}/run")
     resumed = losses(f"--steps 4 --checkpoint {tmp_path}/run")
@@ -110,12 +128,12 @@ def test_lora_resumes_and_follows_the_cpu(tmp_path, capsys):
     assert resumed == pytest.approx(losses("--steps 4 --cpu"), rel=1e-3)
 
 
-@slow
 def test_the_demo_agrees_with_the_cpu(tmp_path, text, capsys):
     save_decoder(tmp_path, "llama")
     run(demo, f"--model {tmp_path} --text {text} --steps 3 --length 12 --new-tokens 2")
     printed = capsys.readouterr().out
-    assert len(set(re.findall(r"(\d+) tokens long", printed))) > 1 and "The losses agree" in printed
+    assert len(set(re.findall(r"(\d+) tokens long", printed))) > 1
+    assert "fallbacks: none\nThe losses agree" in printed
 
 
 def test_mingpt_learns_a_text_and_resumes_exactly(tmp_path, text, capsys):
@@ -135,13 +153,13 @@ def test_dlrm_learns_as_the_cpu_does():
     assert run(dlrm, "--rows 30000 --steps 250 --batch-size 100")[1] > 0.7
 
 
-@slow
+@pytest.mark.optimized
 def test_resnet_classifies_as_the_cpu_does_and_learns():
     _, labels, accuracy = run(resnet, "--steps 60 --batch-size 16")
     assert labels == run(resnet, "--steps 0 --device cpu")[1] and accuracy > 0.7
 
 
-@slow
+@pytest.mark.optimized
 def test_unet_learns_and_draws(tmp_path):
     job, _ = run(unet, f"--steps 80 --batch-size 8 --output {tmp_path}/samples.png")
     assert sum(job.losses[-10:]) / 10 < job.losses[0] / 2
@@ -150,27 +168,64 @@ def test_unet_learns_and_draws(tmp_path):
 
 
 SHORT_RUNS = {
-    "llama": "--model {folder} --text {text} --length 8 --new-tokens 2",
-    "qwen": "--experts --text {text} --length 8 --new-tokens 2 --prompt one",
-    "resnet": "",
+    "llama": "--model {folder}/llama --text {text} --length 8 --new-tokens 2",
+    "qwen": "--model {folder}/qwen3_moe --text {text} --length 8 --new-tokens 2 --prompt one",
+    "resnet": "--data {folder}/images --images {folder}/images/0/0.png",
     "dlrm": "--rows 2000",
     "mingpt": "--text {text} --new-tokens 2",
-    "unet": "--output {folder}/samples.png",
+    "unet": "--data {folder}/images --output {folder}/samples.png",
 }
 
 
-@slow
-@pytest.mark.parametrize("name", SHORT_RUNS)
-def test_compiled_in_bfloat16(name, tmp_path, text):
-    save_decoder(tmp_path, "llama")
-    flags = SHORT_RUNS[name].format(folder=tmp_path, text=text) + " --steps 2 --batch-size 8"
-    plain, fast = (
-        run(globals()[name], flags + more)[0] for more in ("", " --compile --dtype bfloat16")
-    )
-    assert fast.losses[0] == pytest.approx(plain.losses[0], rel=0.05)
+@pytest.fixture
+def short_flags(name, tmp_path, text):
+    """Returns the flags for a short run of the example `name`, and writes the files they name."""
+    for kind in ("llama", "qwen3_moe"):
+        save_decoder(tmp_path / kind, kind)
+    for number in range(20):
+        (folder := tmp_path / "images" / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        pixels = torch.randint(256, (8, 8), dtype=torch.uint8)
+        Image.fromarray(pixels.numpy()).save(folder / f"{number}.png")
+    return SHORT_RUNS[name].format(folder=tmp_path, text=text)
 
 
-@slow
+def run_briefly(name, flags):
+    """Returns the example's losses. The U-Net draws few samples, in few steps."""
+    with mock.patch.multiple(unet, SAMPLING_STEPS=2, GRID=2):
+        job, *_ = run(importlib.import_module(name), flags)
+    return job.losses
+
+
+def first_gradients(checkpoint):
+    """Returns a multiple of the first step's gradients. Adagrad keeps only their magnitudes."""
+    states = torch.load(checkpoint / "rank0-of-1.pt", "cpu")["optimizer"]["state"].values()
+    gradients = [
+        state["exp_avg"] if "exp_avg" in state else state["sum"].sqrt() for state in states
+    ]
+    return torch.cat([gradient.float().flatten() for gradient in gradients])
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, "bfloat16") for name in SHORT_RUNS), ("resnet", "float32")]
+)
+def test_a_compiled_step_has_the_loss_and_gradients_of_an_eager_one(
+    name, dtype, short_flags, tmp_path
+):
+    def first_step(folder, how):
+        flags = f"{short_flags} {how} --steps 1 --batch-size 8 --checkpoint {folder}"
+        (loss,) = run_briefly(name, flags)
+        return loss, first_gradients(folder)
+
+    # The U-Net trains on noise, which the CPU would draw differently.
+    reference = "tpu" if name == "unet" else "cpu"
+    expected_loss, expected = first_step(tmp_path / "eager", f"--device {reference}")
+    loss, gradients = first_step(tmp_path / "compiled", f"--compile --dtype {dtype}")
+    assert loss == pytest.approx(expected_loss, rel=0.05)
+    # In bfloat16, this ResNet's first gradients are mostly rounding error, on the CPU as well.
+    if (name, dtype) != ("resnet", "bfloat16"):
+        assert (gradients - expected).norm() < 0.1 * expected.norm()
+
+
 @pytest.mark.parametrize(
     ("name", "more"),
     [
@@ -181,24 +236,32 @@ def test_compiled_in_bfloat16(name, tmp_path, text):
         ("mingpt", ""),
     ],
 )
-def test_two_ranks_resume_to_the_result_of_one(name, more, tmp_path, text):
-    save_decoder(tmp_path, "llama")
-    flags = f"{SHORT_RUNS[name].format(folder=tmp_path, text=text)} {more}"
+def test_two_ranks_resume_to_the_result_of_one(name, more, short_flags, tmp_path):
+    flags = f"{short_flags} {more}"
     batch_size = 4 if "tensor" in more else 8
-    alone, _ = run(globals()[name], f"{flags} --batch-size {batch_size} --steps 4")
+    alone = run_briefly(name, f"{flags} --batch-size {batch_size} --steps 4 --device cpu")
     for steps in (2, 4):
         arguments = f"{flags} --batch-size 4 --steps {steps} --checkpoint {tmp_path}/run".split()
-        printed = run_ranks(2, EXAMPLES / f"{name}.py", *arguments).stdout
+        printed = fork_ranks(2, run_script, EXAMPLES / f"{name}.py", *arguments)[0].stdout
     first, last = map(float, re.search(r"loss: (\S+) at first, (\S+) at last", printed).groups())
     assert "resuming after step 2" in printed
-    assert [first, last] == pytest.approx(alone.losses[2:], abs=2e-4)
+    assert [first, last] == pytest.approx(alone[2:], abs=2e-4)
 
 
-@slow
+def initial_weights(name):
+    if name == "resnet":
+        return load_file(hf_hub_download(resnet.SIZES["small"][0], "model.safetensors"))
+    torch.manual_seed(0)
+    return unet.UNet(unet.SIZES["small"][1]).state_dict()
+
+
 @pytest.mark.parametrize("name", ["resnet", "unet"])
-def test_two_ranks_keep_the_same_weights(name, tmp_path):
-    flags = SHORT_RUNS[name].format(folder=tmp_path)
-    arguments = f"{flags} --batch-size 4 --steps 2 --dtype bfloat16 --checkpoint {tmp_path}/run"
-    run_ranks(2, EXAMPLES / f"{name}.py", *arguments.split(), XLA_FLAGS="")
+def test_two_ranks_train_and_keep_the_same_weights(name, short_flags, tmp_path):
+    flags = f"{short_flags} --batch-size 4 --steps 2 --dtype bfloat16 --checkpoint {tmp_path}/run"
+    fork_ranks(2, run_briefly, name, flags)
     first, second = (torch.load(path, "cpu")["model"] for path in (tmp_path / "run").iterdir())
-    assert all(first[key].equal(second[key]) for key in first if key.endswith("weight"))
+    start = initial_weights(name)
+    for key in (key for key in first if key.endswith("weight")):
+        assert first[key].equal(second[key]), key
+        # The ResNet gets a new last layer. Two steps of Adam move a weight by two rates of 0.002.
+        assert key == "fc.weight" or 1e-3 < (first[key] - start[key]).abs().max() < 1e-2, key

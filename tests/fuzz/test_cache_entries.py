@@ -2,7 +2,7 @@
 
 import os
 
-from support import QUICK_COMPILES, run_python
+from forking import fork_python
 
 CASES = int(os.environ.get("FUZZ_CASES", "15"))
 
@@ -35,4 +35,4 @@ def test_whatever_stands_in_an_entrys_place_is_a_miss(tmp_path):
             make(path)
             assert compilations() == 1
     """
-    run_python(code, TORCH_TPU_CACHE_DIR=tmp_path, XLA_FLAGS=QUICK_COMPILES)
+    fork_python(code, TORCH_TPU_CACHE_DIR=tmp_path)

@@ -18,7 +18,7 @@ NAMES = ["helper", "op0", "main_", "a.b", "x$y", "_", '"op0"', '"with space"', '
 
 
 def random_module(choose, factor):
-    """Its main multiplies by `factor`, however it is spelled."""
+    """Returns a module, in a random spelling, whose main function multiplies by `factor`."""
 
     def either(*options):
         return choose.choice(options)

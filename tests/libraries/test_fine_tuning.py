@@ -2,12 +2,14 @@
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments
 
-VOCABULARY, PADDING = 64, 0
-SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+from support import reset_accelerate
+from tiny_models import tiny_decoder
+
+PADDING = 0
+SIZES = {"num_attention_heads": 2, "initializer_range": 0.1}
 LLAMA_LIKE = {"intermediate_size": 64, "num_key_value_heads": 1, "head_dim": 16}
 # Dropout is off, because each device draws its own random numbers.
 ARCHITECTURES = {
@@ -16,7 +18,7 @@ ARCHITECTURES = {
     "qwen3": LLAMA_LIKE,
     "gemma2": LLAMA_LIKE | {"sliding_window": 8},
 }
-# One unit in the last place of a bfloat16.
+# The tolerance is one unit in the last place of a bfloat16.
 TOLERANCE = torch.finfo(torch.bfloat16).eps
 
 
@@ -29,10 +31,7 @@ def collate(rows):
 def fine_tune(kind, device, folder):
     """Returns each step's loss, and the norm of its gradient."""
     torch.manual_seed(0)
-    options = SIZES | ARCHITECTURES[kind] | {"initializer_range": 0.1}
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(kind, vocab_size=VOCABULARY, **options)
-    )
+    model = tiny_decoder(kind, **SIZES, **ARCHITECTURES[kind])
     rows = [torch.arange(1, length) for length in torch.randint(18, 32, [16]).tolist()]
     arguments = TrainingArguments(
         folder,
@@ -49,16 +48,13 @@ def fine_tune(kind, device, folder):
     )
     trainer = Trainer(model, arguments, train_dataset=rows, data_collator=collate)
     trainer.train()
-    AcceleratorState._reset_state(reset_partial_state=True)
+    reset_accelerate()
     assert model.device.type == device
     steps = trainer.state.log_history[:-1]
     return [step["loss"] for step in steps], [step["grad_norm"] for step in steps]
 
 
-@pytest.mark.parametrize(
-    "kind",
-    ["llama", *(pytest.param(k, marks=pytest.mark.slow) for k in ("gpt2", "qwen3", "gemma2"))],
-)
+@pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_losses_and_gradients_follow_the_cpus(kind, tmp_path):
     losses, norms = fine_tune(kind, "tpu", tmp_path)
     expected_losses, expected_norms = fine_tune(kind, "cpu", tmp_path)

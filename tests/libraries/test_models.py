@@ -8,22 +8,16 @@ import torch
 from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, LlamaConfig, pipeline
+from transformers import AutoModelForCausalLM, pipeline
 
-from support import hidden
+from support import hidden, on_both_devices, train_with_sgd
+from tiny_models import tiny_decoder
 
 IDS = torch.arange(12).view(2, 6)
 
 
 def small_llama():
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=20, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
-    return AutoModelForCausalLM.from_config(config).eval()
-
-
-def assert_same_logits(model, expected):
-    logits = model(IDS.to(model.device)).logits
-    torch.testing.assert_close(logits.cpu(), expected(IDS.to(expected.device)).logits.cpu())
+    return tiny_decoder(tie_word_embeddings=True)
 
 
 def test_a_pipeline_picks_the_device_by_itself():
@@ -40,7 +34,7 @@ def test_device_map_and_save_pretrained(tmp_path, device_map):
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "cpu", device_map=device_map)
     assert all(weight.is_tpu for weight in model.parameters())
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert_same_logits(model, original)
+    torch.testing.assert_close(model(IDS.tpu()).logits.cpu(), original(IDS).logits)
     model.save_pretrained(tmp_path / "tpu")
     saved, expected = (load_file(tmp_path / side / "model.safetensors") for side in ("tpu", "cpu"))
     torch.testing.assert_close(saved, expected, rtol=0, atol=0)
@@ -66,16 +60,17 @@ def test_safetensors_opens_a_file_and_its_slices_on_the_device(tmp_path):
 def test_peft_trains_saves_and_merges_a_lora(tmp_path):
     base = small_llama()
     start = get_peft_model(copy.deepcopy(base), LoraConfig(r=2, target_modules="all-linear"))
-    models = [copy.deepcopy(start).to(device) for device in ("tpu", "cpu")]
-    for model in models:
-        optimizer, ids = torch.optim.SGD(model.parameters(), 1.0), IDS.to(model.device)
-        for _ in range(2):
-            model(ids, labels=ids).loss.backward()
-            optimizer.step()
-    models[0].save_pretrained(tmp_path)
-    merged = PeftModel.from_pretrained(base.to("tpu"), tmp_path).merge_and_unload()
-    assert_same_logits(merged, models[1])
-    assert not models[1](IDS).logits.allclose(start(IDS).logits)
+
+    def train_and_save(model, device):
+        ids = IDS.to(device)
+        train_with_sgd(model, lambda: model(ids, labels=ids).loss, steps=2, lr=1.0)
+        model.save_pretrained(tmp_path / device)
+        return model(ids).logits
+
+    _, expected = on_both_devices(train_and_save, start)
+    merged = PeftModel.from_pretrained(base.to("tpu"), tmp_path / "tpu").merge_and_unload()
+    torch.testing.assert_close(merged(IDS.tpu()).logits.cpu(), expected)
+    assert not expected.allclose(start(IDS).logits)
 
 
 def test_a_diffusers_pipeline():
@@ -97,7 +92,7 @@ def test_a_pending_error_leaves_every_shard_of_a_saved_model(tmp_path):
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for weight in model.parameters():
         weight += 1
-    model.model.norm.weight += model.model.norm.weight[hidden([16])]
+    model.model.norm.weight += model.model.norm.weight[hidden([model.config.hidden_size])]
     with pytest.raises(IndexError):
         model.save_pretrained(tmp_path, max_shard_size=1024)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

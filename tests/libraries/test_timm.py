@@ -1,30 +1,53 @@
-"""timm needs torchvision, which does not install beside every build of torch."""
+"""Models from timm, which the Makefile installs in build/timm."""
 
-import copy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-timm = pytest.importorskip("timm")
+from forking import fork
+from support import on_both_devices, suite_variables, train_with_sgd
+
+PACKAGES = Path(__file__).parents[2] / "build" / "timm"
+
+
+def import_timm():
+    """timm imports torchvision, but uses none of its compiled ops.
+
+    PyPI's torchvision cannot load those ops beside a CPU build of torch, and its import then fails
+    on the two that it takes for granted. Declaring the two lets the import finish.
+    """
+    sys.path.append(str(PACKAGES))
+    try:
+        torch.ops.load_library(PACKAGES / "torchvision" / "_C.so")
+    except OSError:
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+    import timm
+
+    return timm
+
+
+def check_a_training_step(name):
+    timm = import_timm()
+    torch.manual_seed(0)
+    start = timm.create_model(name, num_classes=5).to(memory_format=torch.channels_last)
+    images = torch.randn(4, *start.pretrained_cfg["input_size"])
+
+    def averaged(model, device):
+        average = timm.utils.ModelEmaV3(model, 0.5)
+        batch = images.to(device, memory_format=torch.channels_last)
+        labels = torch.arange(4, device=device)
+        train_with_sgd(model, lambda: F.cross_entropy(model(batch), labels), steps=1, lr=0.01)
+        average.update(model)
+        return average.module.state_dict()
+
+    torch.testing.assert_close(*on_both_devices(averaged, start), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["test_efficientnet", "test_convnext", "test_vit"])
 def test_a_training_step_with_a_moving_average_matches_the_cpu(name):
-    start = timm.create_model(name, num_classes=5).to(memory_format=torch.channels_last)
-    images = torch.randn(4, *start.pretrained_cfg["input_size"])
-
-    def averaged(device):
-        model = copy.deepcopy(start).to(device)
-        average, optimizer = (
-            timm.utils.ModelEmaV3(model, 0.5),
-            torch.optim.SGD(model.parameters(), 0.01),
-        )
-        logits = model(images.to(device, memory_format=torch.channels_last))
-        torch.nn.functional.cross_entropy(logits, torch.arange(4, device=device)).backward()
-        optimizer.step()
-        average.update(model)
-        return average.module.state_dict()
-
-    torch.testing.assert_close(
-        averaged("tpu"), averaged("cpu"), check_device=False, rtol=1e-4, atol=1e-5
-    )
+    # Other libraries would find this torchvision and use it, so it stays in a process of its own.
+    fork(check_a_training_step, name, **suite_variables())

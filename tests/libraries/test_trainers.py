@@ -1,20 +1,17 @@
-"""Accelerate, Trainer and Lightning, alone and under torchrun."""
+"""Accelerate, Trainer and Lightning, on one rank and on two."""
 
 import pytest
 import torch
 import trainings
-from accelerate.state import AcceleratorState
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments
 
-from support import run_python, run_ranks
+from forking import fork_ranks, run_script
+from support import run_python
+from tiny_models import tiny_decoder
+
+pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
 BFLOAT16 = {"rtol": 0, "atol": 0.01}
-
-
-@pytest.fixture(autouse=True)
-def accelerate_starts_afresh():
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def test_accelerate():
@@ -47,29 +44,29 @@ def test_lightning_keeps_its_cpu_and_asks_for_torchrun():
 
 
 def test_ranks_train_together():
-    run_ranks(2, trainings.__file__, "with_accelerate", "with_trainer", "with_lightning")
+    libraries = "with_accelerate", "with_trainer", "with_lightning"
+    fork_ranks(2, run_script, trainings.__file__, *libraries)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("library", ["with_trainer", "with_lightning"])
 def test_a_library_starts_the_ranks_group_itself(library):
-    run_ranks(2, trainings.__file__, library)
+    fork_ranks(2, run_script, trainings.__file__, library)
 
 
-@pytest.mark.parametrize("bf16", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("bf16", [False, True])
 def test_trainer_with_its_defaults_resumes_to_the_same_weights(tmp_path, bf16):
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50, (32, 8))]
 
     def train(resume):
         torch.manual_seed(0)
-        model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2))
+        model = tiny_decoder("gpt2")
         start = model.lm_head.weight.detach().clone()
         arguments = TrainingArguments(tmp_path, max_steps=4, save_steps=2, bf16=bf16)
         Trainer(model, arguments, train_dataset=rows).train(resume)
         assert model.device.type == "tpu" and not model.lm_head.weight.cpu().equal(start)
         return model.state_dict()
 
-    # It has dropout.
+    # The model has dropout, so the checkpoint must restore the device's generator too.
     torch.testing.assert_close(
         train(None), train(str(tmp_path / "checkpoint-2")), rtol=0, atol=1e-6
     )

@@ -12,7 +12,7 @@ from support import run_command, run_python
 
 @pytest.mark.parametrize(
     ("start", "devices"),
-    [("launch", 1), ("spawn", 2), pytest.param("launch", 2, marks=pytest.mark.slow)],
+    [("launch", 1), ("spawn", 2), ("launch", 2)],
 )
 def test_a_script_runs_unchanged(tmp_path, start, devices):
     script = Path(__file__).with_name("xla_script.py")

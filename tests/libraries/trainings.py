@@ -1,4 +1,4 @@
-"""A small training run in each library. As a script, it is what each rank of a job runs."""
+"""A small training run in each library. As a script, this file is what each rank of a job runs."""
 
 import sys
 import tempfile
@@ -19,7 +19,7 @@ def problem():
 
 
 def by_hand():
-    """Two steps on all rows, as are all those below."""
+    """Takes two steps on all rows, as each training below does."""
     model, data = problem()
     optimizer = torch.optim.SGD(model.parameters(), RATE)
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""A script as people write them for PyTorch/XLA. Its argument is the file to save to."""
+"""A script as people write them for PyTorch/XLA. Usage: xla_script.py FILE launch|spawn"""
 
 import sys
 

@@ -1,27 +1,37 @@
-"""One model of each family, unmodified: pretrained ones forward, and random ones backward too."""
-
-import copy
+"""One small model of each family, with random weights and unmodified code."""
 
 import pytest
 import torch
 import transformers
 from diffusers import UNet2DModel
 
-from support import to
+from support import on_both_devices, to
+from tiny_models import tiny_decoder
 
-SENTENCES = ["The quick brown fox jumps over the lazy dog.", "translate English to German: Hello."]
+ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+ENCODER_DECODER = {
+    "d_model": 32,
+    "encoder_layers": 1,
+    "decoder_layers": 1,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+    "encoder_ffn_dim": 48,
+    "decoder_ffn_dim": 48,
+    "init_std": 0.2,
+}
 
 
 def assert_same_on_both(model, run, inputs):
     """Errors grow with depth, so they are measured against each tensor's largest element."""
-    actual = to("cpu", run(copy.deepcopy(model).to("tpu"), **to("tpu", dict(inputs))))
-    for got, wanted in zip(actual, to("cpu", run(model, **inputs)), strict=True):
+    results = on_both_devices(lambda copy, device: run(copy, **to(device, dict(inputs))), model)
+    for got, wanted in zip(*results, strict=True):
         torch.testing.assert_close(got, wanted, rtol=0, atol=1e-4 * max(wanted.abs().max(), 0.01))
 
 
-def tokenized(name):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    return tokenizer(SENTENCES, padding=True, return_tensors="pt")
+def padded_sentences():
+    ids = torch.randint(2, 64, (2, 12))
+    ids[1, 8:] = 0
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
 
 
 @torch.no_grad()
@@ -42,72 +52,57 @@ def gradients(model, **inputs):
 
 
 def test_encoder():
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    assert_same_on_both(transformers.AutoModel.from_pretrained(name), outputs, tokenized(name))
+    config = transformers.BertConfig(vocab_size=64, intermediate_size=48, **ENCODER)
+    assert_same_on_both(transformers.BertModel(config).eval(), outputs, padded_sentences())
 
 
 def test_encoder_decoder():
-    name = "google-t5/t5-small"
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
-    assert_same_on_both(model, generated, tokenized(name))
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+    config = transformers.T5Config(vocab_size=64, decoder_start_token_id=0, **sizes)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    assert_same_on_both(model, generated, padded_sentences())
 
 
 def test_vision_transformer(photograph):
-    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    # The photograph has another size, so the model interpolates its position embeddings.
+    config = transformers.Dinov2Config(image_size=518, **ENCODER)
+    model = transformers.Dinov2Model(config).eval()
     assert_same_on_both(model, outputs, {"pixel_values": photograph})
 
 
-def resnet_names_from_timm():
-    names = {}
-    for position, (old, new) in enumerate([("conv", "convolution"), ("bn", "normalization")]):
-        names[rf"model\.{old}1\."] = f"model.embedder.embedder.{new}."
-        for stage in range(4):
-            source, target = rf"layer{stage + 1}\.(\d+)\.", rf"encoder.stages.{stage}.layers.\1."
-            names[rf"{source}downsample\.{position}\."] = f"{target}shortcut.{new}."
-            names |= {rf"{source}{old}{i + 1}\.": f"{target}layer.{i}.{new}." for i in range(3)}
-    return names
-
-
 def test_object_detector(photograph):
-    # The checkpoint's own backbone needs timm and torchvision. This is the same network.
-    backbone = transformers.ResNetConfig(out_features=["stage4"])
-    model, loading = transformers.DetrForObjectDetection.from_pretrained(
-        "facebook/detr-resnet-50",
-        config=transformers.DetrConfig(backbone_config=backbone, num_labels=91),
-        key_mapping=resnet_names_from_timm(),
-        output_loading_info=True,
+    backbone = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], out_features=["stage2"]
     )
-    assert not loading["missing_keys"]
+    config = transformers.DetrConfig(backbone_config=backbone, num_queries=10, **ENCODER_DECODER)
+    model = transformers.DetrForObjectDetection(config).eval()
     assert_same_on_both(model, outputs, {"pixel_values": photograph})
 
 
 def test_speech_model():
-    name = "openai/whisper-tiny"
     chirp = torch.linspace(0, 60, 16_000).square().sin().numpy()
-    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+    extractor = transformers.WhisperFeatureExtractor()
     inputs = extractor(chirp, sampling_rate=16_000, return_tensors="pt")
     on_device = extractor(chirp, sampling_rate=16_000, return_tensors="pt", device="tpu")
     torch.testing.assert_close(on_device.input_features, inputs.input_features, rtol=0, atol=1e-3)
-    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name)
-    start = torch.tensor([[model.config.decoder_start_token_id]])
+    config = transformers.WhisperConfig(**ENCODER_DECODER)
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    start = torch.tensor([[config.decoder_start_token_id]])
     assert_same_on_both(model, outputs, {**inputs, "decoder_input_ids": start})
 
 
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("qwen3", {"head_dim": 8}),
+        ("qwen3", {}),
         ("mixtral", {"experts_implementation": "eager", "output_router_logits": True}),
         ("mixtral", {"experts_implementation": "grouped_mm"}),
     ],
     ids=["qwen3", "mixtral", "mixtral with grouped_mm"],
 )
 def test_random_language_model(family, options):
-    sizes = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.AutoConfig.for_model(family, **sizes, **heads, **options)
-    ids = torch.randint(128, (2, 10))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = tiny_decoder(family, num_hidden_layers=2, **options).train()
+    ids = torch.randint(model.config.vocab_size, (2, 10))
     assert_same_on_both(model, gradients, {"input_ids": ids, "labels": ids})
 
 

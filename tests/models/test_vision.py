@@ -1,30 +1,28 @@
 """Convolutional networks, on real images."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from torch import nn
-from transformers import ResNetForImageClassification
+from transformers import ResNetConfig, ResNetForImageClassification
+
+from support import on_both_devices, train_with_sgd
 
 
-@pytest.mark.slow
-def test_pretrained_resnet50_classifies_a_photograph_and_fine_tunes(photograph):
-    def run(model):
-        pixels = photograph.to(model.device)
+def test_a_resnet_classifies_a_photograph_and_fine_tunes(photograph):
+    def run(model, device):
+        pixels = photograph.to(device)
         with torch.no_grad():
-            logits = model(pixels).logits.cpu()
-        optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-4)
-        small, label = pixels[..., ::2, ::2], torch.tensor([1], device=model.device)
-        model(small, labels=label).loss.backward()
-        optimizer.step()
+            logits = model(pixels).logits
+        small, label = pixels[..., ::2, ::2], torch.tensor([1], device=device)
+        train_with_sgd(model.train(), lambda: model(small, labels=label).loss, steps=1, lr=0.01)
         return logits, model(small, labels=label).loss.item()
 
-    model = ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
-    logits, loss = run(copy.deepcopy(model).to("tpu"))
-    expected_logits, expected_loss = run(model)
+    # These are ResNet-50's stem and bottleneck blocks, but fewer and narrower.
+    config = ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[2, 1], num_labels=100)
+    model = ResNetForImageClassification(config).eval()
+    (logits, loss), (expected_logits, expected_loss) = on_both_devices(run, model)
     torch.testing.assert_close(logits, expected_logits, rtol=1e-4, atol=1e-4)
     assert torch.equal(logits.topk(5).indices, expected_logits.topk(5).indices)
     assert loss == pytest.approx(expected_loss, rel=1e-3)
@@ -49,6 +47,7 @@ def digits_accuracy(device):
     return (model.eval()(images[1400:]).argmax(1) == labels[1400:]).float().mean().item()
 
 
+@pytest.mark.optimized
 def test_a_cnn_learns_digits_as_well_as_on_the_cpu():
     accuracy = digits_accuracy("tpu")
     assert accuracy > 0.96 and accuracy == pytest.approx(digits_accuracy("cpu"), abs=0.01)

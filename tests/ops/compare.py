@@ -12,13 +12,13 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from support import to
 
-# Reading several samples at once makes them one program, which saves most of the compile time.
+# Reading several samples at once puts them in one program, which saves most of the compile time.
 SAMPLES_PER_PROGRAM = 16
 
 
 @dataclass
 class Tolerance:
-    """Never below torch.testing's default for the dtype."""
+    """A comparison uses torch.testing's default for the dtype where the default is wider."""
 
     rtol: float = 0
     atol: float = 0
@@ -28,7 +28,7 @@ class Tolerance:
 
 
 def own_tolerance(info, dtype):
-    """The widest that the database gives this entry in any of PyTorch's tests."""
+    """Returns the widest tolerance that the database gives this entry in any test."""
     widest = Tolerance()
     for entry in info.decorators:
         for decorator in getattr(entry, "decorators", [entry]):
@@ -40,7 +40,7 @@ def own_tolerance(info, dtype):
 
 
 def weights_for(results):
-    """Uneven gradients for results, which are the same on every device."""
+    """Returns uneven gradients for the results, which are the same on every device."""
     return [(torch.arange(t.numel()) % 7 / 4 - 0.5).view(t.shape).to(t) for t in results]
 
 
@@ -54,7 +54,7 @@ def compiled_for_device(function, arguments):
     def call(*args, **kwargs):
         counters.clear()
         results = compiled(*args, **kwargs)
-        # What Dynamo leaves to eager code would pass without testing the backend.
+        # Code that Dynamo leaves to eager mode would pass without testing the backend.
         for reason in [*counters["graph_break"], *counters["unimplemented"]][:1]:
             warnings.warn(f"torch_tpu did not get the whole graph: {reason}", stacklevel=1)
         return results
@@ -127,7 +127,7 @@ def assert_close(actual, expected, precise, tolerance):
 
 
 class Comparison:
-    """One sample: `function(*arguments)` on both devices. Creating it reads nothing."""
+    """One sample: `function(*arguments)` on both devices. Only `check` reads the results."""
 
     def __init__(self, function, arguments):
         self.function, self.arguments = function, arguments
@@ -162,7 +162,7 @@ class Comparison:
 
 
 def compare_all(function, samples, tolerance, values=True, per_program=SAMPLES_PER_PROGRAM):
-    """Returns how many samples the CPU had an answer for. Random ones are compared by shape."""
+    """Returns how many samples the CPU had an answer for. Random results compare by shape."""
     compared = 0
     for start in range(0, len(samples), per_program):
         batch = [Comparison(function, s) for s in samples[start : start + per_program]]

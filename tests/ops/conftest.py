@@ -1,4 +1,4 @@
-"""Holds each check of the sweep to exceptions.toml, and records how it went."""
+"""Holds each check of the sweep to exceptions.toml, and records the check's outcome."""
 
 import json
 import random
@@ -44,7 +44,7 @@ class Sweep:
     folder: Path | None
 
     def pick(self, entry, samples, limit=None):
-        """At most `limit` samples, always the same ones, and fewer in a slice."""
+        """Returns at most `limit` samples, or two in a slice. The choice never changes."""
         samples = list(samples)
         count = min(len(samples), (limit or len(samples)) if self.is_whole else 2)
         chosen = random.Random(entry).sample(range(len(samples)), count)
@@ -78,7 +78,7 @@ class Sweep:
 
     def hold_to(self, row, attempt):
         outcome = row["outcome"]
-        # A slice may leave out the very samples that a row is there for.
+        # A slice may leave out the very samples that a row is about.
         if outcome != "passes" and self.is_whole:
             assert not passes(attempt), "this passes now: remove it from exceptions.toml"
         if outcome == "unsupported":

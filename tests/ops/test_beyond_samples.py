@@ -15,7 +15,7 @@ def test_lu_of_several_panels(shape):
 
 
 def test_complex_transposed_convolution_is_about_as_exact_as_the_cpus():
-    """PyTorch makes it of three real ones, whose results cancel and so magnify their rounding."""
+    """PyTorch uses three real convolutions, whose results cancel and magnify their rounding."""
     x, weight = (torch.randn(s, dtype=torch.complex64) for s in [(32, 2, 5, 5), (2, 4, 3, 3)])
     exact = F.conv_transpose2d(x.cdouble(), weight.cdouble())
     ours, cpus = (F.conv_transpose2d(x.to(d), weight.to(d)).cpu() for d in ("tpu", "cpu"))
@@ -26,7 +26,7 @@ def test_complex_transposed_convolution_is_about_as_exact_as_the_cpus():
 def test_svd_of_a_large_matrix_of_low_rank(dtype):
     a = torch.randn(150, 20, dtype=dtype) @ torch.randn(20, 65, dtype=dtype)
     u, s, vh = (part.cpu() for part in linalg.svd(a.tpu()))
-    # LAPACK's own bound: a rounding error per row, relative to the largest value.
+    # This is LAPACK's own bound: a rounding error per row, relative to the largest value.
     limits = {"rtol": 0, "atol": len(a) * torch.finfo(dtype).eps}
     torch.testing.assert_close(s / s[0], linalg.svdvals(a) / s[0], **limits)
     torch.testing.assert_close(u[:, :65] * s @ vh / s[0], a / s[0], **limits)
@@ -125,6 +125,8 @@ def test_int8_products():
     assert_matches_cpu(torch._weight_int8pack_mm, a.float(), b, 2.0 ** -torch.arange(32))
 
 
+# XLA's CPU plugin cannot run these products under the flags for quick compiles.
+@pytest.mark.optimized
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_float8_products(dtype):
     def product(a, b, scale):
@@ -145,7 +147,7 @@ def test_a_shape_that_depends_on_values_reads_one_number():
         torch.tpu.synchronize()
         torch.tpu.reset_metrics()
         result = op(x)
-        assert counted("bytes_to_host") <= 32  # The size, and any check of the input.
+        assert counted("bytes_to_host") <= 32  # The host reads the size and any input check.
         assert torch.equal(result.cpu(), op(x.cpu()))
 
 

@@ -40,12 +40,14 @@ def test_activations_and_their_gradients_reach_their_limits(dtype):
     )
 
 
+@pytest.mark.optimized
 def test_bounded_functions_reach_their_bounds_and_stay_within_them():
     x = torch.linspace(-30, 30, 60001).tpu()
     ranges = [torch.stack(y.aminmax()) for y in (x.erf(), x.tanh(), torch.special.ndtr(x))]
     assert torch.stack(ranges).tolist() == [[-1, 1], [-1, 1], [0, 1]]
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("dtype", FLOAT8, ids=str)
 def test_float8_casts_of_every_bfloat16_and_of_every_float8(dtype):
     def casts(wide, narrow):

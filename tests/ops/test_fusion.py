@@ -9,9 +9,12 @@ import torch.nn.functional as F
 
 from support import assert_matches_cpu, buckets, mode, to
 
+# The rewrites that these tests look for include LLVM's, such as fused multiply-add.
+pytestmark = pytest.mark.optimized
+
 EXTREMES = [0, 1, -1, 0.3, 1e-8, 88.8, 100, -100, 1e-30, 1e-20, -1e20, 1e30, 3e38, inf, -inf, nan]
 
-# XLA would rewrite each of these.
+# XLA would rewrite each of these formulas.
 FORMULAS = {
     "a product and a sum": lambda a, b, c: a * b + c,
     "a product, moved, and a sum": lambda a, b, c: c - (-(a * b)).flip(0).where(c > 0, a),
@@ -27,7 +30,7 @@ FORMULAS = {
     "a division by an exponential": lambda a, b, c: a / b.exp(),
     "a division by a power": lambda a, b, c: a / b**c,
     "a division by a root": lambda a, b, c: a / b.sqrt(),
-    "a division by a number": lambda a, b, c: a / 3e38 + b / 7,
+    "a division by a scalar": lambda a, b, c: a / 3e38 + b / 7,
     "the log of an exponential": lambda a, b, c: a.exp().log(),
     "the log of a power": lambda a, b, c: (a**b).log(),
     "a product of exponentials": lambda a, b, c: a.exp() * b.exp(),

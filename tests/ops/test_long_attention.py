@@ -79,7 +79,7 @@ def test_lengths_with_as_many_tiles_share_a_program():
 
 
 def peak_bytes(length, folder):
-    """On this plugin. The program is saved in `folder`."""
+    """Returns the peak memory on this plugin, and saves the program in `folder`."""
     leaves = [heads(2, length, 64).tpu().requires_grad_() for _ in range(3)]
     torch.tpu.synchronize()
     torch.tpu.reset_peak_memory_stats()

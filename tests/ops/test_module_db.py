@@ -40,12 +40,11 @@ def prepared(sample, info, training):
 
 def pytest_generate_tests(metafunc):
     cases = []
-    for index, info in enumerate(module_db):
-        marks = [pytest.mark.slow] if index % 4 else []
+    for info in module_db:
         modes = ["train", "eval", "compiled_module"]
         if not metafunc.config.getoption("--sweep"):
             modes = [random.Random(info.name).choice(modes)]
-        cases += [pytest.param(info, mode, id=f"{info.name}-{mode}", marks=marks) for mode in modes]
+        cases += [pytest.param(info, mode, id=f"{info.name}-{mode}") for mode in modes]
     metafunc.parametrize(("info", "mode"), cases)
 
 

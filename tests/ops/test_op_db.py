@@ -49,7 +49,7 @@ def samples_of(op, dtype, **options):
 
 def unpacked(op, sample):
     args = sample.args
-    if op.name == "tensor_split":  # Its positions must be on the CPU, whatever the device.
+    if op.name == "tensor_split":  # The split points must be on the CPU, whatever the device.
         args = tree_map_only(torch.Tensor, torch.Tensor.tolist, args)
     return op, sample.input, args, sample.kwargs, sample.output_process_fn_grad
 
@@ -67,7 +67,7 @@ def gradient(op, x, args, kwargs, canonical):
 
 
 def into_out(op, x, args, kwargs, canonical):
-    """Writes once to tensors with gaps, and once to ones that need resizing."""
+    """Writes once to tensors with gaps, and once to tensors that need resizing."""
     results = op(x, *args, **kwargs)
     gapped = tree_map_only(torch.Tensor, lambda t: t.new_zeros(*t.shape, 2)[..., 1], results)
     empty = tree_map_only(torch.Tensor, lambda t: t.new_empty(0), results)
@@ -82,7 +82,7 @@ def in_place(op, x, args, kwargs, canonical):
 
 
 def strides(op, x, args, kwargs, canonical):
-    """For the sample as it is, and with its dimensions stored in the opposite order."""
+    """Returns the results' strides for the sample, and for a copy in the opposite memory order."""
 
     def reversed_in_memory(tensor):
         order = list(reversed(range(tensor.dim())))
@@ -108,7 +108,7 @@ def compiled(*samples):
 
 
 def grouped(samples, size):
-    """Many samples to a graph saves most of Dynamo's time. Each group is compared in one way."""
+    """Groups samples that are compared in the same way. One graph for each group saves time."""
     kinds = defaultdict(list)
     for sample in samples:
         state = torch.get_rng_state()
@@ -159,14 +159,10 @@ def pick(sweep, op, samples, limit=None):
 
 
 def pytest_generate_tests(metafunc):
-    """A slice runs every entry in float32, and in one of the other checks.
-
-    For three entries in four, all but float32 is marked slow.
-    """
+    """A slice runs every entry in float32, on its errors, and in one of the other checks."""
     name = metafunc.function.__name__
     cases = []
-    for index, op in enumerate(op_db):
-        marks = [pytest.mark.slow] if index % 4 and name != "test_float32" else []
+    for op in op_db:
         checks = [("test_dtype", d) for d in OTHER_DTYPES if supports(op, getattr(torch, d))]
         if supports(op, torch.float32) and "sparse" not in op.name:
             checks += [("test_variant", v) for v, (_, applies) in VARIANTS.items() if applies(op)]
@@ -179,9 +175,7 @@ def pytest_generate_tests(metafunc):
         checks += [("test_float32", "float32")] * supports(op, torch.float32)
         checks += [("test_errors", "errors")] * (op.error_inputs_func is not None)
         cases += [
-            pytest.param(op, c, id=f"{name_of(op)}-{c}", marks=marks)
-            for test, c in checks
-            if test == name
+            pytest.param(op, c, id=f"{name_of(op)}-{c}") for test, c in checks if test == name
         ]
     metafunc.parametrize(("op", "name"), cases)
 
@@ -212,14 +206,14 @@ def test_variant(sweep, op, name):
 
 
 def test_compiled(sweep, op, name):
-    # A break would leave all the samples of its group to eager code.
+    # A graph break would leave all the samples of its group to eager code.
     breaks = sweep.expected(name_of(op), name) == "graph break"
     samples = pick(sweep, op, samples_of(op, torch.float32), SAMPLE_LIMIT if breaks else None)
     check(sweep, op, name, compiled, grouped(samples, 1 if breaks else SAMPLES_PER_PROGRAM))
 
 
 def test_padded(sweep, op, name):
-    """`make test-padding` does this to the whole sweep."""
+    """`make test-padding` pads the whole sweep in this way."""
     with buckets("poisoned"):
         (test_gradient if name == "gradient" else test_float32)(sweep, op, name)
 

@@ -1,4 +1,4 @@
-"""Random ops: their distributions, and that a seed settles their numbers."""
+"""Random ops: their distributions, and that a seed determines their draws."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from torch import distributions
 from support import MODES, counted, mode
 
 COUNT = 20_000
-# Seeds are fixed, so a test that passes once always does.
+# Seeds are fixed, so a test that passes once always passes.
 SIGNIFICANCE = 1e-4
 
 
@@ -74,7 +74,7 @@ def test_a_continuous_distribution(draw, law):
 def test_a_discrete_distribution(draw, law):
     samples = drawn(draw)
     assert (law.pmf(samples) > 0).all()
-    # Spreading each sample evenly over its step of the distribution function makes them uniform.
+    # Spreading each sample evenly over its step of the CDF makes the samples uniform.
     spread = law.cdf(samples) - law.pmf(samples) * np.random.default_rng(0).random(COUNT)
     assert stats.kstest(spread, "uniform").pvalue > SIGNIFICANCE
 
@@ -111,7 +111,7 @@ def test_a_seed_gives_the_same_numbers_wherever_the_cuts_fall():
                 DISCRETE["dropout"],
                 DISCRETE["binomial"],
             ]
-            full(0).uniform_()  # Never read, so a fused program leaves it out.
+            full(0).uniform_()  # Nothing reads this draw, so a fused program leaves it out.
             return torch.stack([draw() for draw, _ in kinds]).cpu()
 
     fused, *others = map(draws, MODES)

@@ -27,7 +27,7 @@ def attention(x):
     return F.scaled_dot_product_attention(heads, shared, shared, is_causal=True, enable_gqa=True)
 
 
-# Of a tensor of [3, length, 6].
+# Each function takes a tensor of shape [3, length, 6].
 FUNCTIONS = {
     "statistics": lambda x: (x - x.mean(1, keepdim=True)) / x.std((0, 1)) + x.amax(),
     "softmax": lambda x: x.flatten(0, 1).softmax(0),

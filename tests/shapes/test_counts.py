@@ -1,58 +1,49 @@
-"""How often changing shapes compile. Each count starts in a new process with an empty cache."""
-
-import json
-from pathlib import Path
+"""How often changing shapes compile. `pytest -rP` prints the counts."""
 
 import pytest
 import tpu_compiler
-from workloads import CONFIGS
+import workloads
 
-from support import QUICK_COMPILES, run_python
+from forking import fork
+from support import suite_variables
 
-
-def slow_but_for(quick, names):
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name != quick)) for name in names]
-
-
-def in_new_process(call, **variables):
-    code = f"""
-        import json, sys
-        sys.path += {[str(Path(__file__).parent), str(Path(__file__).parents[1])]}
-        import workloads
-        print(json.dumps(workloads.{call}))
-    """
-    variables |= {"XLA_FLAGS": QUICK_COMPILES, "TORCH_TPU_FALLBACK": "error"}
-    return json.loads(run_python(code, **variables).stdout)
+# These are the counts of docs/shapes.md: after 32 tokens, after 256, and for 20 more prompts.
+GENERATION_LIMITS = {"llama": (12, 18, 16), "qwen3": (12, 18, 16), "gpt2": (16, 22, 18)}
+LEFT_PADDED_LIMITS = (17, 23, 32)
 
 
-@pytest.mark.parametrize("style", slow_but_for("greedy", ["greedy", "sampling", "left-padded"]))
-@pytest.mark.parametrize("model", slow_but_for("llama", CONFIGS))
+def in_new_process(workload, *arguments, **variables):
+    """A new process has seen no shapes. A program that it finds on disk counts as compiled."""
+    return fork(workload, *arguments, **suite_variables() | variables).value
+
+
+@pytest.mark.parametrize("model", workloads.MODELS)
+@pytest.mark.parametrize("style", ["greedy", "sampling", "left-padded"])
 def test_generation(model, style):
-    short, long, more = counts = in_new_process(f"count_generation({model!r}, {style!r})")
+    short, long, total = in_new_process(workloads.count_generation, model, style)
+    counts = short, long, total - long
     print(counts)
-    allowance = 1 if style == "greedy" else 2
-    assert short <= 25 * allowance and long <= 45 * allowance and more - long <= 25 * allowance
+    limits = LEFT_PADDED_LIMITS if style == "left-padded" else GENERATION_LIMITS[model]
+    assert all(count <= limit for count, limit in zip(counts, limits, strict=True))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("model", CONFIGS)
+@pytest.mark.parametrize("model", workloads.MODELS)
 def test_training_with_a_new_length_at_every_step(model):
-    count = in_new_process(f"count_training({model!r})")
+    count = in_new_process(workloads.count_training, model)
     print(count)
-    assert count <= 40
+    assert count <= 21
 
 
-@pytest.mark.parametrize("how", slow_but_for("automatic", ["dynamic", "marked", "automatic"]))
-def test_fifty_lengths_through_torch_compile(how):
-    count = in_new_process(f"count_compiled({how!r})")
+@pytest.mark.parametrize(("how", "limit"), [("dynamic", 6), ("marked", 6), ("automatic", 7)])
+def test_fifty_lengths_through_torch_compile(how, limit):
+    count = in_new_process(workloads.count_compiled, how)
     print(count)
-    assert count <= 12
+    assert count <= limit
 
 
-@pytest.mark.slow
 def test_fixed_shapes_get_the_programs_that_they_would_without_buckets(tmp_path):
     runs = [
-        in_new_process(f"programs_of_epochs({str(tmp_path / word)!r})", TORCH_TPU_BUCKETS=word)
+        in_new_process(workloads.programs_of_epochs, tmp_path / word, TORCH_TPU_BUCKETS=word)
         for word in ("on", "off")
     ]
     assert runs[0] == runs[1]
@@ -62,6 +53,6 @@ def test_fixed_shapes_get_the_programs_that_they_would_without_buckets(tmp_path)
 
 @pytest.mark.needs_libtpu
 def test_padded_generation_and_training_compile_for_a_tpu(tmp_path):
-    programs = in_new_process(f"save_padded_programs({str(tmp_path)!r})")
+    programs = in_new_process(workloads.save_padded_programs, str(tmp_path))
     assert len(programs) >= 3
     assert tpu_compiler.compile_for("v6e", programs) == [None] * len(programs)

@@ -1,7 +1,5 @@
 """Products and padding in dtypes of fewer than 32 bits."""
 
-from copy import deepcopy
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,9 +7,10 @@ from functions import FUNCTIONS
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from support import assert_matches_cpu, buckets, to, with_gradients
+from support import assert_matches_cpu, buckets, on_both_devices, to, with_gradients
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int8], ids=str)
 def test_a_product_of_an_operand_that_was_computed_from_a_transpose(dtype):
     multiply = torch._int_mm if dtype == torch.int8 else torch.matmul
@@ -23,7 +22,7 @@ def test_a_product_of_an_operand_that_was_computed_from_a_transpose(dtype):
 
 
 def assert_close_in_16_bits(actual, expected, dtype):
-    """A sum may round the other way, and the ops that follow pass that on."""
+    """A sum may round the other way, and the ops that follow pass the difference on."""
     for got, wanted in zip(actual, expected, strict=True):
         scale = wanted.abs().max().item()
         torch.testing.assert_close(got, wanted, rtol=0, atol=4 * torch.finfo(dtype).eps * scale)
@@ -36,15 +35,13 @@ def by_its_last_bit(x):
 @pytest.mark.parametrize(
     "function", [*FUNCTIONS.values(), by_its_last_bit], ids=[*FUNCTIONS, "bits"]
 )
-@pytest.mark.parametrize(
-    "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)], ids=str
-)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_poison_in_16_bit_padding_reaches_no_result(dtype, function):
     def result_and_gradient(x):
         y, (gradient,) = with_gradients(function)(x)
         return to("cpu", [y, gradient])
 
-    # No two elements are equal, since PyTorch leaves open which of them a sort puts first.
+    # No two elements are equal, since a sort may put equal elements in any order.
     x = (torch.randperm(126).view(3, 7, 6) / 32 - 2).to(dtype)
     with buckets("poisoned"):
         padded = result_and_gradient(x.tpu())
@@ -69,11 +66,11 @@ class Block(nn.Module):
     ("dtype", "autocasts", "compiles"),
     [
         (torch.bfloat16, True, False),
-        pytest.param(torch.bfloat16, False, True, marks=pytest.mark.slow),
-        pytest.param(torch.bfloat16, True, True, marks=pytest.mark.slow),
-        pytest.param(torch.bfloat16, False, False, marks=pytest.mark.slow),
-        pytest.param(torch.float16, True, True, marks=pytest.mark.slow),
-        pytest.param(torch.float16, False, False, marks=pytest.mark.slow),
+        (torch.bfloat16, False, True),
+        (torch.bfloat16, True, True),
+        (torch.bfloat16, False, False),
+        (torch.float16, True, True),
+        (torch.float16, False, False),
     ],
     ids=str,
 )
@@ -82,13 +79,12 @@ def test_gradients_accumulate_over_ragged_batches_in_16_bits(dtype, autocasts, c
     block = Block().to(stored)
     batches = [torch.randn(2, length, 32).to(stored) for length in (37, 51, 45, 58)]
 
-    def gradients(device):
-        model = deepcopy(block).to(device)
+    def gradients(model, device):
         forward = torch.compile(model) if compiles and device == "tpu" else model
         for batch in batches:
             with torch.autocast(device, dtype, enabled=autocasts):
                 y = forward(batch.to(device))
             y.float().square().mean().backward()
-        return [parameter.grad.cpu() for parameter in model.parameters()]
+        return [parameter.grad for parameter in model.parameters()]
 
-    assert_close_in_16_bits(gradients("tpu"), gradients("cpu"), dtype)
+    assert_close_in_16_bits(*on_both_devices(gradients, block), dtype)

@@ -1,4 +1,4 @@
-"""What padding does, and that it never shows."""
+"""Padding saves compilations, and never changes a result."""
 
 import io
 
@@ -10,7 +10,8 @@ import workloads
 from functions import FUNCTIONS
 from torch import nn
 
-from support import assert_matches_cpu, buckets, counted, new_programs, run_python, with_gradients
+from forking import fork_python
+from support import assert_matches_cpu, buckets, counted, new_programs, with_gradients
 from torch_tpu import _C
 
 
@@ -116,7 +117,7 @@ def test_a_growing_cache_is_updated_in_place():
     assert (earlier.sum().item(), cache.sum().item()) == (76 * 8192, 78 * 8192)
 
 
-@pytest.mark.parametrize("name", workloads.CONFIGS)
+@pytest.mark.parametrize("name", workloads.MODELS)
 def test_a_warm_token_is_at_most_four_executions(name):
     model, _ = workloads.model_pair(name)
     inputs = workloads.prompts(20, "greedy")
@@ -213,4 +214,4 @@ def test_the_variable_turns_buckets_off(word, compilations):
         assert [torch.ones(n).tpu().sum().item() for n in range(20, 28)] == list(range(20, 28))
         print(torch.tpu.metrics()["compilations"])
     """
-    assert int(run_python(code, TORCH_TPU_BUCKETS=word).stdout) == compilations
+    assert int(fork_python(code, TORCH_TPU_BUCKETS=word).stdout) == compilations

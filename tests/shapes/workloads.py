@@ -5,33 +5,27 @@ import random
 from pathlib import Path
 
 import torch
-import transformers
 
-from support import counted
+from support import new_programs
+from tiny_models import tiny_decoder
 from torch_tpu import _C
 
-VOCABULARY = 512
-SHARED = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "pad_token_id": 0}
-SHARED |= {"bos_token_id": 1, "eos_token_id": 2}
-DECODER = SHARED | {
-    "hidden_size": 64,
-    "intermediate_size": 172,
+MODELS = ["llama", "qwen3", "gpt2"]
+VOCABULARY = 64
+SETTINGS = {
+    "vocab_size": VOCABULARY,
     "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-}
-CONFIGS = {
-    "llama": lambda: transformers.LlamaConfig(**DECODER),
-    "qwen3": lambda: transformers.Qwen3Config(**DECODER),
-    "gpt2": lambda: transformers.GPT2Config(n_embd=64, n_layer=2, n_head=4, **SHARED),
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
 }
 SAMPLING = {"do_sample": True, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.2}
 
 
-def model_pair(name):
+def model_pair(name, **changes):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]()).eval()
+    model = tiny_decoder(name, **SETTINGS, **changes)
     # No token ends a text, so that generate() runs for as long as it is asked to.
     model.generation_config.eos_token_id = VOCABULARY
     return copy.deepcopy(model).to("tpu"), model
@@ -52,9 +46,9 @@ def generate(model, inputs, tokens, style):
 
 
 def count_generation(name, style):
-    """The compilations so far: after 32 tokens, after 256, and after 20 more prompts."""
+    """Returns the number of programs after 32 tokens, after 256, and after 20 more prompts."""
     model, reference = model_pair(name)
-    # Both ends of the range, and both sides of a bucket's edge, are among them.
+    # The lengths include both ends of the range, and both sides of a bucket's edge.
     lengths = [1, 128, 64, 65, *random.Random(0).sample(range(2, 64), 8), *range(70, 126, 7)]
     counts = []
     for calls in [(7, 32)], [(7, 256)], [(length, 32) for length in lengths]:
@@ -63,7 +57,7 @@ def count_generation(name, style):
             result = generate(model, inputs, tokens, style)
             if style != "sampling":
                 assert torch.equal(result, generate(reference, inputs, tokens, style))
-        counts.append(counted("compilations"))
+        counts.append(new_programs())
     return counts
 
 
@@ -85,13 +79,14 @@ def train(model, lengths):
 
 
 def count_training(name):
-    model, reference = model_pair(name)
+    # Most of the time goes into attention's scores, of which each head has its own.
+    model, reference = model_pair(name, num_attention_heads=1, num_key_value_heads=1)
     lengths = random.Random(0).choices(range(8, 257), k=200)
-    # Only GPT-2 has dropout, which draws other numbers on the CPU.
+    # Only GPT-2 has dropout, whose random draws differ from the CPU's.
     losses = train(model.train(), lengths)
     if name != "gpt2":
         torch.testing.assert_close(losses, train(reference, lengths), rtol=1e-4, atol=0)
-    return counted("compilations")
+    return new_programs()
 
 
 def count_compiled(how):
@@ -105,11 +100,11 @@ def count_compiled(how):
             torch._dynamo.mark_dynamic(given, 1)
         with torch.no_grad():
             torch.testing.assert_close(model(given).cpu(), reference(x))
-    return counted("compilations")
+    return new_programs()
 
 
 def programs_of_epochs(folder):
-    """The new programs of full batches, of a smaller last one, and of all later epochs."""
+    """Returns the new programs of full batches, of a smaller last batch, and of later epochs."""
     model, _ = model_pair("llama")
     optimizer, programs = torch.optim.AdamW(model.parameters()), []
     for phase, batches in enumerate([[8, 8, 8], [5], [8, 8, 8, 5] * 3]):
@@ -127,7 +122,7 @@ def programs_of_epochs(folder):
 
 
 def save_padded_programs(folder):
-    """Those of generation and of training, once their shapes are known to move."""
+    """Saves the programs of generation and training, once their dynamic dimensions are known."""
     model, _ = model_pair("llama")
     for length in (18, 20, 40):
         _C.save_programs_in(folder if length == 40 else None)

@@ -1,4 +1,4 @@
-"""Scenarios for a process on the strict plugin. test_faults.py runs each."""
+"""Scenarios for a process on the strict plugin. test_faults.py runs each scenario."""
 
 import copy
 import gc
@@ -43,7 +43,7 @@ def assert_nothing_leaked(buffers):
     settle()
     _C.forget_executables()
     deadline = time.monotonic() + 10
-    # Callbacks run late.
+    # The plugin's callbacks free some objects a little later.
     while (numbers.live_events or numbers.live_executables) and time.monotonic() < deadline:
         time.sleep(0.001)
     assert numbers.live_events == numbers.live_errors == numbers.live_executables == 0
@@ -99,7 +99,7 @@ def assert_right_or_lost(training, expected, may_lose):
 
 
 def survives(kind, nth, expected):
-    """Returns whether the run made that many calls."""
+    """Trains while the `nth` call of `kind` fails. Returns whether there was such a call."""
     training, has_raised = Training("tpu"), False
     strict_plugin.fail(kind, nth)
     try:
@@ -111,7 +111,7 @@ def survives(kind, nth, expected):
     strict_plugin.fail("", 0)
     settle()
     assert_right_or_lost(training, expected, may_lose=has_raised)
-    # To PJRT, these two mean that an upload has failed.
+    # Either of these failures means that an upload has failed, so the batch may be lost.
     if kind not in ("late_upload", "Event_Await"):
         assert training.batch.tolist() == expected.batch.tolist()
     assert_sound()
@@ -157,7 +157,7 @@ def a_failure_at_every_call():
             tried += has_failed
             if not has_failed:
                 break
-    print(tried)
+    return tried
 
 
 def a_late_failure_spares_what_it_did_not_write():
@@ -167,7 +167,7 @@ def a_late_failure_spares_what_it_did_not_write():
     lost.add_(1)
     with pytest.raises(RuntimeError, match="injected"):
         torch.tpu.synchronize()
-    # One program for both.
+    # One program updates both tensors.
     lost.mul_(2)
     spared.mul_(2)
     assert spared.cpu().unique().tolist() == [2] and read_unless_lost(lost) is None
@@ -250,9 +250,9 @@ def idle_executables_are_released():
     assert numbers.live_executables < loaded - 3
 
 
-def a_number_whose_upload_failed_is_uploaded_again():
+def a_runtime_scalar_whose_upload_failed_is_uploaded_again():
     x = torch.ones(3).to("tpu")
-    # A program's first run would get round the failure.
+    # The first run of a program would recover from the failure, so this line uses it up.
     (x * 6).cpu()
     strict_plugin.fail("late_upload", 1)
     with pytest.raises(RuntimeError, match="injected"):
@@ -274,7 +274,7 @@ def memory_runs_out_while_uploading():
     with room_for(6 * MIB):
         with pytest.raises(torch.OutOfMemoryError, match=r"allocate 8\.00 MiB.* 6\.00 MiB is free"):
             torch.ones(2 * MIB).to("tpu")
-        # The first is deleted, but the tape has yet to read it.
+        # The first upload is deleted before the second starts, but the tape has yet to read it.
         totals = [torch.ones(MIB).to("tpu").sum() for _ in range(2)]
         assert [total.item() for total in totals] == [MIB, MIB]
 
@@ -375,7 +375,7 @@ def control_c_loses_nothing():
         loss.backward()
     assert weight.grad.tolist() == [4] * 5
 
-    # Here another thread has the device.
+    # Ctrl-C also works while another thread is using the device.
     reader = threading.Thread(target=weight.grad.cpu)
     with interrupted("delay_microseconds"):
         reader.start()

@@ -1,52 +1,66 @@
 """Failures, lack of memory, Ctrl-C and exit, on the strict plugin."""
 
-import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import mixed_programs
 import pytest
 import strict_plugin
 
-from support import QUICK_COMPILES, environment_with, run_python
-
-HERE = Path(__file__).parent
-VARIABLES = strict_plugin.VARIABLES | {
-    "PYTHONPATH": f"{HERE}:{HERE.parent}",
-    "XLA_FLAGS": QUICK_COMPILES,
-}
+from forking import fork
+from support import run_command
 
 
-def run(*scenarios, **variables):
-    code = "import faults\n" + "\n".join(f"faults.{scenario}()" for scenario in scenarios)
-    return run_python(code, **VARIABLES, **variables).stdout
+def run(scenario, **variables):
+    return fork(run_scenario, scenario, **strict_plugin.VARIABLES, **variables).value
+
+
+def run_scenario(name):
+    # Importing the scenarios loads the strict plugin, which only this new process should do.
+    import faults
+
+    return getattr(faults, name)()
 
 
 def test_a_failure_at_every_call_of_a_training_run(tmp_path):
-    failures = int(run("a_failure_at_every_call", TORCH_TPU_CACHE_DIR=tmp_path / "cache"))
+    failures = run("a_failure_at_every_call", TORCH_TPU_CACHE_DIR=tmp_path / "cache")
     print(failures)
     assert failures > 100
 
 
-def test_a_failure_does_not_spread():
-    run(
+@pytest.mark.parametrize(
+    "scenario",
+    [
         "a_late_failure_spares_what_it_did_not_write",
-        "a_number_whose_upload_failed_is_uploaded_again",
+        "a_runtime_scalar_whose_upload_failed_is_uploaded_again",
         "weights_survive_a_backward_pass_that_fails_late",
         "a_first_run_that_fails_late_goes_on_in_parts",
         "a_failed_compilation_is_not_repeated",
         "an_op_whose_padded_form_fails_runs_exact",
-    )
+    ],
+)
+def test_a_failure_does_not_spread(scenario):
+    run(scenario)
 
 
-def test_running_out_of_memory():
-    phases = (f"memory_runs_out_while_{phase}" for phase in ("uploading", "compiling", "running"))
-    others = "a_growing_cache_is_right_or_lost", "a_smaller_batch_is_found"
-    run("idle_executables_are_released", *phases, *others)
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "idle_executables_are_released",
+        "memory_runs_out_while_uploading",
+        "memory_runs_out_while_compiling",
+        "memory_runs_out_while_running",
+        "a_growing_cache_is_right_or_lost",
+        "a_smaller_batch_is_found",
+    ],
+)
+def test_running_out_of_memory(scenario):
+    run(scenario)
 
 
-def test_random_programs_that_meet_failures():
-    run_python("import mixed_programs; mixed_programs.check_all(range(100, 112))", **VARIABLES)
+def test_random_programs_with_injected_failures():
+    fork(mixed_programs.check_all, range(100, 112), **strict_plugin.VARIABLES)
 
 
 @pytest.mark.parametrize(
@@ -60,9 +74,9 @@ def test_a_plugin_may_lack_optional_calls(lacking, tmp_path):
     run("optional_calls_are_missing", STRICT_LACKS=lacking, TORCH_TPU_CACHE_DIR=tmp_path)
 
 
-def test_signals():
-    run("control_c_loses_nothing")
-    run("the_users_signal_handlers_stay")
+@pytest.mark.parametrize("scenario", ["control_c_loses_nothing", "the_users_signal_handlers_stay"])
+def test_signals(scenario):
+    run(scenario)
 
 
 EXITS = {
@@ -101,11 +115,7 @@ x = torch.ones(3).to("tpu")
     code = (
         f"{start}{textwrap.dedent(EXITS[when])}\nprint('last words', end='')\nraise SystemExit(3)"
     )
-    process = subprocess.run(
-        [sys.executable, "-W", "ignore", "-c", code],
-        env=environment_with(**VARIABLES),
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert (process.returncode, process.stdout, process.stderr) == (3, "last words", "")
+    command = [sys.executable, "-W", "ignore", "-c", code]
+    tests = Path(__file__).parents[1]
+    process = run_command(command, status=3, PYTHONPATH=tests, **strict_plugin.VARIABLES)
+    assert (process.stdout, process.stderr) == ("last words", "")

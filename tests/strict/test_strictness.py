@@ -1,6 +1,5 @@
-"""The strict plugin does catch what it is meant to."""
+"""The strict plugin catches each misuse of PJRT that it is meant to catch."""
 
-import subprocess
 from pathlib import Path
 
 import strict_plugin
@@ -11,7 +10,7 @@ from support import run_command
 def test_each_misuse_is_caught(tmp_path):
     here, headers = Path(__file__).parent, strict_plugin.CPU_PLUGIN.with_name("include")
     compiler = ["c++", "-std=c++20", "-isystem", headers, here / "misuse.cc", strict_plugin.PATH]
-    subprocess.run([*compiler, "-o", tmp_path / "misuse"], check=True)
+    run_command([*compiler, "-o", tmp_path / "misuse"])
     assert run_command([tmp_path / "misuse"], **strict_plugin.VARIABLES).stdout.splitlines() == [
         "before the download ends: hidden",
         "with no layout: 1 4 2 5 3 6",

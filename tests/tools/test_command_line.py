@@ -1,15 +1,18 @@
-"""`python -m torch_tpu`"""
+"""The commands of `python -m torch_tpu`."""
 
 import json
-import subprocess
+import runpy
 import sys
 
 import pytest
 import strict_plugin
 import torch
 import tpu_compiler
+from mock_compiler import MockCompiler
 
-from support import environment_with, run_python
+from forking import fork, fork_python
+from support import run_command
+from torch_tpu import _plan
 
 SCRIPT = """
 import sys, torch, torch.distributed as dist
@@ -36,19 +39,37 @@ def script(tmp_path):
     return tmp_path / "train.py"
 
 
+def exit_status_of(*arguments):
+    sys.argv[1:] = map(str, arguments)
+    with pytest.raises(SystemExit) as ending:
+        runpy.run_module("torch_tpu", run_name="__main__")
+    return ending.value.code or 0
+
+
 def tool(*arguments, status=0, **variables):
-    command = [sys.executable, "-m", "torch_tpu", *map(str, arguments)]
-    environment = environment_with(**variables)
-    process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert process.returncode == status, process.stdout + process.stderr
-    return process.stdout
+    finished = fork(exit_status_of, *arguments, **variables)
+    assert finished.value == status, finished.stdout + finished.stderr
+    return finished.stdout
 
 
-@pytest.mark.needs_libtpu
-def test_plan_stops_an_endless_script(script):
+def exit_status_with_the_mock_compiler(*arguments):
+    _plan.Compiler = MockCompiler
+    return exit_status_of(*arguments)
+
+
+@pytest.mark.parametrize(
+    "compiler", ["mock", pytest.param("libtpu", marks=pytest.mark.needs_libtpu)]
+)
+def test_plan_stops_an_endless_script(script, compiler):
     options = ["--chip", "v5e", "--steps", 2, "--world-size", 4, "--json"]
-    printed = tool("plan", *options, script, "--ddp", PYTHONPATH=tpu_compiler.LIBTPU.parents[1])
-    plan = json.loads(printed)
+    arguments = ["plan", *options, script, "--ddp"]
+    if compiler == "mock":
+        finished = fork(exit_status_with_the_mock_compiler, *arguments)
+        assert finished.value == 0
+    else:
+        command = [sys.executable, "-m", "torch_tpu", *arguments]
+        finished = run_command(command, PYTHONPATH=tpu_compiler.LIBTPU.parents[1])
+    plan = json.loads(finished.stdout)
     assert plan["fits"] and plan["steps"] == 2 and plan["weight_bytes"] == 4 << 20
     assert plan["made_up_reads"] == [{"place": f"{script}:12", "tensor": "float32[]", "count": 2}]
 
@@ -59,7 +80,7 @@ def test_explain(script):
 
 
 def test_the_doctor_passes_a_sound_installation():
-    printed = tool("doctor")
+    printed = run_command([sys.executable, "-m", "torch_tpu", "doctor"]).stdout
     assert torch.__version__ in printed and "xla_cpu_pjrt.so" in printed and "not a TPU" in printed
     assert printed.count(" ok in ") == 8
 
@@ -79,7 +100,7 @@ def test_the_doctor_outlives_a_plugin_that_aborts():
 
 def test_the_cache_is_shown_and_only_its_entries_are_cleared(tmp_path):
     code = "import torch, torch_tpu; torch.ones(2, device='tpu').sum().item()"
-    run_python(code, TORCH_TPU_CACHE_DIR=tmp_path)
+    fork_python(code, TORCH_TPU_CACHE_DIR=tmp_path)
     (notes := tmp_path / "executables" / "notes.txt").touch()
     assert tool("cache", TORCH_TPU_CACHE_DIR=tmp_path).startswith(f"{tmp_path}: 1 programs")
     assert "0 programs" in tool("cache", "--clear", TORCH_TPU_CACHE_DIR=tmp_path)

@@ -7,7 +7,8 @@ import re
 import pytest
 import torch
 
-from support import QUICK_COMPILES, buckets, fallback, run_python
+from forking import fork_python
+from support import buckets, fallback
 from torch_tpu import _C
 
 
@@ -109,7 +110,7 @@ def test_a_job_that_keeps_compiling_is_warned_once():
         for exponent in range(4, 90):
             (x ** exponent).cpu()
     """
-    warned = run_python(code, TORCH_TPU_BUCKETS="off", XLA_FLAGS=QUICK_COMPILES).stderr
+    warned = fork_python(code, TORCH_TPU_BUCKETS="off").stderr
     assert warned.count("keeps compiling") == 1 and "`exponent` of `pow`" in warned
 
 
@@ -127,7 +128,7 @@ def test_a_dump_has_source_lines_which_are_no_part_of_a_programs_key(tmp_path):
         assert report.entries[0].file == {ODD_NAME!r}
         print(report)
     """
-    printed = run_python(code, TORCH_TPU_DUMP=tmp_path / "new").stdout
+    printed = fork_python(code, TORCH_TPU_DUMP=tmp_path / "new").stdout
     (program,) = (tmp_path / "new").iterdir()
     assert r"""loc("exp"("a \"b\" \\c\0Aд.py":2:0))""" in program.read_text()
     assert r"""a "b" \c\nд.py:3""" in printed

@@ -1,4 +1,7 @@
-"""Plans, against arithmetic and against JAX."""
+"""Plans, against arithmetic and against JAX.
+
+The planner's own logic is tested with a mock compiler, and again with libtpu where it is installed.
+"""
 
 import json
 import os
@@ -13,25 +16,31 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import tpu_compiler
+from mock_compiler import MockCompiler
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
-from transformers import LlamaConfig, LlamaForCausalLM
 
 from support import counted, fallback
-from torch_tpu import _libraries
+from tiny_models import tiny_decoder
+from torch_tpu import _libraries, _plan
 from torch_tpu._plan._compiler import Compiler
 
-pytestmark = pytest.mark.needs_libtpu
 WIDTH, DEPTH = 4096, 4
 WEIGHTS = DEPTH * WIDTH**2
+LIBTPU = pytest.param("libtpu", marks=pytest.mark.needs_libtpu)
+only_with_libtpu = pytest.mark.parametrize("compiler", [LIBTPU], indirect=True)
 
 
-@pytest.fixture(autouse=True)
-def libtpu(monkeypatch):
-    monkeypatch.setattr(_libraries, "libtpu", lambda: str(tpu_compiler.LIBTPU))
+@pytest.fixture(autouse=True, params=["mock", LIBTPU])
+def compiler(request, monkeypatch):
+    if request.param == "mock":
+        monkeypatch.setattr(_plan, "Compiler", MockCompiler)
+    else:
+        monkeypatch.setattr(_libraries, "libtpu", lambda: str(tpu_compiler.LIBTPU))
+    return request.param
 
 
 def mlp(dtype=torch.float32, depth=DEPTH, width=WIDTH, device="tpu"):
@@ -49,11 +58,11 @@ def train(model, tokens, steps=1, forward=None):
 
 
 def others_bytes():
-    """What earlier tests have left on the device, which a plan counts too."""
+    """Returns a bound on the bytes that earlier tests left on the device, which a plan counts."""
     return torch.tpu.memory_allocated() + (2 << 20)
 
 
-def test_the_figures_follow_from_arithmetic_and_bfloat16_halves_the_memory():
+def test_the_figures_follow_from_arithmetic_and_bfloat16_halves_the_memory(compiler):
     plans = {}
     for dtype, steps in ((torch.float32, 1), (torch.bfloat16, 2)):
         with torch.tpu.plan("v6e") as plans[dtype]:
@@ -68,12 +77,14 @@ def test_the_figures_follow_from_arithmetic_and_bfloat16_halves_the_memory():
         # Adam reads four arrays and writes three.
         assert plan.bound == "memory" and plan.min_seconds >= 5 * weight_bytes / 1638e9
         assert plan.largest[0].shape == (WIDTH, WIDTH) and plan.largest[0].count == 4 * DEPTH
-        assert plan.fits and plan.hbm_bytes == pytest.approx(31.24 * 2**30, rel=1e-3)
+        hbm_bytes = MockCompiler.memory_bytes if compiler == "mock" else 31.24 * 2**30
+        assert plan.fits and plan.hbm_bytes == pytest.approx(hbm_bytes, rel=1e-3)
         assert json.loads(json.dumps(plan.to_dict()))["peak_bytes"] == plan.peak_bytes
     assert "lower bound" in str(plan)
     assert counted("executions") == counted("compilations") == 0
 
 
+@only_with_libtpu
 def test_a_backward_pass_agrees_with_jax():
     tokens = 16384
     with torch.tpu.plan("v5e") as plan:
@@ -89,8 +100,8 @@ def test_a_backward_pass_agrees_with_jax():
 
     x, weight = (jax.ShapeDtypeStruct((rows, WIDTH), jnp.bfloat16) for rows in (tokens, WIDTH))
     traced = jax.jit(jax.grad(loss)).trace([weight] * DEPTH, x)
-    with closing(Compiler("v5e:1x1")) as compiler:
-        theirs = compiler.compile(traced.lower(lowering_platforms=("tpu",)).as_text())
+    with closing(Compiler("v5e:1x1")) as libtpu:
+        theirs = libtpu.compile(traced.lower(lowering_platforms=("tpu",)).as_text())
     peak = sum(theirs[f"{part} bytes"] for part in ("argument", "output", "temporary"))
     assert plan.peak_bytes == pytest.approx(peak, rel=0.1, abs=others_bytes())
     assert plan.flops == pytest.approx(theirs["flops"], rel=0.02)
@@ -98,6 +109,7 @@ def test_a_backward_pass_agrees_with_jax():
     assert plan.bound == "compute"
 
 
+@only_with_libtpu
 def test_checkpointing_trades_flops_for_memory():
     def in_stages(model):
         def forward(x):
@@ -134,11 +146,12 @@ def test_a_program_whose_temporaries_do_not_fit_is_an_answer():
     assert not plan.fits and plan.temporary_bytes >= 4 * len(scores) ** 2
 
 
-def test_padding_fallbacks_and_reads_are_listed_and_real_tensors_are_kept():
+def test_padding_fallbacks_and_reads_are_listed_and_real_tensors_are_kept(compiler):
     real = torch.arange(4.0, device="tpu")
     with torch.tpu.plan("tpu7x") as plan, fallback("allow"):
         assert "tpu7x" in torch.tpu.get_device_name()
-        assert torch.tpu.mem_get_info()[1] > 90 << 30
+        total = torch.tpu.mem_get_info()[1]
+        assert total == MockCompiler.memory_bytes if compiler == "mock" else total > 90 << 30
         assert real.mul_(2).sum().item() == 12
         assert torch.arange(5000, device="tpu").diff().eq(1).all()
         narrow = torch.ones(129, 129, 129, device="tpu")
@@ -164,16 +177,9 @@ def test_long_attention_counts_every_tile():
 
 
 def test_a_llama_reads_its_true_masks():
-    config = LlamaConfig(
-        vocab_size=1024,
-        hidden_size=256,
-        intermediate_size=512,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-    )
     with torch.tpu.plan("v6e") as plan:
         with torch.device("tpu"):
-            model = LlamaForCausalLM(config)
+            model = tiny_decoder(vocab_size=1024, hidden_size=256, head_dim=128).train()
         ids = torch.randint(1024, (2, 128)).to("tpu")
         model(ids, attention_mask=torch.ones_like(ids), labels=ids).loss.backward()
     assert plan.made_up_reads == [] and plan.fallbacks == {}
@@ -218,6 +224,7 @@ def compiler_processes():
     return [int(pid) for pid in children if "_compiler" in Path(f"/proc/{pid}/cmdline").read_text()]
 
 
+@only_with_libtpu
 def test_the_compiler_has_no_network_and_its_crash_is_an_exception():
     with pytest.raises(RuntimeError, match="the TPU compiler died"), torch.tpu.plan("v6e"):
         x = torch.ones(3, device="tpu")
@@ -239,6 +246,7 @@ def test_wrong_requests_say_what_to_do(monkeypatch):
         pass
     with pytest.raises(ValueError, match="world_size"), torch.tpu.plan("v6e", world_size=0):
         pass
+    monkeypatch.setattr(_plan, "Compiler", Compiler)
     monkeypatch.setattr(_libraries, "libtpu", str)
     with pytest.raises(ImportError, match=r"torch-tpu-pjrt\[tpu\]"), torch.tpu.plan("v6e"):
         pass

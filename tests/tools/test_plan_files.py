@@ -16,14 +16,12 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from accelerate.state import AcceleratorState
-from empty_compiler import EmptyCompiler
+from mock_compiler import MockCompiler
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers import (
-    GPT2Config,
     GPT2LMHeadModel,
     PreTrainedTokenizerFast,
     Trainer,
@@ -31,6 +29,7 @@ from transformers import (
 )
 
 from support import run_python
+from tiny_models import tiny_decoder
 from torch_tpu import _plan
 
 pytestmark = pytest.mark.filterwarnings(
@@ -39,11 +38,9 @@ pytestmark = pytest.mark.filterwarnings(
 
 
 @pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(_plan, "Compiler", EmptyCompiler)
+def in_an_empty_folder(tmp_path, monkeypatch, fresh_accelerate):
+    monkeypatch.setattr(_plan, "Compiler", MockCompiler)
     monkeypatch.chdir(tmp_path)
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def contents():
@@ -93,14 +90,14 @@ FORMATS = {
 
 @pytest.mark.parametrize(("save", "load"), FORMATS.values(), ids=FORMATS)
 def test_a_checkpoint_is_neither_replaced_nor_left_behind(save, load, tmp_path):
-    # NumPy would add this extension, and the others take any.
+    # NumPy would add this extension, and the other formats accept any name.
     old, new = "old.npz", "new.npz"
     save({"weight": torch.full([3000], 7.0)}, old)
     with plan_that_changes_nothing() as plan:
         assert load(old)["weight"][0] == 7
         for name in (old, new):
             save({"weight": torch.randn(3000, device="tpu")}, name)
-            assert load(name)["weight"][0].item() == 1  # The made-up value.
+            assert load(name)["weight"][0].item() == 1  # A plan makes this value up.
     assert str(tmp_path / new) in plan.spared_files and str(tmp_path / old) in str(plan)
     save({"weight": torch.full([3000], 8.0)}, old)
     assert load(old)["weight"][0] == 8
@@ -125,7 +122,7 @@ def test_a_file_that_was_open_before_the_plan():
 
 
 def rearrange_files():
-    """Returns what it sees on the way."""
+    """Changes files in many ways, and returns what the job sees as it does so."""
     with Path("run/log").open("a") as log:
         log.write(" more")
     Path("run/old").rename("run/older")
@@ -195,7 +192,7 @@ def test_trainer_resumes_saves_and_rotates_its_checkpoints():
     words.pad_token = "a"
 
     def train(steps, resume, **options):
-        model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1))
+        model = tiny_decoder("gpt2")
         arguments = TrainingArguments(
             "run", max_steps=steps, save_steps=1, save_total_limit=1, **options
         )
@@ -248,8 +245,8 @@ def test_the_command_spares_files_until_its_process_ends(tmp_path):
         "atexit.register(torch.save, {}, 'weights')\n"
     )
     code = """
-        import runpy, sys, empty_compiler, torch_tpu._plan
-        torch_tpu._plan.Compiler = empty_compiler.EmptyCompiler
+        import runpy, sys, mock_compiler, torch_tpu._plan
+        torch_tpu._plan.Compiler = mock_compiler.MockCompiler
         sys.argv[1:] = ["plan", "--chip=v6e", "--json", "train.py"]
         runpy.run_module("torch_tpu", run_name="__main__")
     """

@@ -11,7 +11,8 @@ import tpu_compiler
 from jax.profiler import ProfileData
 from torch.profiler import ProfilerActivity, profile
 
-from support import run_command, run_python
+from forking import fork_python
+from support import run_command
 from torch_tpu import _C
 from torch_tpu._plan._compiler import NO_NETWORK, OFFLINE
 
@@ -68,7 +69,7 @@ def test_a_trace_lies_where_xprof_looks(tmp_path):
         with torch.tpu.trace({str(tmp_path)!r}):
             torch.ones(2, device="tpu").sum()
     """
-    run_python(code, **strict_plugin.VARIABLES)
+    fork_python(code, **strict_plugin.VARIABLES)
     (trace,) = tmp_path.glob("plugins/profile/*/*.xplane.pb")
     assert trace.read_bytes() == b"\x22\x06strict"
 

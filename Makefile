@@ -25,7 +25,7 @@ SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanit
 SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
     LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
 
-.PHONY: build extension demo test test-libtpu test-strict test-mixed test-ops test-padding \
+.PHONY: build extension demo test test-unit test-libtpu test-strict test-mixed test-ops test-padding \
         test-tpu-compile test-sanitize fuzz soak docs lint format clean bench bench-tpu-costs \
         bench-distributed bench-plans bench-tools
 
@@ -39,8 +39,12 @@ extension: .venv/ready-to-build
 demo: build
 	$(BIN)/python examples/demo.py $(ARGS)
 
-test: build build/timm $(STRICT)
+test: test-unit build/timm $(STRICT)
 	$(PYTEST) $(ARGS)
+
+test-unit: build
+	$(BIN)/cmake --build build --target unit_tests
+	build/tests/unit/unit_tests --gtest_brief=1
 
 test-libtpu: build build/libtpu
 	$(PYTEST) -m needs_libtpu $(ARGS)
@@ -88,8 +92,8 @@ lint: build
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	sed -n 's/^ *"file": "\([^"]*\)".*/\1/p' build/compile_commands.json | grep -v cmake_pch | tac | \
 	    xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p build --quiet
-	find tests benchmarks -name '*.cc' | xargs -P $(JOBS) -I FILE $(BIN)/clang-tidy --quiet FILE -- \
-	    -std=c++20 -isystem $(PJRT_HEADERS) -I csrc
+	find tests benchmarks -name '*.cc' -not -path 'tests/unit/*' | \
+	    xargs -P $(JOBS) -I FILE $(BIN)/clang-tidy --quiet FILE -- -std=c++20 -isystem $(PJRT_HEADERS) -I csrc
 
 format: .venv/ready
 	$(BIN)/ruff check --fix-only
@@ -98,7 +102,7 @@ format: .venv/ready
 
 docs: build
 	$(PIP) --requirement docs/requirements.txt
-	JAX_PLATFORMS=cpu PYTHONPATH=build/libtpu $(BIN)/python docs/build_site.py
+	JAX_PLATFORMS=cpu $(BIN)/sphinx-build --fail-on-warning --fresh-env --conf-dir docs . build/site
 
 bench: build bench-tools
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -109,8 +109,12 @@ def check_a_device_that_does_not_come():
     dist.all_reduce(torch.zeros(1))
     dist.all_reduce(large, group=group)
     if get_rank() == 0:
-        with pytest.raises(dist.DistBackendError, match=r"all_reduce.* has not finished"):
-            large.cpu()
+        event = torch.tpu.Event()
+        event.record()
+        waits = large.cpu, event.synchronize, torch.tpu.synchronize, lambda: large.to("tpu:1")
+        for wait in (*waits, lambda: large.sum().item()):
+            with pytest.raises(dist.DistBackendError, match=r"all_reduce.* has not finished"):
+                wait()
     # Rank 1 waits on the host meanwhile, so that it cannot hold up the thread of rank 0.
     dist.all_reduce(torch.zeros(1))
     while not torch.tpu.current_stream().query():

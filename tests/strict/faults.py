@@ -183,6 +183,9 @@ def weights_survive_a_backward_pass_that_fails_late():
         for step, batch in enumerate(batches):
             if step == failing_step and device == "cpu":
                 continue
+            if step == failing_step:
+                # Otherwise the failure could hit the step before, which may still be running.
+                torch.tpu.synchronize()
             try:
                 optimizer.zero_grad()
                 loss = model(batch).square().mean()
@@ -375,8 +378,9 @@ def control_c_loses_nothing():
         loss.backward()
     assert weight.grad.tolist() == [4] * 5
 
-    # Ctrl-C also works while another thread is using the device.
-    reader = threading.Thread(target=weight.grad.cpu)
+    # Ctrl-C also works while another thread waits for the same program.
+    assert (weight.grad + 1).tolist() == [5] * 5
+    reader = threading.Thread(target=(weight.grad + 1).cpu)
     with interrupted("delay_microseconds"):
         reader.start()
         time.sleep(0.2)

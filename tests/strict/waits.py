@@ -11,13 +11,13 @@ from contextlib import contextmanager
 import strict_plugin
 import torch
 
-numbers = strict_plugin.numbers()
 FOREVER = 10**12
 MIB = 1 << 20
 
 
 @contextmanager
 def stalled(pause):
+    numbers = strict_plugin.numbers()
     usual = getattr(numbers, pause)
     setattr(numbers, pause, FOREVER)
     faulthandler.dump_traceback_later(60, exit=True)
@@ -53,7 +53,7 @@ def a_compilation_stops_no_other_thread():
     strict_plugin.fail("Client_Compile", FOREVER)
     with ThreadPoolExecutor(1) as pool, stalled("compile_microseconds"):
         compiled = pool.submit(lambda: x.cumsum(0).tolist())
-        wait_until(lambda: numbers.calls_until_fault < FOREVER)
+        wait_until(lambda: strict_plugin.numbers().calls_until_fault < FOREVER)
         assert x.tolist() == [1, 1, 1]
         assert [train(weight) for weight in weights] == [[-4, -4]] * 2
         assert not compiled.done()

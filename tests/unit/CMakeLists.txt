@@ -1,6 +1,7 @@
 # The parts that need no plugin and no Python. `make test-unit` builds and runs their tests.
 find_package(GTest QUIET)
 if(NOT GTest_FOUND)
+  add_custom_target(unit_tests COMMAND echo "Install GoogleTest, which is libgtest-dev on Debian" COMMAND false)
   return()
 endif()
 

@@ -41,6 +41,7 @@ def look_up_and_count(table, ids, total):
     return rows
 
 
+WORKER = ThreadPoolExecutor(1)
 COMPILED = {plain: torch.compile(plain, dynamic=True) for plain in (mix, look_up_and_count)}
 
 
@@ -135,13 +136,29 @@ class Program:
             self.seen.append(slots.float().sum().item())
         return x
 
+    def offload(self, x):
+        """Sends `x` through pinned memory, and reads that memory only after an event."""
+        host = x.transpose(1, 2).to("cpu", non_blocking=True, copy=True)
+        event = torch.tpu.Event(enable_timing=self.choices.random() < 0.3)
+        event.record()
+        x = (x + 1) % MODULUS
+        if self.choices.random() < 0.5:
+            event.synchronize()
+            self.seen.append(host.tolist())
+        return (x + host.to(self.device, non_blocking=True).transpose(1, 2)) % MODULUS
+
+    def hand_over(self, x):
+        """Another thread continues from `x`, while this one has later ops on its tape."""
+        doubled = x * 2
+        return (WORKER.submit(lambda: x.flip(1) + 1).result() + doubled) % MODULUS
+
     def read(self, x):
         self.seen.append(x[:, -1].tolist())
         return x
 
     KINDS = (
         *(multiply, multiply, attend_to_the_cache, write_through_a_view, shift, scan, convert),
-        *(accumulate, train, look_up, look_up, write_a_slot, read),
+        *(accumulate, train, look_up, look_up, write_a_slot, offload, hand_over, read),
     )
 
     def run_round(self, number):
@@ -189,6 +206,7 @@ def settle():
     for count in range(10):
         with suppress(RuntimeError, IndexError):
             torch.tpu.synchronize()
+            WORKER.submit(torch.tpu.synchronize).result()
             return count > 0
     raise AssertionError("the device keeps failing")
 

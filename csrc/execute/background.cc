@@ -1,6 +1,7 @@
 #include "execute/background.h"
 
 #include <thread>
+#include <utility>
 
 namespace torch_tpu::execute {
 
@@ -14,7 +15,20 @@ void Background::NoteProgress() {
   if (has_work_) Ring();
 }
 
+void Background::process(const c10::Warning& warning) {
+  std::scoped_lock lock(bell_mutex_);
+  warnings_.push_back(warning);
+}
+
+void Background::RepeatWarnings() {
+  std::unique_lock lock(bell_mutex_);
+  std::vector<c10::Warning> warnings = std::exchange(warnings_, {});
+  lock.unlock();
+  for (const c10::Warning& warning : warnings) c10::warn(warning);
+}
+
 void Background::Serve() {
+  c10::WarningUtils::WarningHandlerGuard keep_warnings(this);
   for (;; Sleep()) {
     std::scoped_lock lock(device_mutex_);
     // Set first, so that work which ends during `advance_` rings the bell.

@@ -23,6 +23,7 @@ void Executor::Await(const Work& work, Progress progress) {
   auto leave = c10::make_scope_exit([&] { LeaveRestToBackground(); });
   scheduler_.Await(work, progress);
   if (progress == Progress::kFinished) transfers_.Await(work);
+  background_.RepeatWarnings();
 }
 
 bool Executor::HasFinished(const Work& work) {

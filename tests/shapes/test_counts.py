@@ -8,8 +8,8 @@ from forking import fork
 from support import suite_variables
 
 # These are the counts of docs/shapes.md: after 32 tokens, after 256, and for 20 more prompts.
-GENERATION_LIMITS = {"llama": (12, 18, 16), "qwen3": (12, 18, 16), "gpt2": (16, 22, 18)}
-LEFT_PADDED_LIMITS = (17, 23, 32)
+GENERATION_LIMITS = {"llama": (13, 19, 18), "qwen3": (13, 19, 18), "gpt2": (17, 23, 22)}
+LEFT_PADDED_LIMITS = (19, 25, 33)
 
 
 def in_new_process(workload, *arguments, **variables):

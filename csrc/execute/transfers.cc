@@ -78,7 +78,8 @@ void Transfers::AwaitAll(c10::function_ref<bool(const Transfer&)> is_wanted) {
     auto found = std::ranges::find_if(
         transfers_, [&](const TransferRef& one) { return one->ticket <= last && is_wanted(*one); });
     if (found == transfers_.end()) return;
-    TransferRef transfer = *found;
+    // Another thread may remove the transfer from the list while this one waits.
+    TransferRef transfer = *found;  // NOLINT(performance-unnecessary-copy-initialization)
     if (std::optional<pjrt::Event> done = transfer->done) {
       std::exception_ptr error;
       mutex_.Released([&] { error = done->AwaitOutcome(); });

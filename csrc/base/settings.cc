@@ -60,6 +60,20 @@ std::optional<fs::path> ReadDumpDirectory() {
   return ExpandHome(chosen);
 }
 
+// Counts the host's TPU devices that the user's list of chips leaves visible.
+int VisibleDevices() {
+  const Installation& found = installation();
+  auto listed = [](const char* name) { return 1 + std::ranges::count(Variable(name), ','); };
+  int64_t count = found.tpu_devices;
+  if (!Variable("TPU_VISIBLE_DEVICES").empty()) {
+    count = listed("TPU_VISIBLE_DEVICES");
+  } else if (!Variable("TPU_VISIBLE_CHIPS").empty()) {
+    bool has_two_cores = found.tpu_kind == "v3" || found.tpu_kind == "tpu7x";
+    count = listed("TPU_VISIBLE_CHIPS") * (has_two_cores ? 2 : 1);
+  }
+  return static_cast<int>(std::min<int64_t>(count, found.tpu_devices));
+}
+
 void ChoosePlugin(Settings& settings) {
   const Installation& found = installation();
   std::string text = Variable("TORCH_TPU_PLUGIN");
@@ -81,7 +95,7 @@ void ChoosePlugin(Settings& settings) {
                 "TORCH_TPU_PLUGIN is 'tpu', but this machine has no TPU chip. Unset it to run on "
                 "XLA's CPU plugin");
     settings.plugin_path = found.libtpu;
-    settings.device_count = settings.local_ranks > 1 ? settings.local_ranks : found.tpu_devices;
+    settings.device_count = settings.local_ranks > 1 ? settings.local_ranks : VisibleDevices();
     settings.indices_alias_one_chip = settings.local_ranks > 1;
   } else {
     std::error_code ignored;

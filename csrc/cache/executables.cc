@@ -69,6 +69,7 @@ Hash Toolchain() {
   Hash hash;
   hash.Add(client.platform()).Add(client.Version()).Add(pjrt::CompileOptions(client.platform()));
   hash.Add(client.Kind(client.devices().at(0))).Add(HostProcessor());
+  hash.Add(client.slice_ids()).Add(client.SerializedTopology());
   // The CPU plugin reports the same version in every build.
   std::error_code ignored;
   hash.Add(fs::file_size(settings().plugin_path, ignored));
@@ -100,9 +101,9 @@ void SaveToDisk(const Hash& key, const pjrt::Executable& executable) {
 
 // If two threads have loaded one program, both get the first executable. Ranks within one process
 // find each other only if they run the very same one.
-ExecutableRef Remember(const Hash& text_hash, const ExecutableRef& executable) {
+ExecutableRef Remember(const Hash& id, const ExecutableRef& executable) {
   std::scoped_lock lock(memory().mutex);
-  Loaded& loaded = memory().executables[text_hash];
+  Loaded& loaded = memory().executables[id];
   if (!loaded.executable) loaded = {executable, memory().lookups};
   return loaded.executable;
 }
@@ -117,24 +118,23 @@ ExecutableRef Compile(const std::string& stablehlo, const Dims& device_ids) {
 }
 
 // PJRT cannot stop a compilation. So it runs on a thread of its own, which Ctrl-C can leave behind.
-std::shared_future<ExecutableRef> StartCompiling(const std::string& stablehlo,
-                                                 const Hash& text_hash, const Dims& device_ids,
-                                                 const Hash& key) {
+std::shared_future<ExecutableRef> StartCompiling(const std::string& stablehlo, const Hash& id,
+                                                 const Dims& device_ids, const Hash& key) {
   std::scoped_lock lock(memory().mutex);
-  if (auto found = memory().compiling.find(text_hash); found != memory().compiling.end())
+  if (auto found = memory().compiling.find(id); found != memory().compiling.end())
     return found->second;
   std::packaged_task<ExecutableRef()> task([=] {
     auto finish = c10::make_scope_exit([&] {
       std::scoped_lock again(memory().mutex);
-      memory().compiling.erase(text_hash);
+      memory().compiling.erase(id);
     });
     ExecutableRef executable = Compile(stablehlo, device_ids);
     SaveToDisk(key, *executable);
-    return Remember(text_hash, executable);
+    return Remember(id, executable);
   });
   std::shared_future<ExecutableRef> future = task.get_future();
   std::thread(std::move(task)).detach();
-  return memory().compiling[text_hash] = future;
+  return memory().compiling[id] = future;
 }
 
 bool HasSpareMappings() {
@@ -165,9 +165,9 @@ void SaveProgram(const std::string& stablehlo, const Hash& text_hash) {
 
 }  // namespace
 
-ExecutableRef Find(const Hash& text_hash) {
+ExecutableRef Find(const Hash& text_hash, std::span<const int64_t> device_ids) {
   std::scoped_lock lock(memory().mutex);
-  Loaded* found = memory().executables.Find(text_hash);
+  Loaded* found = memory().executables.Find(Hash(text_hash).Add(device_ids));
   if (!found) return nullptr;
   ++metrics().cache_hits;
   found->last_lookup = ++memory().lookups;
@@ -176,16 +176,16 @@ ExecutableRef Find(const Hash& text_hash) {
 
 ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash,
                            const Dims& device_ids, const Note& why) {
-  if (ExecutableRef found = Find(text_hash)) return found;
+  if (ExecutableRef found = Find(text_hash, device_ids)) return found;
   SaveProgram(stablehlo, text_hash);
   MakeRoomFor(stablehlo);
 
   static const Hash toolchain = Toolchain();
-  Hash key = Hash(toolchain).Add(text_hash);
-  if (ExecutableRef loaded = LoadFromDisk(key, why)) return Remember(text_hash, loaded);
+  Hash id = Hash(text_hash).Add(device_ids);
+  Hash disk_key = Hash(toolchain).Add(id);
+  if (ExecutableRef loaded = LoadFromDisk(disk_key, why)) return Remember(id, loaded);
   Span span("tpu::compile", [&] { return why; });
-  std::shared_future<ExecutableRef> compiled =
-      StartCompiling(stablehlo, text_hash, device_ids, key);
+  std::shared_future<ExecutableRef> compiled = StartCompiling(stablehlo, id, device_ids, disk_key);
   WaitUntil(compiled);
   return compiled.get();
 }
@@ -197,9 +197,9 @@ bool IsCompiling() {
 
 bool ReleaseIdleExecutables() {
   std::scoped_lock lock(memory().mutex);
-  auto is_idle = [](const Hash& text_hash, const Loaded& loaded) {
+  auto is_idle = [](const Hash& id, const Loaded& loaded) {
     if (loaded.executable.use_count() > 1) return false;
-    bool has_come_back = std::exchange(memory().released[text_hash], true);
+    bool has_come_back = std::exchange(memory().released[id], true);
     return !has_come_back || memory().lookups - loaded.last_lookup > kRecentLookups;
   };
   return memory().executables.EraseIf(is_idle) > 0;

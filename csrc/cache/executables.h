@@ -13,17 +13,17 @@ namespace torch_tpu::cache {
 
 using ExecutableRef = std::shared_ptr<const pjrt::Executable>;
 
-// Returns the program's executable from memory, else from disk, else from the compiler. Only the
-// cache keeps executables alive between runs, so callers remember them by `text_hash`. If the
-// program has replicas, that hash has to cover `device_ids` too.
+// Returns the program's executable, with a replica on each of these devices: from memory, else from
+// disk, else from the compiler. Only the cache keeps executables alive between runs, so callers
+// remember them by `text_hash`.
 ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash,
-                           const Dims& device_ids = {}, const Note& why = {});
+                           const Dims& device_ids, const Note& why);
 
 // After Ctrl-C, a compilation goes on with nobody waiting for it.
 bool IsCompiling();
 
 // Returns null if the executable has left memory.
-ExecutableRef Find(const Hash& text_hash);
+ExecutableRef Find(const Hash& text_hash, std::span<const int64_t> device_ids);
 
 // A loaded executable takes device memory. This unloads those that nobody holds, and returns
 // whether there were any. It spares an executable that is in steady use and has been unloaded once

@@ -5,6 +5,7 @@
 #include "device/runtime.h"
 #include "device/state.h"
 #include "distributed/exchange.h"
+#include "distributed/job.h"
 
 namespace torch_tpu::distributed {
 namespace {
@@ -255,6 +256,7 @@ const c10d::RegistererTimerRegistry kTimer(c10::kPrivateUse1, c10d::TimerRegistr
 }  // namespace
 
 c10::intrusive_ptr<c10d::Backend> NewBackend(Hosts hosts) {
+  if (!hosts.AreSimulated()) InferJob(hosts.store, hosts.rank(), hosts.size());
   return c10::make_intrusive<TpuBackend>(hosts);
 }
 

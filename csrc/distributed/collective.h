@@ -2,9 +2,22 @@
 
 #include <string>
 
-#include "base/type.h"
+#include "hlo/collective.h"
 
 namespace torch_tpu::distributed {
+
+// The replicas of a collective's program. As in Google's own backends, the program has a replica on
+// every device of the slice, even if only the members of a subgroup launch it.
+struct Replicas {
+  // If the slice does not divide into groups of the members' size, the program is for them alone.
+  static Replicas Of(const Dims& member_ids, Dims all_ids);
+
+  // By replica: the id of its device.
+  Dims device_ids;
+  // By rank within the group: its replica.
+  Dims members;
+  hlo::ReplicaGroups groups;
+};
 
 // One of the few primitives from which every call of torch.distributed is built. Each takes a real
 // (not complex) vector from every rank, all of the same length and dtype, and returns a vector to
@@ -23,9 +36,9 @@ struct Collective {
   // by sum".
   std::string Describe(const Type& input) const;
   Type ResultType(const Type& input, int64_t ranks) const;
-  // Returns a program with one replica per rank, whose text is the same on every rank. A send has
-  // two replicas, of which replica 0 is the sender.
-  std::string Stablehlo(const Type& input, int64_t ranks) const;
+  // Returns a program whose text is the same on every member. Of a send's two members, the first is
+  // the sender.
+  std::string Stablehlo(const Type& input, const Replicas& replicas) const;
 };
 
 }  // namespace torch_tpu::distributed

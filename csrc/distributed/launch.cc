@@ -5,49 +5,44 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <bit>
 #include <climits>
-#include <sstream>
+#include <fstream>
 #include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/settings.h"
-#include "base/type.h"
-#include "distributed/store.h"
+#include "distributed/slice.h"
 
 namespace torch_tpu::distributed {
 namespace {
 
-// This timeout is PyTorch's default for a process group.
-constexpr std::chrono::minutes kTimeout(30);
+void Set(const char* name, const std::string& value) { setenv(name, value.c_str(), /*replace=*/1); }
 
-int Required(const char* name, int least, int greatest = INT_MAX) {
-  std::optional<int> number = ReadNumber(name, least, greatest);
-  TORCH_CHECK_VALUE(number, "WORLD_SIZE is set, so ", name, " must be too, as it is by torchrun");
-  return *number;
+// Adds a flag for libtpu, unless the user has chosen a value for it.
+void AddFlag(const std::string& name, const std::string& text) {
+  std::string flags = Variable("LIBTPU_INIT_ARGS");
+  if (flags.find(name) == std::string::npos) Set("LIBTPU_INIT_ARGS", flags + " " + text);
 }
 
-void SetDefault(const char* name, const std::string& value) {
-  if (Variable(name).empty()) setenv(name, value.c_str(), /*replace=*/1);
-}
-
-StoreRef ConnectToStore(int rank) {
-  TORCH_CHECK_VALUE(!Variable("MASTER_ADDR").empty(),
-                    "WORLD_SIZE is set, so MASTER_ADDR must be too, as it is by torchrun");
-  c10d::TCPStoreOptions options{
-      .port = static_cast<uint16_t>(Required("MASTER_PORT", 1, UINT16_MAX)),
-      .isServer = rank == 0 && Variable("TORCHELASTIC_USE_AGENT_STORE") != "True",
-      .waitWorkers = false,
-      .timeout = kTimeout,
-      .multiTenant = true};
-  return c10::make_intrusive<c10d::PrefixStore>(
-      "torch_tpu", c10::make_intrusive<c10d::TCPStore>(Variable("MASTER_ADDR"), options));
+// With its enhanced barrier, libtpu has every chip of a program agree on each launch. Only the
+// members of a subgroup launch that subgroup's program, so they would wait for ever.
+void TurnOffLaunchBarrier() {
+  const std::string name = "xla_tpu_use_enhanced_launch_barrier";
+  // Importing JAX turns the barrier on, which must not pass for the user's choice.
+  const std::string added_by_jax = "--" + name + "=true";
+  std::string flags = Variable("LIBTPU_INIT_ARGS");
+  std::ifstream file("/proc/self/environ");
+  std::string at_start(std::istreambuf_iterator<char>(file), {});
+  if (Variable("TPU_ML_PLATFORM") == "JAX" && flags.ends_with(added_by_jax) &&
+      at_start.find(name) == std::string::npos) {
+    Set("LIBTPU_INIT_ARGS", flags.substr(0, flags.size() - added_by_jax.size()));
+  }
+  AddFlag(name, "--" + name + "=false");
 }
 
 // Returns the IP address of the network interface that leads to MASTER_ADDR. Connecting a datagram
 // socket picks the route, but sends nothing.
-std::string OwnAddress() {
+std::string AddressTowardsMaster() {
   addrinfo wanted{.ai_family = AF_INET, .ai_socktype = SOCK_DGRAM};
   addrinfo* master = nullptr;
   int error = getaddrinfo(Variable("MASTER_ADDR").c_str(), Variable("MASTER_PORT").c_str(), &wanted,
@@ -67,48 +62,68 @@ std::string OwnAddress() {
   return text.data();
 }
 
-// Returns the number of chips along x, y and z. Unless TPU_TOPOLOGY gives the shape, the slice is
-// taken to be as close as possible to a square, or for some kinds of chip to a cube.
-Dims SliceShape(int chips) {
-  Dims shape;
-  std::istringstream given(Variable("TPU_TOPOLOGY"));
-  for (int extent = 0; given >> extent; given.ignore()) shape.push_back(extent);
-  shape.resize(3, 1);
-  if (Product(shape) == chips) return shape;
-
-  TORCH_CHECK_VALUE(std::has_single_bit<unsigned>(chips), "cannot tell the shape of a slice of ",
-                    chips, " chips. Set TPU_TOPOLOGY, such as to 4x4x12");
-  const std::string& kind = installation().tpu_kind;
-  bool is_flat = chips <= 4 || kind == "v5e" || kind == "v6e";
-  shape.assign(is_flat ? 2 : 3, 1);
-  while (Product(shape) < chips) *std::min_element(shape.rbegin(), shape.rend()) *= 2;
-  shape.resize(3, 1);
-  return shape;
+// libtpu listens under the host's name, so a loopback address would not reach it.
+std::string OwnHost() {
+  if (Variable("MASTER_ADDR").empty()) return HostName();
+  std::string address = AddressTowardsMaster();
+  return address.starts_with("127.") ? HostName() : address;
 }
 
-void SetBounds(int ranks) {
-  // A tpu7x chip is two devices, which add a fourth dimension to the bounds.
-  bool has_halves = installation().tpu_kind == "tpu7x";
-  if (Variable("TPU_PROCESS_BOUNDS").empty()) {
-    std::string slice = c10::Join(",", SliceShape(has_halves ? ranks / 2 : ranks));
-    SetDefault("TPU_PROCESS_BOUNDS", has_halves ? slice + ",2" : slice);
+// A list with one item is this rank's own, as Ray gives it. A longer list is shared by the host.
+std::optional<std::string> OwnItemOf(const char* variable, const Job& job) {
+  std::vector<std::string> items = ListIn(variable);
+  if (items.empty()) return std::nullopt;
+  TORCH_CHECK_VALUE(items.size() == 1 || std::ssize(items) >= job.local_ranks, variable, " lists ",
+                    items.size(), " chips, but this host has ", job.local_ranks, " processes");
+  return items[items.size() == 1 ? 0 : job.local_rank];
+}
+
+// libtpu has two variables for the visible chips, so both are set.
+void ChooseChip(const Job& job) {
+  std::optional<std::string> chip = OwnItemOf("TPU_VISIBLE_CHIPS", job);
+  std::optional<std::string> device = OwnItemOf("TPU_VISIBLE_DEVICES", job);
+  std::string usual = std::to_string(job.local_rank);
+  Set("TPU_VISIBLE_CHIPS", chip.value_or(device.value_or(usual)));
+  Set("TPU_VISIBLE_DEVICES", device.value_or(chip.value_or(usual)));
+}
+
+void SetBounds(const Job& job) {
+  Dims bounds = SliceBounds(job);
+  for (const char* name : {"TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS"})
+    Set(name, c10::Join(",", bounds));
+  for (const char* name : {"TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS"}) {
+    Set(name, c10::Join(",", Dims(bounds.size(), 1)));
   }
-  SetDefault("TPU_CHIPS_PER_PROCESS_BOUNDS", has_halves ? "1,1,1,1" : "1,1,1");
-  SetDefault("TPU_HOST_BOUNDS", Variable("TPU_PROCESS_BOUNDS"));
-  SetDefault("TPU_CHIPS_PER_HOST_BOUNDS", Variable("TPU_CHIPS_PER_PROCESS_BOUNDS"));
 }
 
-void ExchangeAddresses(c10d::Store& store, int rank, int ranks, int local_rank) {
+void RequireOneSlice(const Job& job) {
+  size_t addresses = ListIn("TORCH_TPU_SLICEBUILDER_ADDRESSES").size();
+  TORCH_CHECK_NOT_IMPLEMENTED(ReadNumber("MEGASCALE_NUM_SLICES", 1, INT_MAX).value_or(1) == 1,
+                              "a job cannot span several slices, but MEGASCALE_NUM_SLICES is ",
+                              Variable("MEGASCALE_NUM_SLICES"));
+  TORCH_CHECK_VALUE(addresses == 0 || std::cmp_equal(addresses, job.ranks),
+                    "TORCH_TPU_SLICEBUILDER_ADDRESSES has ", addresses,
+                    " addresses, but the job has ", job.ranks, " ranks");
+}
+
+void ExchangeAddresses(const Job& job) {
   // Count from libtpu's usual port. If the system picked a free port, another process might take it
   // before libtpu binds it.
   constexpr int kFirstPort = 8476;
-  SetDefault("TPU_PROCESS_PORT", std::to_string(kFirstPort + local_rank));
-  store.set(c10::str("address/", rank), OwnAddress() + ":" + Variable("TPU_PROCESS_PORT"));
-  std::vector<std::string> addresses;
-  addresses.reserve(ranks);
-  for (int other = 0; other < ranks; ++other)
-    addresses.push_back(store.get_to_str(c10::str("address/", other)));
-  SetDefault("TPU_PROCESS_ADDRESSES", c10::Join(",", addresses));
+  int port = ReadNumber("TPU_PROCESS_PORT", 1, UINT16_MAX).value_or(kFirstPort) + job.local_rank;
+  std::vector<std::string> given = ListIn("TORCH_TPU_SLICEBUILDER_ADDRESSES");
+  std::string own = given.empty() ? c10::str(OwnHost(), ":", port) : given[job.rank];
+  Set("TPU_PROCESS_PORT", own.substr(own.rfind(':') + 1));
+  Set("TPU_PROCESS_ADDRESSES", c10::Join(",", GatherThroughStore(job, "address", own)));
+}
+
+void RequireOwnChip(const Job& job) {
+  std::string host = Variable("MASTER_ADDR").empty() ? HostName() : AddressTowardsMaster();
+  std::string own = c10::str("chip ", Variable("TPU_VISIBLE_DEVICES"), " of ", host);
+  TORCH_CHECK_VALUE(
+      std::ranges::count(GatherThroughStore(job, "chip", own), own) == 1,
+      "several ranks have been given ", own,
+      ". Unset TPU_VISIBLE_CHIPS and TPU_VISIBLE_DEVICES, or list a chip for each rank");
 }
 
 std::unique_ptr<pjrt::KeyValueStore> ForPlugin(const StoreRef& shared) {
@@ -133,29 +148,26 @@ std::unique_ptr<pjrt::KeyValueStore> ForPlugin(const StoreRef& shared) {
 std::unique_ptr<pjrt::KeyValueStore> PrepareLibtpu() {
   const Installation& found = installation();
   if (found.tpu_devices == 0 || settings().plugin_path == found.cpu_plugin) return nullptr;
-  int ranks = ReadNumber("WORLD_SIZE", 1, INT_MAX).value_or(1);
-  if (ranks == 1) return nullptr;
-  int rank = Required("RANK", 0, ranks - 1);
-  int local_ranks = Required("LOCAL_WORLD_SIZE", 1, ranks);
-  int local_rank = Required("LOCAL_RANK", 0, local_ranks - 1);
-  bool fits =
-      local_ranks == ranks ? local_ranks <= found.tpu_devices : local_ranks == found.tpu_devices;
-  TORCH_CHECK_VALUE(fits || !Variable("TPU_PROCESS_BOUNDS").empty(), "this host has ",
-                    found.tpu_devices, " TPU devices but ", local_ranks,
-                    " processes. Use torchrun --nproc-per-node ", found.tpu_devices);
+  TurnOffLaunchBarrier();
+  std::optional<Job> job = FindJob();
+  if (!job) return nullptr;
 
-  SetBounds(ranks);
-  SetDefault("CLOUD_TPU_TASK_ID", std::to_string(rank));
-  // libtpu has two variables for the visible chips, so set both.
-  std::string chip = Variable("TPU_VISIBLE_CHIPS").empty() ? Variable("TPU_VISIBLE_DEVICES")
-                                                           : Variable("TPU_VISIBLE_CHIPS");
-  for (const char* name : {"TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"}) {
-    SetDefault(name, chip.empty() ? std::to_string(local_rank) : chip);
-  }
-  SetDefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1");
-  StoreRef store = FreshPrefixStore(ConnectToStore(rank), rank, ranks, kTimeout);
-  ExchangeAddresses(*store, rank, ranks, local_rank);
-  return ForPlugin(store);
+  // Platforms preset these variables for one process per host, so each rank overwrites them.
+  RequireOneSlice(*job);
+  SetBounds(*job);
+  ChooseChip(*job);
+  Set("CLOUD_TPU_TASK_ID", std::to_string(job->rank));
+  Set("ALLOW_MULTIPLE_LIBTPU_LOAD", "1");
+  // The client for several slices would look for the other slices for ever.
+  Set("SKIP_MEGASCALE_PJRT_CLIENT", "true");
+  // The ranks' handshake with credentials hangs on Google Cloud. Older releases lack this flag.
+  const std::string insecure = "slicebuilder_use_insecure_grpc";
+  AddFlag(insecure, "--" + insecure + "=true --undefok=" + insecure);
+
+  ConnectJob(*job);
+  RequireOwnChip(*job);
+  ExchangeAddresses(*job);
+  return ForPlugin(job->store);
 }
 
 }  // namespace torch_tpu::distributed

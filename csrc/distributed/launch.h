@@ -4,9 +4,9 @@
 
 namespace torch_tpu::distributed {
 
-// Under torchrun on TPU hosts, sets libtpu's environment variables so that each process gets one
-// chip of the slice, and returns torchrun's store. Variables that the user has set are kept.
-// Returns null anywhere else.
+// On a TPU host, sets libtpu's flags. In a job of several processes, it also sets the variables
+// that give each process one chip of the slice, and returns the job's store. Otherwise it returns
+// null.
 std::unique_ptr<pjrt::KeyValueStore> PrepareLibtpu();
 
 }  // namespace torch_tpu::distributed

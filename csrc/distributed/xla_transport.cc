@@ -1,7 +1,10 @@
 // Each collective is a program of its own, launched after a cut. If it were fused with its
 // neighbours, the programs would differ between ranks as soon as one rank read a value.
 
+#include <map>
+#include <random>
 #include <set>
+#include <sstream>
 
 #include "cache/executables.h"
 #include "device/state.h"
@@ -19,8 +22,8 @@ using tape::DataRef;
 
 DataRef Launch(const DeviceState::Access& state, const pjrt::Executable& executable,
                const DataRef& input, const Type& result_type,
-               std::optional<execute::Deadline> deadline = {}) {
-  auto outcome = state->executor().Launch(executable, input, result_type, std::move(deadline));
+               const execute::Peers* peers = nullptr) {
+  auto outcome = state->executor().Launch(executable, input, result_type, peers);
   if (const auto* fault = std::get_if<tape::FaultRef>(&outcome)) state->Raise(*fault);
   return std::get<DataRef>(outcome);
 }
@@ -39,15 +42,15 @@ DataRef Materialize(const Tensor& vector) {
   std::string text = "func.func @main" + function.Finish({flat}).text;
   cache::ExecutableRef flatten;
   state->mutex().Released([&] {
-    flatten = cache::GetOrCompile(text, Hash().Add(text), {}, {"flattening for a collective"});
+    flatten = cache::GetOrCompile(text, Hash().Add(text), {state->memory().id()},
+                                  {"flattening for a collective"});
   });
   return Launch(state, *flatten, data, TypeOf(vector));
 }
 
 class XlaTransport final : public Transport {
  public:
-  explicit XlaTransport(Hosts hosts)
-      : hosts_(std::move(hosts)), device_ids_(hosts_.size(), kUnknown) {}
+  explicit XlaTransport(Hosts hosts) : hosts_(std::move(hosts)), members_(hosts_.size()) {}
 
   Tensor Run(const Collective& collective, const Tensor& vector) override {
     return RunAmong(Range(0, hosts_.size()), collective, vector,
@@ -66,7 +69,12 @@ class XlaTransport final : public Transport {
   }
 
  private:
-  static constexpr int64_t kUnknown = -1;
+  // What each rank tells the others, once.
+  struct Member {
+    int64_t device_id;
+    // A random number, which tells this group from others with the same devices.
+    uint64_t nonce;
+  };
 
   Tensor Pass(const Tensor& vector, int from, int to, int tag) {
     Collective send{
@@ -89,39 +97,62 @@ class XlaTransport final : public Transport {
     rendezvous(call);
     if (!input) return vector;
 
-    cache::ExecutableRef executable = Compile(collective.Stablehlo(type, std::ssize(ranks)), ranks);
+    execute::Peers peers{.launch_id = NextLaunchId(ranks)};
+    cache::ExecutableRef executable = Compile(collective, type, ranks);
     Type result_type = collective.ResultType(type, std::ssize(ranks));
     Tensor result = vector.new_empty(result_type.shape);
-    execute::Deadline deadline{
+    peers.deadline = {
         Clock::now() + hosts_.timeout,
         c10::str(call, " on rank ", hosts_.rank(), " has not finished in ", hosts_.timeout.count(),
                  " ms. Another rank may have died, and the device is waiting for it")};
     DeviceState::Access state = DeviceState::Lock(vector.device().index());
-    device::StateOf(result).data = Launch(state, *executable, input, result_type, deadline);
+    device::StateOf(result).data = Launch(state, *executable, input, result_type, &peers);
     return result;
   }
 
-  void Announce(int device) {
-    int64_t id = pjrt::client().Id(pjrt::client().devices().at(device));
-    int64_t& known = device_ids_[hosts_.rank()];
-    if (known == kUnknown) hosts_.Publish("device", std::to_string(known = id));
-    TORCH_CHECK_VALUE(known == id, "rank ", hosts_.rank(),
-                      " has used another device than tpu:", device, " in this group");
+  void Announce(c10::DeviceIndex device) {
+    int64_t id = DeviceState::At(device).memory().id();
+    std::optional<Member>& own = members_[hosts_.rank()];
+    if (!own) {
+      own = {id, std::random_device()()};
+      hosts_.Publish("member", c10::str(own->device_id, " ", own->nonce));
+    }
+    TORCH_CHECK_VALUE(own->device_id == id, "rank ", hosts_.rank(),
+                      " has used another device than tpu:", +device, " in this group");
   }
 
-  cache::ExecutableRef Compile(const std::string& text, const Dims& ranks) {
-    for (int64_t rank : ranks) {
-      if (device_ids_[rank] == kUnknown)
-        device_ids_[rank] = std::stoll(hosts_.Lookup("device", rank));
+  const Member& MemberOf(int64_t rank) {
+    std::optional<Member>& member = members_[rank];
+    if (!member) {
+      Member found{};
+      std::istringstream(hosts_.Lookup("member", rank)) >> found.device_id >> found.nonce;
+      member = found;
     }
-    Dims ids = hlo::Pick(device_ids_, ranks);
+    return *member;
+  }
+
+  // Returns a positive id that all these ranks compute alike, and that differs from call to call.
+  int NextLaunchId(const Dims& ranks) {
+    std::set<int64_t> sorted(ranks.begin(), ranks.end());
+    Hash hash = Hash().Add(++launches_[sorted]);
+    for (int64_t rank : sorted) hash.Add(MemberOf(rank).nonce);
+    return static_cast<int>(Hash::Bucket()(hash) % std::numeric_limits<int>::max()) + 1;
+  }
+
+  cache::ExecutableRef Compile(const Collective& collective, const Type& type, const Dims& ranks) {
+    Dims ids;
+    for (int64_t rank : ranks) ids.push_back(MemberOf(rank).device_id);
     TORCH_CHECK_VALUE(std::set(ids.begin(), ids.end()).size() == ids.size(),
                       "two ranks of a group use the same device. Call torch.tpu.set_device first");
-    return cache::GetOrCompile(text, Hash().Add(text).Add(ids), ids, {"a collective"});
+    Replicas replicas = Replicas::Of(ids, pjrt::client().slice_ids());
+    std::string text = collective.Stablehlo(type, replicas);
+    return cache::GetOrCompile(text, Hash().Add(text), replicas.device_ids, {"a collective"});
   }
 
   Hosts hosts_;
-  Dims device_ids_;
+  std::vector<std::optional<Member>> members_;
+  // How many collectives each set of ranks has launched.
+  std::map<std::set<int64_t>, uint64_t> launches_;
 };
 
 }  // namespace

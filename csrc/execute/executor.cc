@@ -112,21 +112,23 @@ std::string Executor::DeviceName() const {
 
 std::variant<DataRef, FaultRef> Executor::Launch(const pjrt::Executable& executable,
                                                  const DataRef& input, const Type& result_type,
-                                                 std::optional<Deadline> deadline) {
+                                                 const Peers* peers) {
   queue_.Retire();
   while (queue_.IsFull()) queue_.AwaitOldest();
   if (FaultRef fault = input->FaultFor(CurrentThread())) return fault;
 
   Span span("tpu::launch");
-  auto [buffers, execution] = queue_.Launch(executable, {.ticket = NewTicket(),
-                                                         .thread = CurrentThread(),
-                                                         .arguments = {input->buffer()->get()},
-                                                         .new_bytes = result_type.bytes()});
+  auto [buffers, execution] =
+      queue_.Launch(executable, {.ticket = NewTicket(),
+                                 .thread = CurrentThread(),
+                                 .arguments = {input->buffer()->get()},
+                                 .new_bytes = result_type.bytes(),
+                                 .launch_id = peers ? peers->launch_id : 0});
   DataRef result = Data::New(result_type);
   result->SetTicket(execution->ticket);
   memory_.Attach(*result, std::move(buffers[0]));
   execution->outputs.emplace_back(result, DataRef());
-  execution->deadline = std::move(deadline);
+  if (peers) execution->deadline = peers->deadline;
   return result;
 }
 

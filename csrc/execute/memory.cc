@@ -8,6 +8,8 @@ namespace torch_tpu::execute {
 
 PJRT_Device* DeviceMemory::handle() const { return pjrt::client().devices().at(device_); }
 
+int64_t DeviceMemory::id() const { return pjrt::client().ids().at(device_); }
+
 MemoryInfo DeviceMemory::Info() const {
   if (auto stats = pjrt::client().Memory(handle())) {
     return {stats->limit - stats->in_use, stats->limit};

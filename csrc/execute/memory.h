@@ -11,6 +11,8 @@ class DeviceMemory {
   explicit DeviceMemory(int device) : device_(device) {}
 
   PJRT_Device* handle() const;
+  // The id by which programs are assigned to the device.
+  int64_t id() const;
   MemoryInfo Info() const;
   // The bytes in the device's buffers. The peak includes the scratch memory of programs.
   Gauge& buffer_bytes() { return buffer_bytes_; }

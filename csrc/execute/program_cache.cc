@@ -36,7 +36,8 @@ Compiled ProgramCache::Find(const Recording& recording, const Piece& piece, cons
   if (const auto* programs = programs_.Find(piece.key)) {
     for (const ProgramRef& program : *programs) {
       if (!Satisfies(*program, recording, piece, demand)) continue;
-      if (auto executable = cache::Find(program->text_hash)) return {program, executable};
+      if (auto executable = cache::Find(program->text_hash, std::array{device_.id()}))
+        return {program, executable};
     }
   }
   return {};
@@ -47,9 +48,11 @@ std::shared_ptr<Compilation> ProgramCache::Prepare(const Recording& recording, c
   if (Failure* known = failures_.Find(KeyOf(piece, demand)); known && known->left-- > 0) {
     std::rethrow_exception(known->error);
   }
-  auto compilation = std::make_shared<Compilation>(Assemble(recording, piece, demand));
+  auto compilation =
+      std::make_shared<Compilation>(Assemble(recording, piece, demand), Dims{device_.id()});
   compilation->last_site = piece.nodes.back().site;
-  compilation->outcome.executable = cache::Find(compilation->assembly.program.text_hash);
+  compilation->outcome.executable =
+      cache::Find(compilation->assembly.program.text_hash, compilation->device_ids);
   if (!compilation->is_done()) compilation->why = history_.Add(piece, demand);
   return compilation;
 }
@@ -81,7 +84,7 @@ Compilation::Outcome Compilation::Run() const {
   Note note = why;
   if (!note.site && !CurrentSite()) note.site = last_site;
   try {
-    return {cache::GetOrCompile(assembly.stablehlo, assembly.program.text_hash, {}, note)};
+    return {cache::GetOrCompile(assembly.stablehlo, assembly.program.text_hash, device_ids, note)};
   } catch (const Interruption&) {
     throw;
   } catch (const std::exception&) {

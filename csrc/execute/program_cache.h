@@ -3,6 +3,7 @@
 #include "base/lru.h"
 #include "cache/executables.h"
 #include "execute/history.h"
+#include "execute/memory.h"
 
 namespace torch_tpu::execute {
 
@@ -23,6 +24,7 @@ struct Compilation {
   bool is_done() const { return outcome.executable || outcome.error; }
 
   Assembly assembly;
+  Dims device_ids;
   // Why the program is needed, for `torch.tpu.explain`.
   Note why;
   // The line of the last op, for when the compiling thread runs none of the user's code.
@@ -33,6 +35,8 @@ struct Compilation {
 // The programs of one device, by the pieces that they were assembled from.
 class ProgramCache {
  public:
+  explicit ProgramCache(const DeviceMemory& device) : device_(device) {}
+
   // Returns a program that meets the demand and is ready to run, or else nulls.
   Compiled Find(const Recording& recording, const Piece& piece, const Demand& demand);
   // Assembles a program. Throws at once if an earlier try has shown that it does not compile.
@@ -53,6 +57,7 @@ class ProgramCache {
 
   void NoteFailure(const Piece& piece, const Demand& demand, std::exception_ptr error);
 
+  const DeviceMemory& device_;
   History history_;
   // A few programs for each piece, which differ in their outputs.
   Lru<std::vector<ProgramRef>> programs_{2048};

@@ -49,7 +49,7 @@ pjrt::Executable::Launch Queue::Execute(const pjrt::Executable& executable, cons
   auto end_now = c10::make_scope_exit(std::cref(on_end));
   try {
     pjrt::Executable::Launch launch =
-        executable.Execute(memory_.handle(), request.arguments, request.kept);
+        executable.Execute(memory_.handle(), request.arguments, request.kept, request.launch_id);
     if (launch.done.TryOnReady(on_end)) end_now.release();
     return launch;
   } catch (const c10::OutOfMemoryError& error) {

@@ -27,6 +27,7 @@ struct Request {
   int64_t new_bytes = 0;
   // If this is above zero, the program's last output holds that many verdicts of checks.
   int verdicts = 0;
+  int launch_id = 0;
 };
 
 // A limit on the wait for an execution that needs other processes, which may never come.
@@ -34,6 +35,13 @@ struct Deadline {
   Clock::time_point time;
   // The message of the error that every wait throws from then on.
   std::string message;
+};
+
+// What a program needs that several devices run together.
+struct Peers {
+  // The plugin matches the devices' launches by this id, and takes zero for "no partner".
+  int launch_id;
+  Deadline deadline;
 };
 
 // One run of a program that the device has been given.

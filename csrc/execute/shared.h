@@ -19,7 +19,7 @@ struct Shared {
   Gates gates{scalars};
   padding_policy::Padder padder{scalars, upload};
   padding_policy::Splitter splitter;
-  ProgramCache programs;
+  ProgramCache programs{memory};
   // How many flushes have begun and not ended.
   int running_flushes = 0;
 };

@@ -8,9 +8,15 @@ namespace {
 using syntax::Fields;
 using syntax::Integer;
 
-// Returns the matrix [[0, 1, ..., count - 1]] as an attribute: one group that holds every replica.
-std::string Replicas(int64_t count) {
-  return c10::str("dense<[", syntax::List(Range(0, count)), "]> : tensor<1x", count, "xi64>");
+int64_t SizeOf(const ReplicaGroups& groups) { return std::ssize(groups.at(0)); }
+
+// Returns a matrix with a row for each group, as an attribute.
+std::string Replicas(const ReplicaGroups& groups) {
+  std::vector<std::string> rows;
+  std::ranges::transform(groups, std::back_inserter(rows),
+                         [](const Dims& group) { return syntax::List(group); });
+  return c10::str("dense<[", c10::Join(", ", rows), "]> : tensor<", groups.size(), "x",
+                  SizeOf(groups), "xi64>");
 }
 
 Type WithRows(const Value& x, int64_t rows) { return {WithSize(x.shape(), 0, rows), x.dtype()}; }
@@ -19,33 +25,28 @@ Type WithRows(const Value& x, int64_t rows) { return {WithSize(x.shape(), 0, row
 
 Value ReplicaId() { return Emit("stablehlo.replica_id", {}, {{}, DType::UInt32}); }
 
-Value AllReduce(const Value& x, int64_t count, const Combine& combine) {
-  return Emit("stablehlo.all_reduce", {x}, x.type, {Fields({{"replica_groups", Replicas(count)}})},
+Value AllReduce(const Value& x, const ReplicaGroups& groups, const Combine& combine) {
+  return Emit("stablehlo.all_reduce", {x}, x.type, {Fields({{"replica_groups", Replicas(groups)}})},
               {CombineRegion(x.dtype(), combine)});
 }
 
-Value AllGather(const Value& x, int64_t count) {
-  return Emit("stablehlo.all_gather", {x}, WithRows(x, x.size(0) * count),
-              {Fields({{"all_gather_dim", Integer(0)}, {"replica_groups", Replicas(count)}})});
+Value AllGather(const Value& x, const ReplicaGroups& groups) {
+  return Emit("stablehlo.all_gather", {x}, WithRows(x, x.size(0) * SizeOf(groups)),
+              {Fields({{"all_gather_dim", Integer(0)}, {"replica_groups", Replicas(groups)}})});
 }
 
-Value ReduceScatter(const Value& x, int64_t count, const Combine& combine) {
-  return Emit("stablehlo.reduce_scatter", {x}, WithRows(x, x.size(0) / count),
-              {Fields({{"scatter_dimension", Integer(0)}, {"replica_groups", Replicas(count)}})},
+Value ReduceScatter(const Value& x, const ReplicaGroups& groups, const Combine& combine) {
+  return Emit("stablehlo.reduce_scatter", {x}, WithRows(x, x.size(0) / SizeOf(groups)),
+              {Fields({{"scatter_dimension", Integer(0)}, {"replica_groups", Replicas(groups)}})},
               {CombineRegion(x.dtype(), combine)});
 }
 
-Value AllToAll(const Value& x, int64_t count) {
+Value AllToAll(const Value& x, const ReplicaGroups& groups) {
   return Emit("stablehlo.all_to_all", {x}, x.type,
               {Fields({{"split_dimension", Integer(0)},
                        {"concat_dimension", Integer(0)},
-                       {"split_count", Integer(count)},
-                       {"replica_groups", Replicas(count)}})});
-}
-
-Value CollectivePermute(const Value& x) {
-  return Emit("stablehlo.collective_permute", {x}, x.type,
-              {Fields({{"source_target_pairs", Replicas(2)}})});
+                       {"split_count", Integer(SizeOf(groups))},
+                       {"replica_groups", Replicas(groups)}})});
 }
 
 }  // namespace torch_tpu::hlo

@@ -2,16 +2,17 @@
 
 #include "hlo/shape.h"
 
-// Collective ops among all `count` replicas of a program. Ops that split or concatenate do so along
+// Collective ops within groups of a program's replicas. Ops that split or concatenate do so along
 // dimension 0.
 namespace torch_tpu::hlo {
 
+// Groups of equal size, which together hold every replica once.
+using ReplicaGroups = std::vector<Dims>;
+
 Value ReplicaId();
-Value AllReduce(const Value& x, int64_t count, const Combine& combine);
-Value AllGather(const Value& x, int64_t count);
-Value ReduceScatter(const Value& x, int64_t count, const Combine& combine);
-Value AllToAll(const Value& x, int64_t count);
-// Sends `x` from replica 0 to replica 1.
-Value CollectivePermute(const Value& x);
+Value AllReduce(const Value& x, const ReplicaGroups& groups, const Combine& combine);
+Value AllGather(const Value& x, const ReplicaGroups& groups);
+Value ReduceScatter(const Value& x, const ReplicaGroups& groups, const Combine& combine);
+Value AllToAll(const Value& x, const ReplicaGroups& groups);
 
 }  // namespace torch_tpu::hlo

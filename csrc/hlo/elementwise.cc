@@ -184,4 +184,10 @@ Value Clamp(const Value& x, const Operand& low, const Operand& high) {
   return Minimum(Maximum(x, low), high);
 }
 
+Value ExactDivide(const Value& a, const Value& b) {
+  if (!IsFloat(a) || (a.rank() == 0 && b.rank() == 0)) return a / b;
+  // The divisor now depends on each element of `a`. Where that is NaN, so is the quotient anyway.
+  return a / Select(Equal(a, a), b, kNan);
+}
+
 }  // namespace torch_tpu::hlo

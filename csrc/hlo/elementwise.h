@@ -138,4 +138,8 @@ TPU_COMPARE(operator>=, "GE")
 #undef TPU_BINARY
 #undef TPU_COMPARE
 
+// Returns the correctly rounded `a / b`. Newer releases of XLA turn a plain division by a broadcast
+// value into a product with its reciprocal, so that 41 * k / 41 can come out just below k.
+Value ExactDivide(const Value& a, const Value& b);
+
 }  // namespace torch_tpu::hlo

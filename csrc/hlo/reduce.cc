@@ -59,7 +59,7 @@ Value Sum(const Value& x, const Dims& dims, KeepDims keep) {
 }
 
 Value Mean(const Value& x, const Dims& dims, KeepDims keep) {
-  return Sum(x, dims, keep) / Product(Pick(x.shape(), dims));
+  return ExactDivide(Sum(x, dims, keep), Constant(Product(Pick(x.shape(), dims)), x.dtype()));
 }
 
 Value Prod(const Value& x, const Dims& dims, KeepDims keep) {

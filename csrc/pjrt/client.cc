@@ -4,6 +4,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <map>
+#include <span>
 
 #include "base/activity.h"
 #include "base/metrics.h"
@@ -66,6 +67,15 @@ PJRT_DeviceDescription* Describe(const Plugin& plugin, PJRT_Device* device) {
   return PJRT_CALL(plugin, Device_GetDescription, .device = device).device_description;
 }
 
+Dims IdsOf(const Plugin& plugin, std::span<PJRT_Device* const> devices) {
+  Dims ids;
+  for (PJRT_Device* device : devices) {
+    PJRT_DeviceDescription* description = Describe(plugin, device);
+    ids.push_back(PJRT_CALL(plugin, DeviceDescription_Id, .device_description = description).id);
+  }
+  return ids;
+}
+
 }  // namespace
 
 Client::Client(const Settings& settings, std::unique_ptr<KeyValueStore> store)
@@ -87,6 +97,9 @@ Client::Client(const Settings& settings, std::unique_ptr<KeyValueStore> store)
                   found.addressable_devices + found.num_addressable_devices);
   // Under torchrun a process has one chip, which scripts call either tpu:0 or tpu:LOCAL_RANK.
   if (devices_.size() == 1) devices_.resize(settings.local_ranks, devices_[0]);
+  ids_ = IdsOf(plugin_, devices_);
+  auto all = PJRT_CALL(plugin_, Client_Devices, .client = client_.get());
+  slice_ids_ = IdsOf(plugin_, {all.devices, all.num_devices});
 }
 
 void Client::Start(const std::vector<PJRT_NamedValue>& options) {
@@ -136,9 +149,16 @@ std::string Client::Kind(PJRT_Device* device) const {
   return {kind.device_kind, kind.device_kind_size};
 }
 
-int Client::Id(PJRT_Device* device) const {
-  return PJRT_CALL(plugin_, DeviceDescription_Id, .device_description = Describe(plugin_, device))
-      .id;
+std::string Client::SerializedTopology() const {
+  try {
+    auto found = PJRT_CALL(plugin_, Client_TopologyDescription, .client = client_.get());
+    auto serialized = PJRT_CALL(plugin_, TopologyDescription_Serialize, .topology = found.topology);
+    std::string bytes(serialized.serialized_bytes, serialized.serialized_bytes_size);
+    serialized.serialized_topology_deleter(serialized.serialized_topology);
+    return bytes;
+  } catch (const c10::Error&) {
+    return "";
+  }
 }
 
 std::optional<MemoryStats> Client::Memory(PJRT_Device* device) const {

@@ -21,8 +21,8 @@ class Client {
   // `store` may be null.
   Client(const Settings& settings, std::unique_ptr<KeyValueStore> store);
 
-  // With `device_ids`, the executable has a replica on each. Otherwise it runs on any one device.
-  Executable Compile(const std::string& stablehlo, const Dims& device_ids = {}) const;
+  // The executable has a replica on each of these devices.
+  Executable Compile(const std::string& stablehlo, const Dims& device_ids) const;
   Executable Deserialize(const std::string& bytes) const;
   // `host` is row-major. If `is_lasting`, the plugin may go on reading it until the returned event
   // is ready. Otherwise it is free to be reused on return.
@@ -30,13 +30,16 @@ class Client {
                                   bool is_lasting) const;
 
   std::string Kind(PJRT_Device* device) const;
-  // The id is unique among the devices of all processes that the plugin connects.
-  int Id(PJRT_Device* device) const;
   // Not every plugin keeps statistics.
   std::optional<MemoryStats> Memory(PJRT_Device* device) const;
   std::string Version() const;
+  // Describes how the chips are connected. It is empty if the plugin does not say.
+  std::string SerializedTopology() const;
 
   const std::vector<PJRT_Device*>& devices() const { return devices_; }
+  // The ids of `devices`, and those of all processes' devices. Ids are unique within the slice.
+  const Dims& ids() const { return ids_; }
+  const Dims& slice_ids() const { return slice_ids_; }
   const std::string& platform() const { return platform_; }
 
  private:
@@ -48,6 +51,8 @@ class Client {
   std::string platform_;
 
   std::vector<PJRT_Device*> devices_;
+  Dims ids_;
+  Dims slice_ids_;
 };
 
 // The process's client, started on first use. Throws in the child of a fork.

@@ -20,8 +20,9 @@ Executable::Executable(Plugin plugin, PJRT_LoadedExecutable* loaded) : loaded_(p
 
 Executable::Launch Executable::Execute(PJRT_Device* device,
                                        const std::vector<PJRT_Buffer*>& arguments,
-                                       const std::vector<int64_t>& kept) const {
+                                       const std::vector<int64_t>& kept, int launch_id) const {
   PJRT_ExecuteOptions options{.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE,
+                              .launch_id = launch_id,
                               .non_donatable_input_indices = kept.data(),
                               .num_non_donatable_input_indices = kept.size()};
   std::vector<PJRT_Buffer*> results(result_count_);

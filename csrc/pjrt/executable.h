@@ -7,7 +7,7 @@
 
 namespace torch_tpu::pjrt {
 
-// A compiled program. It is portable: it runs on any device of its client.
+// A compiled program, loaded on the devices that it was compiled for.
 class Executable {
  public:
   struct Launch {
@@ -20,7 +20,7 @@ class Executable {
   // Starts the program on `device`. Arguments that the program aliases to results are donated,
   // except those whose indices are in `kept`.
   Launch Execute(PJRT_Device* device, const std::vector<PJRT_Buffer*>& arguments,
-                 const std::vector<int64_t>& kept) const;
+                 const std::vector<int64_t>& kept, int launch_id) const;
   std::string Serialize() const;
 
   // The scratch memory of one run, or 0 if the plugin does not say.

@@ -21,7 +21,7 @@ std::string BytesField(uint64_t field, const std::string& bytes) {
 }
 
 // Field numbers in xla/pjrt/proto/compile_options.proto.
-constexpr int kTupled = 2, kBuildOptions = 3, kPortable = 4, kOverrides = 7;
+constexpr int kTupled = 2, kBuildOptions = 3, kOverrides = 7;
 constexpr int kReplicas = 4, kPartitions = 5, kAssignment = 9, kOptimizationLevel = 24;
 constexpr int kReplicaCount = 1, kPartitionCount = 2, kPartition = 3, kDeviceIds = 1;
 constexpr int kKey = 1, kValue = 2;
@@ -33,9 +33,7 @@ std::string Override(const std::string& flag, bool value) {
 }
 
 std::string Placement(const Dims& device_ids) {
-  std::string counts =
-      NumberField(kReplicas, std::max<size_t>(device_ids.size(), 1)) + NumberField(kPartitions, 1);
-  if (device_ids.empty()) return counts;
+  std::string counts = NumberField(kReplicas, device_ids.size()) + NumberField(kPartitions, 1);
   std::string packed;
   for (int64_t id : device_ids) packed += Varint(id);
   std::string assignment = NumberField(kReplicaCount, device_ids.size()) +
@@ -56,7 +54,6 @@ std::string CompileOptions(std::string_view platform, std::string_view stablehlo
   std::string build = Placement(device_ids);
   if (optimization_level > 0) build += NumberField(kOptimizationLevel, optimization_level);
   std::string options = BytesField(kBuildOptions, build);
-  if (device_ids.empty()) options += NumberField(kPortable, 1);
   // A TPU has little room for a program's list of arguments, so a long list becomes one tuple. JAX
   // uses the same limit.
   if (platform == "tpu" && ArgumentCount(stablehlo) > 2000) options += NumberField(kTupled, 1);

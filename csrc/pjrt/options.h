@@ -9,10 +9,9 @@
 namespace torch_tpu::pjrt {
 
 // Returns the serialized CompileOptionsProto of a program with one replica on each of `device_ids`.
-// If the list is empty, the program is portable: it runs on any single device. An
-// `optimization_level` of 0 leaves the level to the compiler.
+// An `optimization_level` of 0 leaves the level to the compiler.
 std::string CompileOptions(std::string_view platform, std::string_view stablehlo = {},
-                           const Dims& device_ids = {}, int optimization_level = 0);
+                           const Dims& device_ids = {0}, int optimization_level = 0);
 
 // Returns the serialized ProfileOptions for a trace of both host and device.
 std::string ProfileOptions();

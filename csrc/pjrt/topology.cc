@@ -25,10 +25,22 @@ std::map<std::string, double> CostsOf(const Owned<PJRT_Executable>& executable) 
 
 }  // namespace
 
-Topology::Topology(const std::string& plugin_path, const std::string& name)
+Topology::Topology(const std::string& plugin_path, const std::string& name,
+                   const std::map<std::string, std::string>& options)
     : description_(Plugin(plugin_path), nullptr) {
+  std::vector<PJRT_NamedValue> values;
+  values.reserve(options.size());
+  for (const auto& [key, value] : options) {
+    values.push_back({.struct_size = PJRT_NamedValue_STRUCT_SIZE,
+                      .name = key.data(),
+                      .name_size = key.size(),
+                      .type = PJRT_NamedValue_kString,
+                      .string_value = value.data(),
+                      .value_size = value.size()});
+  }
   auto created = PJRT_CALL(description_.plugin(), TopologyDescription_Create,
-                           .topology_name = name.data(), .topology_name_size = name.size());
+                           .topology_name = name.data(), .topology_name_size = name.size(),
+                           .create_options = values.data(), .num_options = values.size());
   description_.reset(created.topology);
 }
 
@@ -50,7 +62,11 @@ std::map<std::string, double> Topology::Compile(const std::string& stablehlo,
                                                 int optimization_level) const {
   const Plugin& plugin = description_.plugin();
   PJRT_Program program = AsProgram(stablehlo);
-  std::string options = CompileOptions("tpu", stablehlo, device_ids, optimization_level);
+  auto platform =
+      PJRT_CALL(plugin, TopologyDescription_PlatformName, .topology = description_.get());
+  std::string options =
+      CompileOptions({platform.platform_name, platform.platform_name_size}, stablehlo,
+                     device_ids.empty() ? Dims{0} : device_ids, optimization_level);
   auto compiled =
       PJRT_CALL(plugin, Compile, .topology = description_.get(), .program = &program,
                 .compile_options = options.data(), .compile_options_size = options.size());

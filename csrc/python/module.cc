@@ -97,7 +97,9 @@ void CallStablehlo(const TensorList& operands, const TensorList& results, const 
 void Validate(const std::string& stablehlo) {
   const lower::Context* context = lower::Context::Current();
   bool runs_here = !(context && context->is_exporting) && !device::IsPlanning();
-  if (runs_here) cache::GetOrCompile(stablehlo, Hash().Add(stablehlo), {}, {"a custom op"});
+  if (!runs_here) return;
+  int64_t id = device::DeviceState::At(device::CurrentDevice()).memory().id();
+  cache::GetOrCompile(stablehlo, Hash().Add(stablehlo), {id}, {"a custom op"});
 }
 
 TensorList Branch(const at::Tensor& condition, py::function if_true, py::function if_false) {

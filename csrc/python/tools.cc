@@ -18,6 +18,7 @@ namespace {
 
 namespace py = pybind11;
 using tools::Planner;
+using Options = std::map<std::string, std::string>;
 using ReleasesGil = py::call_guard<py::gil_scoped_release>;
 
 py::list EntriesOf(const Journal& journal) {
@@ -71,7 +72,8 @@ void DefineTools(py::module_& module) {
     return hlo::syntax::TypeName({std::move(shape), dtype});
   });
   py::class_<pjrt::Topology>(module, "Topology")
-      .def(py::init<std::string, std::string>())
+      .def(py::init<std::string, std::string, Options>(), py::arg("plugin"), py::arg("name"),
+           py::arg("options") = Options())
       .def("memory_bytes", &pjrt::Topology::MemoryBytes)
       .def("compile", &pjrt::Topology::Compile, ReleasesGil());
 

@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
+VFIO_GROUPS = Path("/dev/vfio")
 GOOGLE = "0x1ae0"
 # The kind of chip for each PCI device id. A v2 chip has the same id as a v3.
 KINDS = {
@@ -30,8 +31,16 @@ def _kind_of(function: Path) -> str | None:
         return None
 
 
+def _is_usable(function: Path) -> bool:
+    """A container sees every chip of its host on the bus, but has device files only for its own."""
+    if (function / "driver").resolve().name != "vfio-pci":
+        return True
+    return (VFIO_GROUPS / (function / "iommu_group").resolve().name).exists()
+
+
 def _kinds() -> list[str]:
-    return list(filter(None, map(_kind_of, PCI_DEVICES.glob("*"))))
+    chips = {function: _kind_of(function) for function in PCI_DEVICES.glob("*")}
+    return [kind for function, kind in chips.items() if kind and _is_usable(function)]
 
 
 def count_tpu_devices() -> int:

@@ -84,6 +84,19 @@ def test_chips_are_counted_by_their_pci_ids(tmp_path, monkeypatch):
     assert _torch_tpu_probe.count_tpu_devices() == 3
 
 
+def test_a_container_counts_only_the_chips_that_it_was_given(tmp_path, monkeypatch):
+    for slot in range(4):
+        (folder := tmp_path / "bus" / str(slot)).mkdir(parents=True)
+        (folder / "vendor").write_text("0x1ae0")
+        (folder / "device").write_text("0x006f")
+        (folder / "driver").symlink_to(tmp_path / "vfio-pci")
+        (folder / "iommu_group").symlink_to(tmp_path / "groups" / str(10 + slot))
+    (tmp_path / "12").touch()
+    monkeypatch.setattr(_torch_tpu_probe, "PCI_DEVICES", tmp_path / "bus")
+    monkeypatch.setattr(_torch_tpu_probe, "VFIO_GROUPS", tmp_path)
+    assert _torch_tpu_probe.count_tpu_devices() == 1
+
+
 def test_another_torch_gets_one_sentence():
     run_python("""
         import pytest, torch

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <pjrt_c_api.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <string>
 
@@ -26,7 +27,8 @@ void Greet(const PJRT_Client_Create_Args& client) {
                                     .user_arg = client.kv_put_user_arg};
   client.kv_put_callback(&put);
 
-  std::string next = std::to_string((std::stoi(task) + 1) % std::stoi(std::getenv("WORLD_SIZE")));
+  std::string addresses = std::getenv("TPU_PROCESS_ADDRESSES");
+  std::string next = std::to_string((std::stoi(task) + 1) % (std::ranges::count(addresses, ',') + 1));
   PJRT_KeyValueGetCallback_Args get{.key = next.data(),
                                     .key_size = next.size(),
                                     .timeout_in_ms = 100'000,

@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,9 @@ from support import TORCHRUN, loopback_store, run_command, suite_variables, unsh
 from torch_tpu import _C
 
 HERE = Path(__file__).parent
+HOST = socket.gethostname()
+BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
+INSECURE = "slicebuilder_use_insecure_grpc"
 OWN_NETWORK = unshare("net", "mount")
 TWO_HOSTS = """
 set -e
@@ -65,6 +69,7 @@ def start_rank_five(mock, kind, world, **variables):
         store = dist.PrefixStore("torch_tpu", dist.TCPStore("127.0.0.1", agent.port))
         part = _C.unused_part(store, rank, world, timedelta(minutes=2))
         part.set(f"address/{rank}", f"host{rank // 4}:{8476 + rank % 4}")
+        part.set(f"chip/{rank}", f"the chip of rank {rank}")
         part.set(f"plugin/{rank}", str(rank))
         return part
 
@@ -90,20 +95,78 @@ def start_rank_five(mock, kind, world, **variables):
     [("v6e", 32, "4,8,1"), ("v5p", 32, "2,4,4"), ("tpu7x", 8, "2,2,1,2")],
 )
 def test_a_slice_gets_its_usual_shape(mock, kind, world, bounds):
-    assert start_rank_five(mock, kind, world) == "127.0.0.1:8477"
+    assert start_rank_five(mock, kind, world) == f"{HOST}:8477"
     assert_started_with(mock, 5, TPU_PROCESS_BOUNDS=bounds, TPU_HOST_BOUNDS=bounds, MOCK_HEARD="6")
 
 
-def test_what_the_user_has_set_stays(mock):
-    chosen = {"TPU_VISIBLE_CHIPS": "3", "TPU_PROCESS_PORT": "9000", "CLOUD_TPU_TASK_ID": "5"}
-    assert start_rank_five(mock, "v5p", 12, TPU_TOPOLOGY="2x2x3", **chosen) == "127.0.0.1:9000"
-    assert_started_with(mock, 5, TPU_PROCESS_BOUNDS="2,2,3", TPU_VISIBLE_DEVICES="3", **chosen)
+def test_variables_that_a_platform_sets_for_the_whole_host_become_the_ranks_own(mock):
+    preset = {
+        "TPU_PROCESS_ADDRESSES": "local",
+        "TPU_PROCESS_PORT": 8471,
+        "CLOUD_TPU_TASK_ID": 0,
+        "TPU_VISIBLE_CHIPS": "4,5,6,7",
+        "TPU_HOST_BOUNDS": "1,1,3",
+        "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1",
+        "TPU_PROCESS_BOUNDS": "1,1,1",
+    }
+    start_rank_five(mock, "v5p", 12, **preset)
+    addresses = [f"host{rank // 4}:{8476 + rank % 4}" for rank in range(12)]
+    addresses[5] = f"{HOST}:8472"
+    assert_started_with(
+        mock,
+        5,
+        TPU_PROCESS_ADDRESSES=",".join(addresses),
+        TPU_PROCESS_PORT="8472",
+        CLOUD_TPU_TASK_ID="5",
+        TPU_VISIBLE_CHIPS="5",
+        TPU_VISIBLE_DEVICES="5",
+        TPU_HOST_BOUNDS="2,2,3",
+        TPU_PROCESS_BOUNDS="2,2,3",
+        TPU_CHIPS_PER_HOST_BOUNDS="1,1,1",
+        SKIP_MEGASCALE_PJRT_CLIENT="true",
+        LIBTPU_INIT_ARGS=f"{BARRIER}=false --{INSECURE}=true --undefok={INSECURE}",
+    )
 
 
-def test_too_few_processes_for_the_chips_are_refused(mock):
+def test_rays_variables_and_the_users_flags_stay(mock):
+    chosen = {"TPU_VISIBLE_CHIPS": "3", "LIBTPU_INIT_ARGS": f"--{INSECURE}=false {BARRIER}=true"}
+    ray = {
+        "TORCH_TPU_TOPOLOGY": "1,8,1",
+        "TORCH_TPU_SLICEBUILDER_ADDRESSES": ",".join(f"pod:{9000 + rank}" for rank in range(8)),
+    }
+    assert start_rank_five(mock, "v6e", 8, IMPORTS_JAX=1, **chosen | ray) == "pod:9005"
+    assert_started_with(mock, 5, TPU_PROCESS_BOUNDS="1,8,1", TPU_PROCESS_PORT="9005", **chosen)
+
+
+def test_one_process_gets_its_listed_chips_and_no_launch_barrier_from_jax(mock):
+    command = [sys.executable, HERE / "mock_host.py", "v6e", "4"]
+    run_command(command, **mock, TPU_VISIBLE_CHIPS="2", IMPORTS_JAX=1)
+    assert_started_with(mock, 0, LIBTPU_INIT_ARGS=f" {BARRIER}=false", TPU_PROCESS_BOUNDS=None)
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_ranks_that_are_started_without_torchrun_train_together(mock, method):
+    command = [sys.executable, HERE / "mock_host.py", "v5e", "2"]
+    run_command(command, **mock, START_METHOD=method, TPU_PROCESS_ADDRESSES="local")
+    for rank in range(2):
+        addresses = f"{HOST}:8476,{HOST}:8477"
+        assert_started_with(
+            mock, rank, TPU_VISIBLE_CHIPS=str(rank), TPU_PROCESS_ADDRESSES=addresses
+        )
+
+
+@pytest.mark.parametrize(
+    ("chips", "variables", "message"),
+    [
+        (8, {}, "--nproc-per-node 8"),
+        (4, {"TPU_VISIBLE_CHIPS": "0,1"}, "lists 2 chips, but this host has 4 processes"),
+        (4, {"MEGASCALE_NUM_SLICES": 2}, "cannot span several slices"),
+    ],
+)
+def test_a_start_that_would_hang_is_refused(mock, chips, variables, message):
     torchrun = {"RANK": 5, "WORLD_SIZE": 8, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 4}
-    with pytest.raises(AssertionError, match="--nproc-per-node 8"):
-        run_command([sys.executable, HERE / "mock_host.py", "v6e", "8"], **mock | torchrun)
+    command = [sys.executable, HERE / "mock_host.py", "v6e", chips]
+    assert message in run_command(command, status=1, **mock | torchrun | variables).stderr
 
 
 def test_two_hosts_train_together(mock):

@@ -25,7 +25,7 @@ Value Remainder(const Value& a, const Value& b) {
 Value FloorDivide(const Value& a, const Value& b) {
   Value remainder = a % NonzeroDivisor(b);
   // Flooring a / b would be wrong where that quotient rounds up to a whole number.
-  Value quotient = (a - remainder) / b;
+  Value quotient = ExactDivide(a - remainder, b);
   quotient = Select(RoundsWrongWay(remainder, b), quotient - 1, quotient);
   if (IsInteger(a)) return quotient;
   Value whole = Select(Equal(quotient, 0), CopySign(ZeroOf(a), a / b), Round(quotient));
@@ -35,10 +35,10 @@ Value FloorDivide(const Value& a, const Value& b) {
 Value Divide(const Value& a, const Value& b, const std::optional<std::string>& rounding) {
   if (!rounding) {
     DType dtype = WideDType(ResultType().dtype);
-    return Convert(a, dtype) / Convert(b, dtype);
+    return ExactDivide(Convert(a, dtype), Convert(b, dtype));
   }
   RequireDType(a.dtype(), kReals);
-  return *rounding == "floor" ? FloorDivide(a, b) : Trunc(a / NonzeroDivisor(b));
+  return *rounding == "floor" ? FloorDivide(a, b) : Trunc(ExactDivide(a, NonzeroDivisor(b)));
 }
 
 // Exponentiation by squaring. XLA's integer power looks only at the lowest six bits of the
@@ -84,8 +84,8 @@ Value Clip(Value x, const Optional& low, const Optional& high) {
 }
 
 Value RoundToDecimals(const Value& x, int64_t decimals) {
-  double scale = std::pow(10.0, std::abs(decimals));
-  return decimals < 0 ? Round(x / scale) * scale : Round(x * scale) / scale;
+  Value scale = Constant(std::pow(10.0, std::abs(decimals)), x.dtype());
+  return decimals < 0 ? Round(ExactDivide(x, scale)) * scale : ExactDivide(Round(x * scale), scale);
 }
 
 Value RealSign(const Value& x) {
@@ -127,7 +127,7 @@ const Table kOps = {
               [](Value a, Value b, Factor alpha) { return a - alpha.Times(b); }),
 
     Pointwise("mul.Tensor", kAll, Both<operator*>),
-    FloatPointwise("div.Tensor", kInexact, Both<operator/ >),
+    FloatPointwise("div.Tensor", kInexact, [](Value a, Value b) { return ExactDivide(a, b); }),
     Pointwise("div.Tensor_mode", kAll, Divide),
     Pointwise("floor_divide", kReals, FloorDivide),
     ExactPointwise("remainder.Tensor remainder.Scalar_Tensor", kReals, Remainder),
@@ -136,8 +136,9 @@ const Table kOps = {
     {"pow.Tensor_Scalar", kAll, PowerOfConstant},
     Pointwise("addcmul", kNumbers,
               [](Value x, Value a, Value b, Factor value) { return x + value.Times(a) * b; }),
-    Pointwise("addcdiv", kInexact,
-              [](Value x, Value a, Value b, Factor value) { return x + value.Times(a) / b; }),
+    Pointwise(
+        "addcdiv", kInexact,
+        [](Value x, Value a, Value b, Factor value) { return x + ExactDivide(value.Times(a), b); }),
     Pointwise("lerp.Tensor", kInexact, Lerp),
     Pointwise("lerp.Scalar", kInexact,
               [](Value a, Value b, RuntimeScalar t) { return Lerp(a, b, t); }),

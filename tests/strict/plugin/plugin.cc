@@ -66,6 +66,7 @@ void ProvideClient(PJRT_Api& api) {
   FORWARD(Client_Destroy);
   FORWARD(Client_PlatformName);
   FORWARD(Client_AddressableDevices);
+  FORWARD(Client_Devices);
   FORWARD(Device_GetDescription);
   FORWARD(DeviceDescription_Id);
   FORWARD(DeviceDescription_Kind);

@@ -128,7 +128,8 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 # PyTorch looks for these two names in every device module.
-_lazy_init = init
+# There is no `_lazy_init`, because PyTorch calls it even to choose a device. A spawned rank does that
+# before it has joined its group, and would claim every chip. The first tensor starts the plugin.
 _is_in_bad_fork = _C.is_forked_child
 
 

@@ -18,9 +18,9 @@ def run(scenario, **variables):
 
 def run_scenario(name):
     # Importing the scenarios loads the strict plugin, which only this new process should do.
-    import faults
+    import scenarios
 
-    return getattr(faults, name)()
+    return getattr(scenarios, name)()
 
 
 def test_a_failure_at_every_call_of_a_training_run(tmp_path):

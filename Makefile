@@ -11,7 +11,8 @@ unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 TORCH := torch==2.13.0
 TORCHVISION := torchvision==0.28.0
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses $(JOBS) --maxschedchunk 4
+# Workers take one test at a time, so that none is left with a queue of long tests.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses $(JOBS) --maxschedchunk 1
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.cc' -o -name '*.h')
 
 SWEEP := build/sweep

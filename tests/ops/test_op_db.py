@@ -14,7 +14,7 @@ from compare import (
     own_tolerance,
     weights_for,
 )
-from torch.testing._internal import common_methods_invocations
+from torch.testing._internal import common_methods_invocations, common_utils
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -33,6 +33,8 @@ DECOMPOSED = {name for name, is_decomposed in _C.registered_overloads().items() 
 
 # Without this wrapper, the state of the CPU's generator tells which samples are random.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+# Each list of samples would search the stack for a unittest case, which takes longer than a test.
+common_utils.extract_test_fn = lambda: None
 
 
 def name_of(op):
@@ -145,7 +147,7 @@ def uses_decomposition(samples):
 def check(sweep, op, name, function, samples, dtype=torch.float32, **facts):
     def attempt(wider):
         tolerance = own_tolerance(op, dtype) | wider
-        # Each sample is six factorizations. Several in float64 take the TPU compiler 15 GB.
+        # Each sample is six factorizations. Several float64 samples take libtpu 15 GB.
         is_heavy = op.name.endswith("_lowrank") and dtype == torch.float64
         per_program = 1 if is_heavy else SAMPLES_PER_PROGRAM
         values = not getattr(op, "has_nondeterministic_output", False)

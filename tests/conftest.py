@@ -48,7 +48,7 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(items):
-    # The operator tests are many and short. At the end, they keep all workers busy to the last.
+    # The many short operator tests go last, so that all workers finish at about the same time.
     items.sort(key=lambda item: item.path.parent.name == "ops")
 
 

@@ -59,7 +59,7 @@ def fork_ranks(count, function, *arguments, **variables):
 
 
 def run_script(path, *arguments):
-    """Does what `python path arguments...` does. Pass it to `fork` or `fork_ranks`."""
+    """Does what `python path arguments...` does. `fork` and `fork_ranks` can call this."""
     sys.argv = [str(path), *map(str, arguments)]
     sys.path.insert(0, str(Path(path).parent))
     runpy.run_path(str(path), run_name="__main__")

@@ -1,4 +1,4 @@
-"""Language models from transformers, with random weights and as few of them as will do."""
+"""Language models from transformers, with tiny sizes and random weights."""
 
 from transformers import AutoConfig, AutoModelForCausalLM
 

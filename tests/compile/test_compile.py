@@ -1,4 +1,4 @@
-"""torch.compile."""
+"""Functions and models under torch.compile give the results of eager code."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""torch.tpu and torch.accelerator."""
+"""The functions of torch.tpu and torch.accelerator work as their CUDA counterparts do."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Executables on disk."""
+"""The disk cache keeps executables between processes, and survives a bad disk."""
 
 import signal
 import subprocess

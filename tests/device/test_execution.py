@@ -1,4 +1,4 @@
-"""When programs are compiled and run."""
+"""The device compiles and runs few programs, and reuses their memory."""
 
 import sys
 from collections import Counter

@@ -177,7 +177,7 @@ def tensor_parallel(mesh, by_sequence=False):
 
 
 def unmixed_optimizer(model):
-    """PyTorch's foreach ops take no list of both DTensors and plain tensors."""
+    """PyTorch's foreach ops refuse a list that mixes DTensors and plain tensors."""
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=False)
 
 

@@ -46,13 +46,13 @@ SENTENCE = "one two three four five six seven. "
 
 @functools.cache
 def small_tokenizer():
-    """Has a real tokenizer's chat template, and knows little more than the words of SENTENCE."""
+    """Returns a tokenizer with a real chat template, whose only words are those of SENTENCE."""
     real = AutoTokenizer.from_pretrained(qwen.SMALL_TOKENIZER)
     return real.train_new_from_iterator([SENTENCE * 2], vocab_size=320)
 
 
 def save_decoder(folder, kind):
-    """Returns transformers' own model."""
+    """Saves a tiny model and its tokenizer in `folder`, and returns transformers' own model."""
     tokenizer = small_tokenizer()
     model = tiny_decoder(
         kind, vocab_size=len(tokenizer), head_dim=32, initializer_range=0.2, **DECODERS[kind]
@@ -263,5 +263,5 @@ def test_two_ranks_train_and_keep_the_same_weights(name, short_flags, tmp_path):
     start = initial_weights(name)
     for key in (key for key in first if key.endswith("weight")):
         assert first[key].equal(second[key]), key
-        # The ResNet gets a new last layer. Two steps of Adam move a weight by two rates of 0.002.
+        # Adam moves a weight by about 0.002 a step. The ResNet's last layer is a new one.
         assert key == "fc.weight" or 1e-3 < (first[key] - start[key]).abs().max() < 1e-2, key

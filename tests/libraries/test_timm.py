@@ -17,7 +17,7 @@ def import_timm():
     """timm imports torchvision, but uses none of its compiled ops.
 
     PyPI's torchvision cannot load those ops beside a CPU build of torch, and its import then fails
-    on the two that it takes for granted. Declaring the two lets the import finish.
+    on two ops that it assumes to exist. Declaring those two ops lets the import finish.
     """
     sys.path.append(str(PACKAGES))
     try:
@@ -49,5 +49,5 @@ def check_a_training_step(name):
 
 @pytest.mark.parametrize("name", ["test_efficientnet", "test_convnext", "test_vit"])
 def test_a_training_step_with_a_moving_average_matches_the_cpu(name):
-    # Other libraries would find this torchvision and use it, so it stays in a process of its own.
+    # Other libraries would find this torchvision and use it, so only a new process gets it.
     fork(check_a_training_step, name, **suite_variables())

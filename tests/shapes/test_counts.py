@@ -13,7 +13,7 @@ LEFT_PADDED_LIMITS = (19, 25, 33)
 
 
 def in_new_process(workload, *arguments, **variables):
-    """A new process has seen no shapes. A program that it finds on disk counts as compiled."""
+    """A new process has seen no shapes. A program from the disk cache counts as compiled."""
     return fork(workload, *arguments, **suite_variables() | variables).value
 
 

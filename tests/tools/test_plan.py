@@ -70,7 +70,7 @@ def test_the_figures_follow_from_arithmetic_and_bfloat16_halves_the_memory(compi
     for dtype, plan in plans.items():
         weight_bytes = WEIGHTS * dtype.itemsize
         assert weight_bytes <= plan.weight_bytes <= weight_bytes + others_bytes()
-        # Weights, gradients and two moments.
+        # The peak holds the weights, their gradients and Adam's two moments.
         assert 4 * weight_bytes <= plan.peak_bytes <= 4.3 * weight_bytes + others_bytes()
         # The first layer's input needs no gradient.
         assert plan.flops == pytest.approx((6 - 2 / DEPTH) * WEIGHTS * 256, rel=0.05)
@@ -214,7 +214,7 @@ def test_a_rank_holds_its_share(split, share):
     weights = 16 * 2048**2
     assert not dist.is_initialized() and "WORLD_SIZE" not in os.environ
     assert 4 * weights / 8 <= plan.weight_bytes <= 4 * weights / 8 + others_bytes()
-    # An eighth of weights, gradients and moments, and room for a few whole layers.
+    # A rank holds an eighth of the weights, gradients and moments, and a few whole layers.
     assert 16 * weights / 8 <= plan.peak_bytes <= 16 * weights / 4 + others_bytes()
     assert plan.flops == pytest.approx(share * (6 - 2 / 16) * weights * 256, rel=0.05)
 

@@ -14,7 +14,7 @@ from compare import (
     own_tolerance,
     weights_for,
 )
-from torch.testing._internal import common_methods_invocations, common_utils
+from torch.testing._internal import common_methods_invocations, common_utils, opinfo
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -34,7 +34,7 @@ DECOMPOSED = {name for name, is_decomposed in _C.registered_overloads().items() 
 # Without this wrapper, the state of the CPU's generator tells which samples are random.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 # Each list of samples would search the stack for a unittest case, which takes longer than a test.
-common_utils.extract_test_fn = lambda: None
+common_utils.extract_test_fn = opinfo.core.extract_test_fn = lambda: None
 
 
 def name_of(op):

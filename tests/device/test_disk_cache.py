@@ -37,6 +37,12 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(tmp_path):
     assert compiled_and_loaded(TORCH_TPU_CACHE_DIR=tmp_path) == (0, 4)
 
 
+def test_an_entry_for_another_topology_is_a_miss(tmp_path):
+    for devices, expected in [(1, (4, 0)), (2, (4, 0)), (1, (0, 4))]:
+        variables = {"TORCH_TPU_CACHE_DIR": tmp_path, "TORCH_TPU_CPU_DEVICES": devices}
+        assert compiled_and_loaded(**variables) == expected
+
+
 def test_the_default_is_the_xdg_folder_and_off_disables_it(tmp_path):
     compiled_and_loaded(TORCH_TPU_CACHE_DIR="off", XDG_CACHE_HOME=tmp_path)
     assert not list(tmp_path.iterdir())

@@ -180,3 +180,18 @@ def test_a_nested_tensor_with_gradients_raises_instead_of_ending_the_process():
     parts = [torch.ones(length, device="tpu", requires_grad=True) for length in (2, 3)]
     with pytest.raises(NotImplementedError):
         torch.nested.as_nested_tensor(parts).sin()
+
+
+@pytest.mark.parametrize(
+    "divide",
+    [
+        lambda x: x / 41,
+        lambda x: x / x[:, :1],
+        lambda x: x / torch.full_like(x, 3),
+        lambda x: torch.div(x, 41, rounding_mode="trunc"),
+        lambda x: x.mean(1),
+    ],
+)
+def test_a_division_by_a_broadcast_value_is_exact(divide):
+    """Newer releases of XLA would multiply by the reciprocal instead."""
+    assert_matches_cpu(divide, 41 * torch.arange(1.0, 1001).view(40, 25), rtol=0, atol=0)

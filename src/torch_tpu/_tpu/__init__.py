@@ -127,9 +127,9 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.bfloat16, torch.float16]
 
 
-# PyTorch looks for these two names in every device module.
-# There is no `_lazy_init`, because PyTorch calls it even to choose a device. A spawned rank does that
-# before it has joined its group, and would claim every chip. The first tensor starts the plugin.
+# PyTorch looks for this name in every device module. It would also call a `_lazy_init`, even to
+# choose a device. We have none, because a spawned rank chooses its device before it has joined its
+# group, and starting the plugin then would claim every chip.
 _is_in_bad_fork = _C.is_forked_child
 
 

@@ -43,9 +43,10 @@ include_directories(SYSTEM "${GENERATED}" "${TORCH_HEADERS}" "${TORCH_DIR}/inclu
                     "${PLUGIN_DIR}/include")
 add_compile_options(-Wall -Wno-missing-field-initializers "-fmacro-prefix-map=${CMAKE_SOURCE_DIR}/=")
 
-# Parsing PyTorch's headers takes most of a build. So each folder is compiled as one file, or else,
-# which is quicker after a small change, each layer shares one precompiled header.
-option(TORCH_TPU_UNITY "Compile each folder as one file" ON)
+# Parsing PyTorch's headers takes most of a build. So each target is compiled as two large
+# files. With this option off, a target shares one precompiled header, which is quicker after a small
+# change.
+option(TORCH_TPU_UNITY "Compile each target as two large files" ON)
 
 function(share_headers target)
   cmake_parse_arguments(PARSE_ARGV 1 layer "" TABLE HEADERS)
@@ -53,15 +54,12 @@ function(share_headers target)
     target_precompile_headers(${target} PRIVATE ${layer_HEADERS})
     return()
   endif()
-  # The files of a family all give their table the same name, which a macro then makes unique.
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
-                                             UNITY_BUILD_UNIQUE_ID "${layer_TABLE}")
   get_target_property(sources ${target} SOURCES)
-  foreach(source IN LISTS sources)
-    cmake_path(GET source PARENT_PATH folder)
-    cmake_path(GET folder FILENAME group)
-    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
-  endforeach()
+  list(LENGTH sources count)
+  math(EXPR half "(${count} + 1) / 2")
+  # The files of a family all give their table the same name, which a macro then makes unique.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${half}
+                                             UNITY_BUILD_UNIQUE_ID "${layer_TABLE}")
 endfunction()
 
 file(GLOB core_sources CONFIGURE_DEPENDS

@@ -13,7 +13,7 @@ using hlo::Value;
 using hlo::Values;
 
 // The arguments, and the results of all instructions outside nested regions.
-std::vector<const Value*> ValuesOf(const hlo::Region& function) {
+std::vector<const Value*> AllValuesOf(const hlo::Region& function) {
   std::vector<const Value*> values;
   for (const Value& argument : function.arguments) values.push_back(&argument);
   for (const Instruction& instruction : function.instructions) {
@@ -34,7 +34,7 @@ bool ConstantsDiffer(const Instruction& a, const Instruction& b) {
 
 Hash StructureOf(const hlo::Region& function) {
   Hash structure;
-  for (const Value* value : ValuesOf(function)) {
+  for (const Value* value : AllValuesOf(function)) {
     structure.Add(value->id).Add(value->rank()).Add(static_cast<uint64_t>(value->dtype()));
   }
   for (const Instruction& instruction : function.instructions) {
@@ -49,7 +49,7 @@ Dynamism Dynamism::Poisonous(const hlo::Region& function) {
   // operands.
   Dynamism dynamism;
   dynamism.scale_ = Scale::kPoisonous;
-  for (const Value* value : ValuesOf(function)) {
+  for (const Value* value : AllValuesOf(function)) {
     for (int64_t dim = 0; dim < value->rank(); ++dim) {
       if (value->size(dim) % 4 != 0) dynamism.dims_[value->id].insert(dim);
     }
@@ -60,8 +60,8 @@ Dynamism Dynamism::Poisonous(const hlo::Region& function) {
 }
 
 void Dynamism::AddDifferences(const hlo::Region& a, const hlo::Region& b) {
-  std::vector<const Value*> ours = ValuesOf(a);
-  std::vector<const Value*> theirs = ValuesOf(b);
+  std::vector<const Value*> ours = AllValuesOf(a);
+  std::vector<const Value*> theirs = AllValuesOf(b);
   for (size_t i = 0; i < ours.size(); ++i) {
     for (int64_t dim = 0; dim < ours[i]->rank(); ++dim) {
       if (ours[i]->size(dim) != theirs[i]->size(dim)) dims_[ours[i]->id].insert(dim);
@@ -79,7 +79,7 @@ void Dynamism::AddDifferences(const hlo::Region& a, const hlo::Region& b) {
 // Those take almost no memory but often get programs of their own, so coarse buckets suit them.
 bool Dynamism::HasOnlySmallIntegerArrays(const hlo::Region& function) const {
   constexpr int64_t kMostRows = 128;
-  return std::ranges::all_of(ValuesOf(function), [&](const Value* value) {
+  return std::ranges::all_of(AllValuesOf(function), [&](const Value* value) {
     auto found = dims_.find(value->id);
     if (found == dims_.end()) return true;
     const std::set<int64_t>& dims = found->second;

@@ -39,10 +39,26 @@ def _parse_type(spelling: str) -> Type:
     return Type(tuple(map(int, match[1].split("x")[:-1])), DTYPES[match[2]])
 
 
-class Module:
-    """A parsed module. A call records its `main` as one op, which XLA fuses with its neighbours."""
+def _pair_up(
+    arguments: Sequence[Type], results: Sequence[Type], donated: Sequence[int]
+) -> dict[int, int]:
+    """Maps each donated argument to the first free result of its type, if there is one."""
+    heirs: dict[int, int] = {}
+    for argument in donated:
+        for result, result_type in enumerate(results):
+            if result_type == arguments[argument] and result not in heirs.values():
+                heirs[argument] = result
+                break
+    return heirs
 
-    def __init__(self, text: str) -> None:
+
+class Module:
+    """A parsed module. A call records its `main` as one op, which XLA fuses with its neighbours.
+
+    A result may take the buffer of an argument in `donated`, once nothing else needs that buffer.
+    """
+
+    def __init__(self, text: str, donated: Sequence[int] = ()) -> None:
         try:
             functions = _mlir.unwrapped(text)
             arguments, results = _mlir.signature(functions)
@@ -52,15 +68,21 @@ class Module:
         self.arguments, self.results = [*map(_parse_type, arguments)], [*map(_parse_type, results)]
         prefix = f"user_{hashlib.sha256(text.encode()).hexdigest()[:32]}_"
         library, result_types = _mlir.as_library(functions, prefix), self.results
+        self._heirs = heirs = _pair_up(self.arguments, self.results, sorted(donated))
 
-        def body(operands: list[Tensor], *_: object) -> list[Tensor]:
+        def body(inputs: list[Tensor], updated: list[Tensor], _: object) -> list[Tensor]:
             _C.validate(text)
+            operands = list(inputs)
+            for argument, tensor in zip(heirs, updated, strict=True):
+                operands.insert(argument, tensor)
             device = operands[0].device
             results = [
                 torch.empty(shape, dtype=dtype, device=device) for shape, dtype in result_types
             ]
             _C.call_stablehlo(operands, results, f"{prefix}main", library)
-            return results
+            # The new values of the updated tensors come after the other results.
+            others = [result for i, result in enumerate(results) if i not in heirs.values()]
+            return [*others, *(results[i] for i in heirs.values())]
 
         self._function = _C.Function(body)
 
@@ -74,7 +96,15 @@ class Module:
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         self.check(tensors)
-        results = self._function(list(tensors), [], [])
+        # The device donates only in an update in place. A clone shares its source's buffer, so
+        # updating the clone reuses that buffer if the source is gone, and leaves it intact if not.
+        updated = {
+            result: tensors[argument].clone(memory_format=torch.contiguous_format)
+            for argument, result in self._heirs.items()
+        }
+        inputs = [tensor for i, tensor in enumerate(tensors) if i not in self._heirs]
+        results = self._function(inputs, list(updated.values()), [])
         if isinstance(results, str):
             raise RuntimeError(f"the StableHLO module does not compile: {results}")
-        return results
+        others = iter(results)
+        return [updated[i] if i in updated else next(others) for i in range(len(self.results))]

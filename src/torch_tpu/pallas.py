@@ -9,32 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_tpu._stablehlo import Module, Type
-from torch_tpu._tpu import get_device_name
-
-try:
-    import jax
-except ImportError as error:
-    raise ImportError("torch_tpu.pallas needs JAX: install torch-tpu-pjrt[pallas]") from error
+from torch_tpu._jax import Target, jax, lower, types_of
+from torch_tpu._stablehlo import Module
 
 __all__ = ["jax_op"]
 
-# Only one runtime at a time can hold the chips, so JAX must stay on the CPU.
-jax.config.update("jax_platforms", "cpu")
-
 _serial_numbers = itertools.count()
-
-
-def _lower(function: Callable[..., Any], types: Sequence[Type], platform: str | None) -> Module:
-    platform = platform or ("cpu" if "CPU plugin" in get_device_name() else "tpu")
-    names = [str(dtype).removeprefix("torch.") for _, dtype in types]
-    # Without x64, JAX would silently narrow 64-bit dtypes to 32 bits.
-    with jax.enable_x64(
-        any(name in ("int64", "uint64", "float64", "complex128") for name in names)
-    ):
-        examples = map(jax.ShapeDtypeStruct, (shape for shape, _ in types), names)
-        traced = jax.jit(function, keep_unused=True).trace(*examples)
-        return Module(traced.lower(lowering_platforms=(platform,)).as_text())
 
 
 def _pullback(function: Callable[..., Any], is_inexact: Sequence[bool]) -> Callable[..., Any]:
@@ -59,14 +39,12 @@ def _pullback(function: Callable[..., Any], is_inexact: Sequence[bool]) -> Calla
     return pull
 
 
-def _define(function: Callable[..., Any], platform: str | None) -> Callable[..., list[Tensor]]:
-    lower = functools.cache(lambda types: _lower(function, types, platform))
-    pullback = functools.cache(
-        lambda is_inexact: _define(_pullback(function, is_inexact), platform)
-    )
+def _define(function: Callable[..., Any], target: Target) -> Callable[..., list[Tensor]]:
+    lowered = functools.cache(lambda types: lower(function, types, target).module)
+    pullback = functools.cache(lambda is_inexact: _define(_pullback(function, is_inexact), target))
 
     def module_for(tensors: list[Tensor]) -> Module:
-        return lower(tuple(Type(tuple(map(int, t.shape)), t.dtype) for t in tensors))
+        return lowered(types_of(tensors))
 
     def run(tensors: list[Tensor]) -> list[Tensor]:
         return module_for(tensors)(tensors)
@@ -89,21 +67,26 @@ def _define(function: Callable[..., Any], platform: str | None) -> Callable[...,
     return op
 
 
-def jax_op(function: Callable[..., Any], *, platform: str | None = None) -> Callable[..., Any]:
+def jax_op(
+    function: Callable[..., Any], *, platform: str | None = None, device_kind: str | None = None
+) -> Callable[..., Any]:
     """Turns a JAX function of arrays into a differentiable function of "tpu" tensors.
 
     The new function returns a tensor, or a tuple if ``function`` has several results. JAX traces
     ``function`` once for each combination of shapes and dtypes, and supplies its gradient.
 
     ``platform`` is the platform that JAX lowers for, ``"tpu"`` or ``"cpu"``. The default is the
-    one that the device runs on.
+    one that the device runs on. For ``"cpu"``, Pallas kernels are interpreted.
+
+    ``device_kind`` is the chip that ``pltpu.get_tpu_info()`` describes, such as ``"TPU v5 lite"``.
+    The default is the device's chip, or a v6e if the device is not a TPU.
 
     Example::
 
         softplus = jax_op(jax.nn.softplus)
         y = softplus(torch.randn(8, device="tpu"))
     """
-    op = _define(function, platform)
+    op = _define(function, Target(platform, device_kind))
 
     def call(*tensors: Tensor) -> Any:
         results = op(list(tensors))

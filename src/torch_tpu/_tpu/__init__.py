@@ -1,5 +1,6 @@
 """The module ``torch.tpu``, which mirrors ``torch.cuda``."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ from torch_tpu._tpu._memory import (
     memory_summary,
     reset_peak_memory_stats,
 )
+from torch_tpu._tpu._precision import Precision, precision
 from torch_tpu._tpu._profile import trace, utilization
 from torch_tpu._tpu._random import (
     get_rng_state,
@@ -56,6 +58,7 @@ from torch_tpu._tpu._streams import (
 
 __all__ = [
     "Event",
+    "Precision",
     "Stream",
     "current_device",
     "current_stream",
@@ -87,6 +90,7 @@ __all__ = [
     "memory_summary",
     "metrics",
     "plan",
+    "precision",
     "reset_metrics",
     "reset_peak_memory_stats",
     "seed",
@@ -139,4 +143,7 @@ def __getattr__(name: str) -> Any:
         return is_initialized()
     if name == "default_generators":
         return tuple(map(_C.default_generator, range(device_count())))
+    # The submodule imports JAX, which is optional and slow to import.
+    if name == "pallas":
+        return importlib.import_module("torch.tpu.pallas")
     raise AttributeError(f"module 'torch.tpu' has no attribute {name!r}")

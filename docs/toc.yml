@@ -8,6 +8,7 @@ subtrees:
       - file: docs/shapes
       - file: docs/compile
       - file: docs/distributed
+      - file: docs/platforms
       - file: docs/profiling
       - file: docs/planning
       - file: docs/reliability

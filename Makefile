@@ -26,7 +26,7 @@ SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanit
 SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
     LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
 
-.PHONY: build extension demo test test-unit test-libtpu test-strict test-mixed test-ops test-padding \
+.PHONY: build extension demo test test-unit test-libtpu test-ray test-strict test-mixed test-ops test-padding \
         test-tpu-compile test-sanitize fuzz soak docs lint format clean bench bench-tpu-costs \
         bench-distributed bench-plans bench-tools
 
@@ -49,6 +49,9 @@ test-unit: build
 
 test-libtpu: build build/libtpu
 	$(PYTEST) -m needs_libtpu $(ARGS)
+
+test-ray: build build/ray
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet tests/ray/test_ray_train.py $(ARGS)
 
 test-strict: build $(STRICT)
 	$(PYTEST) --strict-plugin tests/device tests/compile tests/models $(ARGS)
@@ -139,6 +142,10 @@ clean:
 # outside the environment, where transformers would find torchvision and fail to import it.
 build/timm: | .venv/ready-to-build
 	$(PIP) --no-deps --target $@ timm==1.0.32 $(TORCHVISION)
+
+# Ray stays outside the environment, because only one test needs it.
+build/ray: | .venv/ready
+	$(PIP) --target $@ "ray[train]==2.61.0"
 
 # libtpu stays outside the environment, where JAX would find it and start it.
 build/libtpu: | .venv/ready

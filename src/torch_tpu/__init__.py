@@ -8,7 +8,7 @@ from torch_tpu._build import TORCH_VERSION as _BUILT_FOR
 if torch.__version__.partition("+")[0] != _BUILT_FOR:
     raise ImportError(
         f"torch_tpu was built for torch {_BUILT_FOR} but torch {torch.__version__} is installed, "
-        f"so run: pip install torch=={_BUILT_FOR}, or build it again as docs/install.md says"
+        f"so run: pip install torch=={_BUILT_FOR}"
     )
 
 from torch_tpu import _register, xla_compat

@@ -18,7 +18,7 @@ def main() -> int:
     _scripts.add_plan_arguments(add(_scripts.plan))
     _scripts.add_explain_arguments(add(_scripts.explain))
     _scripts.add_run_arguments(add(_scripts.run))
-    add(_doctor.doctor)
+    _doctor.add_arguments(add(_doctor.doctor))
     add(_cache.cache).add_argument("--clear", action="store_true", help="delete its entries")
     options = parser.parse_args()
     status: int = options.run(options)

@@ -22,7 +22,7 @@ class _StepLimitReached(BaseException):
     """Stops the script. It is a BaseException so that `except Exception` does not catch it."""
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"must be a positive integer, but is {text!r}")
     return int(text)
@@ -42,7 +42,7 @@ def _add_script(parser: ArgumentParser) -> None:
 def _add_report_options(parser: ArgumentParser, steps: int | None) -> None:
     parser.add_argument(
         "--steps",
-        type=_positive,
+        type=positive,
         default=steps,
         metavar="N",
         help=f"stop after N optimizer steps (default: {steps or 'never'})",
@@ -85,7 +85,7 @@ def _show(report: Any, options: Namespace) -> None:
 def add_plan_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--chip", required=True, choices=CHIPS)
     parser.add_argument(
-        "--world-size", type=_positive, default=1, metavar="N", help="plan the first of N ranks"
+        "--world-size", type=positive, default=1, metavar="N", help="plan the first of N ranks"
     )
     _add_report_options(parser, steps=1)
     _add_script(parser)

@@ -1,4 +1,4 @@
-"""The checks of the `doctor` command. A check raises if it fails, and may return a remark."""
+"""The checks of plain `doctor`, which all run in one child process."""
 
 import copy
 import faulthandler

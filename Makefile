@@ -26,7 +26,7 @@ SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanit
 SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
     LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
 
-.PHONY: build extension demo test test-unit test-libtpu test-ray test-strict test-mixed test-ops test-padding \
+.PHONY: build extension demo test test-unit test-libtpu test-ray test-doctor test-strict test-mixed test-ops test-padding \
         test-tpu-compile test-sanitize fuzz soak docs lint format clean bench bench-tpu-costs \
         bench-distributed bench-plans bench-tools
 
@@ -52,6 +52,9 @@ test-libtpu: build build/libtpu
 
 test-ray: build build/ray
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet tests/ray/test_ray_train.py $(ARGS)
+
+test-doctor: build
+	$(BIN)/python -m torch_tpu doctor --full --report build/doctor.txt $(ARGS)
 
 test-strict: build $(STRICT)
 	$(PYTEST) --strict-plugin tests/device tests/compile tests/models $(ARGS)

@@ -16,9 +16,13 @@ std::map<std::string, double> CostsOf(const Owned<PJRT_Executable>& executable) 
                                          {"aliased bytes", memory.alias_size_in_bytes},
                                          {"temporary bytes", memory.temp_size_in_bytes},
                                          {"code bytes", memory.generated_code_size_in_bytes}};
-  auto analysis = PJRT_CALL(plugin, Executable_GetCostAnalysis, .executable = executable.get());
-  for (const PJRT_NamedValue& cost : std::span(analysis.properties, analysis.num_properties)) {
-    if (cost.type == PJRT_NamedValue_kFloat) costs[{cost.name, cost.name_size}] = cost.float_value;
+  try {
+    auto analysis = PJRT_CALL(plugin, Executable_GetCostAnalysis, .executable = executable.get());
+    for (const PJRT_NamedValue& cost : std::span(analysis.properties, analysis.num_properties)) {
+      if (cost.type == PJRT_NamedValue_kFloat)
+        costs[{cost.name, cost.name_size}] = cost.float_value;
+    }
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the CUDA plugin has no estimates.
   }
   return costs;
 }

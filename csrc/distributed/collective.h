@@ -6,8 +6,8 @@
 
 namespace torch_tpu::distributed {
 
-// The replicas of a collective's program. As in Google's own backends, the program has a replica on
-// every device of the slice, even if only the members of a subgroup launch it.
+// The replicas of a collective's program. As in Google's own backends, the program may have a
+// replica on every device of the slice, even though only the members of a subgroup launch it.
 struct Replicas {
   // If the slice does not divide into groups of the members' size, the program is for them alone.
   static Replicas Of(const Dims& member_ids, Dims all_ids);

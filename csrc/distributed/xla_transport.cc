@@ -144,7 +144,11 @@ class XlaTransport final : public Transport {
     for (int64_t rank : ranks) ids.push_back(MemberOf(rank).device_id);
     TORCH_CHECK_VALUE(std::set(ids.begin(), ids.end()).size() == ids.size(),
                       "two ranks of a group use the same device. Call torch.tpu.set_device first");
-    Replicas replicas = Replicas::Of(ids, pjrt::client().slice_ids());
+    // A plugin may wait until all of a program's devices in this process have launched it. So a
+    // process with several devices compiles for the members alone, as JAX does.
+    const Dims& own_ids = pjrt::client().ids();
+    bool has_one_device = own_ids.front() == own_ids.back();
+    Replicas replicas = Replicas::Of(ids, has_one_device ? pjrt::client().slice_ids() : ids);
     std::string text = collective.Stablehlo(type, replicas);
     return cache::GetOrCompile(text, Hash().Add(text), replicas.device_ids, {"a collective"});
   }

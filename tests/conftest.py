@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import strict_plugin
+from lanes import recent_xla
 
 os.environ["TORCH_TPU_FALLBACK"] = "error"
 os.environ.setdefault("TORCH_TPU_CPU_DEVICES", "2")
@@ -23,10 +24,11 @@ os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sweep", action="store_true", help="run all of tests/ops, not a slice")
+    parser.addoption("--sweep", action="store_true", help="run all ops and lanes, not a slice")
     parser.addoption("--record", type=Path, help="a folder for the sweep's outcomes and programs")
     parser.addoption("--buckets", choices=BUCKETS, default="on", help="how to pad shapes")
     parser.addoption("--strict-plugin", action="store_true", help="run on the strict plugin")
+    parser.addoption("--recent-xla", action="store_true", help="run on a recent CPU plugin")
 
 
 def pytest_configure(config):
@@ -34,6 +36,10 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("--strict-plugin"):
         os.environ.update(strict_plugin.VARIABLES)
+    if config.getoption("--recent-xla"):
+        if obstacle := recent_xla.obstacle():
+            raise pytest.UsageError(obstacle)
+        os.environ.update(recent_xla.variables())
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,0 +1,91 @@
+"""XLA's collectives between ranks that are processes, as on a TPU. See gloo_plugin.py."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import collectives
+import pytest
+import strategies
+from ranks import checks_in, for_each, run_as_process
+
+from forking import fork_ranks
+
+
+@pytest.fixture(scope="module")
+def loader(tmp_path_factory):
+    library = tmp_path_factory.mktemp("loader") / "loader.so"
+    source = Path(__file__).with_name("loader.cc")
+    subprocess.run(["c++", "-shared", "-fPIC", source, "-o", library], check=True)
+    return library
+
+
+@pytest.fixture
+def on_plugins(loader, tmp_path_factory):
+    """Gives a function that calls `function(plugin, *arguments)` on each of `count` ranks."""
+
+    def run(count, function, *arguments):
+        from jaxlib import _jax
+
+        # jaxlib aborts a rank that loses the coordinator, so the coordinator outlives all ranks.
+        address = f"unix:{tmp_path_factory.mktemp('xla')}/socket"
+        coordinator = _jax.get_distributed_runtime_service(address, count)
+        try:
+            fork_ranks(count, be_rank, loader, address, function, arguments, JAX_PLATFORMS="cpu")
+        finally:
+            coordinator.shutdown()
+
+    return run
+
+
+def be_rank(loader, coordinator, function, arguments):
+    from gloo_plugin import Plugin
+
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    plugin = Plugin(coordinator, size - 1 - rank, size)
+    plugin.install(loader)
+    function(plugin, *arguments)
+    plugin.store.shutdown()
+
+
+def run_checks(plugin, *checks):
+    run_as_process(checks)
+    assert plugin.launches, "no collective has reached XLA"
+
+
+def launch_with_wrong_ids(plugin):
+    group = tuple(plugin.devices)
+    plugin.check_launch_id(group, 7)
+    with pytest.raises(ValueError, match="launch id 0"):
+        plugin.check_launch_id(group, 0)
+    with pytest.raises(ValueError, match="differ"):
+        plugin.check_launch_id(group, 1 + plugin.device.id)
+
+
+def test_the_plugin_refuses_wrong_launch_ids(on_plugins):
+    on_plugins(2, launch_with_wrong_ids)
+
+
+def test_each_kind_of_collective_and_subgroups(on_plugins):
+    on_plugins(4, run_checks, collectives.check_each_kind, collectives.check_subgroups)
+
+
+def test_ddp(on_plugins):
+    on_plugins(2, run_checks, strategies.check_ddp)
+
+
+@pytest.mark.whole_lane
+@pytest.mark.parametrize("count", [3, 4])
+def test_all_collectives(on_plugins, count):
+    on_plugins(count, run_checks, *checks_in(collectives))
+
+
+@pytest.mark.whole_lane
+@for_each(*strategies.EAGER, strategies.check_fsdp_in_mixed_precision, *strategies.COMPILED)
+def test_strategies(on_plugins, check):
+    on_plugins(2, run_checks, check)
+
+
+@pytest.mark.whole_lane
+def test_fsdp_with_tensor_parallelism(on_plugins):
+    on_plugins(4, run_checks, strategies.check_fsdp_with_tensor_parallelism)

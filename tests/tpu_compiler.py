@@ -1,4 +1,7 @@
-"""Compiles saved programs with libtpu, for chips that this machine does not have."""
+"""Compiles saved programs for chips that this machine does not have.
+
+libtpu compiles for the TPUs, and XLA's CUDA plugin for "h100", which is a GPU.
+"""
 
 import argparse
 import json
@@ -11,12 +14,15 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from torch_tpu._plan._chips import CHIPS
+from torch_tpu._plan._chips import TPUS
 from torch_tpu._plan._compiler import Compiler, CompilerDied, can_isolate
 
-LIBTPU = Path(__file__).parents[1] / "build" / "libtpu" / "libtpu" / "libtpu.so"
-TOPOLOGIES = {name: chip.topology for name, chip in CHIPS.items()}
-# v6e gets every program, and each other chip gets a sample of this size.
+BUILD = Path(__file__).parents[1] / "build"
+LIBTPU = BUILD / "libtpu" / "libtpu" / "libtpu.so"
+CUDA_PACKAGES = BUILD / "h100"
+CUDA_PLUGIN = CUDA_PACKAGES / "jax_plugins" / "xla_cuda13" / "xla_cuda_plugin.so"
+TOPOLOGIES = {name: chip.topology for name, chip in TPUS.items()}
+# v6e and h100 get every program, and each other chip gets a sample of this size.
 SAMPLE_SIZE = 100
 PROGRAMS_PER_CHILD = 100
 
@@ -30,11 +36,21 @@ def obstacle():
     return None
 
 
+def h100_obstacle():
+    """Returns why the CUDA plugin cannot be started here, or None if it can."""
+    if not CUDA_PLUGIN.exists():
+        return "XLA's CUDA plugin is not installed: `make test-h100` installs it"
+    if not can_isolate():
+        return "the compiler runs without a network, but `unshare --net` is not allowed here"
+    return None
+
+
 def analyze_for(chip, paths, device_ids=()):
     """Returns the compiler's estimates for each program, or else its error as a string."""
+    library = CUDA_PLUGIN if chip == "h100" else LIBTPU
     outcomes = []
     while len(outcomes) < len(paths):
-        with closing(Compiler(TOPOLOGIES.get(chip, chip), str(LIBTPU), timeout=600)) as compiler:
+        with closing(Compiler(TOPOLOGIES.get(chip, chip), str(library), timeout=600)) as compiler:
             for path in paths[len(outcomes) :]:
                 try:
                     outcomes.append(compiler.compile(Path(path).read_text(), device_ids))
@@ -73,8 +89,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweep", type=Path, help="the folder that pytest's --record wrote")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--h100", action="store_true", help="compile for that GPU, and for no TPU")
+    parser.add_argument("--sample", type=int, help="compile at most this many programs for a chip")
     arguments = parser.parse_args()
-    if reason := obstacle():
+    if reason := h100_obstacle() if arguments.h100 else obstacle():
         sys.exit(reason)
 
     # A program's file is named by the hash of its text.
@@ -82,8 +100,9 @@ def main():
     programs, failures = list(distinct.values()), Counter()
     if not programs:
         sys.exit(f"{arguments.sweep} holds no programs: run `make test-ops`")
-    for chip in TOPOLOGIES:
-        count = len(programs) if chip == "v6e" else min(SAMPLE_SIZE, len(programs))
+    for chip in ["h100"] if arguments.h100 else TOPOLOGIES:
+        usual = len(programs) if chip in ("v6e", "h100") else SAMPLE_SIZE
+        count = min(arguments.sample or usual, len(programs))
         chosen = sorted(programs, key=lambda path: random.Random(chip + path.name).random())[:count]
         results = arguments.sweep / f"{chip}.json"
         for path, error in compile_missing(chip, chosen, results, arguments.jobs).items():

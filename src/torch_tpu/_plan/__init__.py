@@ -25,7 +25,8 @@ def plan(chip: str, *, world_size: int = 1) -> Iterator[Plan]:
 
     This needs no TPU, only the ``[tpu]`` extra, whose compiler makes the estimates. ``chip`` is
     ``"v5e"``, ``"v5p"``, ``"v6e"`` or ``"tpu7x"``. With ``world_size=N``, the block acts as rank 0
-    of N simulated ranks.
+    of N simulated ranks. ``"h100"`` plans for that GPU with XLA's CUDA plugin instead, and its
+    figures do not hold for a TPU.
 
     The context yields a report, which is filled in when the block ends. Large tensors have made-up
     values within the block, so the block's changes to files are discarded.

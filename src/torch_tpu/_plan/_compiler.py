@@ -1,4 +1,4 @@
-"""Runs libtpu's compiler, which can compile for chips that this machine does not have.
+"""Runs a plugin's compiler, which can compile for chips that this machine does not have.
 
 libtpu can abort on a bad program, and by default it calls a cloud metadata server. So the compiler
 runs in a child process without a network.
@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from torch_tpu import _C, _libraries
+from torch_tpu._plan import _h100
+from torch_tpu._plan._chips import H100
 
 NO_NETWORK = ["unshare", "--net"] + ["--map-root-user"] * (os.geteuid() != 0)
 OFFLINE = {
@@ -42,6 +44,12 @@ def can_isolate() -> bool:
     return subprocess.run([*NO_NETWORK, "true"], capture_output=True).returncode == 0
 
 
+def _libtpu() -> str:
+    if library := _libraries.libtpu():
+        return library
+    raise ImportError("planning needs libtpu: pip install 'torch-tpu-pjrt[tpu]'")
+
+
 class Compiler:
     """A compiler in a child process, which runs until `close`.
 
@@ -49,22 +57,26 @@ class Compiler:
     """
 
     def __init__(self, topology: str, library: str = "", timeout: int = 0) -> None:
-        library = library or _libraries.libtpu()
-        if not library:
-            raise ImportError("planning needs libtpu: pip install 'torch-tpu-pjrt[tpu]'")
+        if topology == H100.topology:
+            self._kind, library = "GPU", library or _h100.plugin()
+            name, options, variables = "", _h100.TOPOLOGY_OPTIONS, _h100.variables(library)
+        else:
+            self._kind, library = "TPU", library or _libtpu()
+            name, options, variables = topology, {}, OFFLINE
         if not can_isolate():
             raise RuntimeError(
-                "planning keeps libtpu off the network with `unshare --net`, which is not allowed "
-                "here. Enable user namespaces, or give the container --cap-add SYS_ADMIN"
+                "planning keeps its compiler off the network with `unshare --net`, which is not "
+                "allowed here. Enable user namespaces, or give the container --cap-add SYS_ADMIN"
             )
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "stderr")
         search_path = os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)
-        variables = OFFLINE | {"TPU_LOG_DIR": self._folder.name, "PYTHONPATH": search_path}
+        variables = variables | {"TPU_LOG_DIR": self._folder.name, "PYTHONPATH": search_path}
         code = f"import {__name__} as compiler; compiler.serve()"
+        arguments = [library, name, json.dumps(options), str(timeout)]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [*NO_NETWORK, sys.executable, "-c", code, library, topology, str(timeout)],
+                [*NO_NETWORK, sys.executable, "-c", code, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -81,7 +93,7 @@ class Compiler:
     def compile(
         self, stablehlo: str, device_ids: Sequence[int] = (), optimization_level: int = 0
     ) -> dict[str, float]:
-        """Returns the program's memory sizes, and the cost estimates under XLA's names."""
+        """Returns the program's memory sizes, and any cost estimates under XLA's names."""
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):
             request = json.dumps([stablehlo, list(device_ids), optimization_level])
@@ -101,13 +113,13 @@ class Compiler:
         if line := self._process.stdout.readline():
             return json.loads(line)
         status, log = self._process.wait(), self._log.read_text(errors="replace")
-        raise CompilerDied(f"the TPU compiler died with status {status}: {log[-2000:]}")
+        raise CompilerDied(f"the {self._kind} compiler died with status {status}: {log[-2000:]}")
 
 
 def serve() -> None:
     """Runs in the child process. Answers each request, a line of JSON, with a line of JSON."""
-    library, name, timeout = sys.argv[1:]
-    topology = _C.Topology(library, name)
+    library, name, options, timeout = sys.argv[1:]
+    topology = _C.Topology(library, name, json.loads(options))
     print(topology.memory_bytes(), flush=True)
     for request in sys.stdin:
         signal.alarm(int(timeout))

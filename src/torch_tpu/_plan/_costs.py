@@ -1,4 +1,4 @@
-"""Asks the TPU compiler how much memory and work arrays and programs take."""
+"""Asks the compiler how much memory and work arrays and programs take."""
 
 import functools
 import math
@@ -47,15 +47,22 @@ class Costs:
             return Cost()
         found = self._compile(launch.stablehlo)
         if isinstance(found, int):
-            own_bytes = self.of_census(launch.own_arrays)
-            flops = launch.product_flops + launch.repeated_flops
-            return Cost(max(found - own_bytes, 0), flops, own_bytes)
+            return self._roughly(launch, max(found - self.of_census(launch.own_arrays), 0))
+        scratch_bytes = int(found["temporary bytes"] + found["code bytes"])
+        # The CUDA plugin estimates only memory.
+        if "flops" not in found and "bytes accessed" not in found:
+            return self._roughly(launch, scratch_bytes)
         # The compiler gives a negative figure for what it cannot estimate.
         return Cost(
-            int(found["temporary bytes"] + found["code bytes"]),
+            scratch_bytes,
             max(found.get("flops", 0), 0) + launch.repeated_flops,
             max(found.get("bytes accessed", 0), 0),
         )
+
+    def _roughly(self, launch: Launch, scratch_bytes: int) -> Cost:
+        """Counts the FLOPs of products and convolutions, and the bytes of arguments and results."""
+        flops = launch.product_flops + launch.repeated_flops
+        return Cost(scratch_bytes, flops, self.of_census(launch.own_arrays))
 
     def _compile_anew(self, stablehlo: str) -> dict[str, float] | int:
         """Returns the compiler's estimates, or only the bytes of a program that does not fit."""

@@ -26,12 +26,16 @@ SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanit
 SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
     LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
 
-.PHONY: build extension demo test test-unit test-libtpu test-ray test-doctor test-strict test-mixed test-ops test-padding \
-        test-tpu-compile test-sanitize fuzz soak docs lint format clean bench bench-tpu-costs \
-        bench-distributed bench-plans bench-tools
+.PHONY: build build-tests extension demo test test-unit test-libtpu test-ray test-doctor \
+        test-between-processes test-recent-xla test-h100 test-strict test-mixed test-ops \
+        test-padding test-tpu-compile test-sanitize fuzz soak docs lint format clean bench \
+        bench-tpu-costs bench-distributed bench-plans bench-tools
 
 # With `make --jobs`, the other packages install while the extension compiles.
 build: extension .venv/ready
+
+# Everything that `make test` needs.
+build-tests: build build/timm build/recent-xla build/h100 $(STRICT)
 
 extension: .venv/ready-to-build
 	$(PIP) --no-build-isolation --no-deps --config-settings build-dir=build --editable . \
@@ -40,7 +44,7 @@ extension: .venv/ready-to-build
 demo: build
 	$(BIN)/python examples/demo.py $(ARGS)
 
-test: test-unit build/timm $(STRICT)
+test: build-tests test-unit
 	$(PYTEST) $(ARGS)
 
 test-unit: build
@@ -55,6 +59,17 @@ test-ray: build build/ray
 
 test-doctor: build
 	$(BIN)/python -m torch_tpu doctor --full --report build/doctor.txt $(ARGS)
+
+test-between-processes: build
+	$(PYTEST) --sweep tests/lanes/test_between_processes.py $(ARGS)
+
+test-recent-xla: build build/recent-xla $(STRICT)
+	$(PYTEST) --recent-xla tests/lanes/test_recent_xla.py tests/device tests/compile tests/models $(ARGS)
+
+test-h100: build build/h100
+	$(PYTEST) --sweep tests/lanes/test_h100*.py $(ARGS)
+	test -d $(SWEEP) || $(MAKE) test-ops
+	$(BIN)/python tests/tpu_compiler.py $(SWEEP) --h100 --jobs $(JOBS)
 
 test-strict: build $(STRICT)
 	$(PYTEST) --strict-plugin tests/device tests/compile tests/models $(ARGS)
@@ -145,6 +160,11 @@ clean:
 # outside the environment, where transformers would find torchvision and fail to import it.
 build/timm: | .venv/ready-to-build
 	$(PIP) --no-deps --target $@ timm==1.0.32 $(TORCHVISION)
+
+# These plugins stay outside the environment, where JAX would find and start the CUDA one.
+build/recent-xla build/h100: build/%: tests/lanes/requirements-%.txt | .venv/ready-to-build
+	rm -rf $@
+	$(PIP) --require-hashes --no-deps --target $@ --requirement $<
 
 # Ray stays outside the environment, because only one test needs it.
 build/ray: | .venv/ready

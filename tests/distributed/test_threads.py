@@ -6,7 +6,6 @@ import collectives
 import faults
 import pytest
 import strategies
-import torch
 import tpu_compiler
 from ranks import checks_in, for_each, on_threads
 
@@ -45,7 +44,8 @@ def test_collectives_compile_for_one_host(tmp_path):
     on_threads(4, *checks_in(collectives), save_programs_in=tmp_path)
     for topology in ("v5e:2x2", "v6e:2x2"):
         assert_compile(topology, programs_among(4, tmp_path), range(4))
-        assert_compile(topology, programs_among(2, tmp_path), range(4))
+        # These two chips are not neighbours.
+        assert_compile(topology, programs_among(2, tmp_path), [3, 0])
     assert_compile("v6e:2x2", programs_among(3, tmp_path), [1, 2, 3])
 
 
@@ -53,20 +53,7 @@ def test_collectives_compile_for_one_host(tmp_path):
 def test_collectives_compile_for_four_hosts(tmp_path):
     on_threads(16, collectives.check_each_kind, save_programs_in=tmp_path)
     assert_compile("v6e:4x4", programs_among(16, tmp_path), range(16))
-    assert_compile("v6e:4x4", programs_among(2, tmp_path), range(16))
-
-
-def check_a_subgroup_of_distant_ranks():
-    group = torch.distributed.new_group([0, 3])
-    if torch.distributed.get_rank() in (0, 3):
-        torch.distributed.all_reduce(x := torch.ones(2).tpu(), group=group)
-        assert x.tolist() == [2, 2]
-
-
-def test_a_subgroups_program_is_for_the_whole_slice(tmp_path):
-    on_threads(4, check_a_subgroup_of_distant_ranks, save_programs_in=tmp_path)
-    (program,) = programs_among(2, tmp_path)
-    assert "dense<[[0, 3], [1, 2]]>" in program.read_text()
+    assert_compile("v6e:4x4", programs_among(2, tmp_path), [2, 13])
 
 
 def test_every_rank_runs_the_same_text(tmp_path):

@@ -10,6 +10,7 @@ import strategies
 from ranks import checks_in, for_each, run_as_process
 
 from forking import fork_ranks
+from torch_tpu import _C
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +54,13 @@ def run_checks(plugin, *checks):
     assert plugin.launches, "no collective has reached XLA"
 
 
+def save_programs_of(plugin, folder, *checks):
+    def start_saving():
+        _C.save_programs_in(str(folder))
+
+    run_checks(plugin, start_saving, *checks)
+
+
 def launch_with_wrong_ids(plugin):
     group = tuple(plugin.devices)
     plugin.check_launch_id(group, 7)
@@ -66,8 +74,13 @@ def test_the_plugin_refuses_wrong_launch_ids(on_plugins):
     on_plugins(2, launch_with_wrong_ids)
 
 
-def test_each_kind_of_collective_and_subgroups(on_plugins):
-    on_plugins(4, run_checks, collectives.check_each_kind, collectives.check_subgroups)
+def test_each_kind_of_collective_and_subgroups(on_plugins, tmp_path):
+    checks = collectives.check_each_kind, collectives.check_subgroups
+    on_plugins(4, save_programs_of, tmp_path, *checks)
+    # The program of two ranks has all four replicas. Three ranks do not divide the slice.
+    texts = "".join(path.read_text() for path in tmp_path.glob("*.mlir"))
+    assert "tensor<2x2xi64>" in texts and "tensor<1x3xi64>" in texts
+    assert "tensor<1x2xi64>" not in texts
 
 
 def test_ddp(on_plugins):

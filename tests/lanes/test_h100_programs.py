@@ -12,7 +12,7 @@ from test_examples import SHORT_RUNS, run_briefly, short_flags, text  # noqa: F4
 
 from torch_tpu import _C
 
-GROUPS = re.compile(r"(?:replica_groups|source_target_pairs) = dense<(.*?)>")
+GROUPS = re.compile(r"replica_groups = dense<(.*?)>")
 OBSTACLE = tpu_compiler.h100_obstacle()
 pytestmark = [pytest.mark.whole_lane, pytest.mark.skipif(bool(OBSTACLE), reason=str(OBSTACLE))]
 
@@ -34,8 +34,7 @@ def programs_with(replicas, folder):
 def test_collectives_compile(tmp_path):
     checks = collectives.check_each_kind, collectives.check_subgroups
     on_threads(4, *checks, save_programs_in=tmp_path)
-    # The group of three ranks does not divide the four devices, so it has three replicas.
-    for replicas in (3, 4):
+    for replicas in (2, 3, 4):
         assert_compile(programs_with(replicas, tmp_path), range(replicas))
 
 

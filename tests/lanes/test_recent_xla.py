@@ -21,7 +21,8 @@ def test_the_doctor_passes_with_two_devices():
 
 
 def test_collectives_find_each_other():
-    on_threads(4, collectives.check_each_kind, **recent_xla.variables())
+    checks = collectives.check_each_kind, collectives.check_subgroups
+    on_threads(4, *checks, **recent_xla.variables())
 
 
 def divide_by_scalars():

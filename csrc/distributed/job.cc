@@ -34,6 +34,8 @@ StoreRef ConnectToStore(int rank) {
       "torch_tpu", c10::make_intrusive<c10d::TCPStore>(Variable("MASTER_ADDR"), options));
 }
 
+std::string KeyOf(const std::string& topic, int rank) { return c10::str(topic, "/", rank); }
+
 std::optional<Job>& InferredJob() {
   static auto& job = *new std::optional<Job>;
   return job;
@@ -49,21 +51,23 @@ std::string HostName() {
 
 std::vector<std::string> GatherThroughStore(const Job& job, const std::string& topic,
                                             const std::string& own) {
-  job.store->set(c10::str(topic, "/", job.rank), own);
+  job.store->set(KeyOf(topic, job.rank), own);
   std::vector<std::string> all;
   all.reserve(job.ranks);
   for (int rank = 0; rank < job.ranks; ++rank) {
-    all.push_back(job.store->get_to_str(c10::str(topic, "/", rank)));
+    all.push_back(job.store->get_to_str(KeyOf(topic, rank)));
   }
   return all;
 }
 
 void InferJob(const StoreRef& store, int rank, int ranks) {
-  if (ranks == 1 || !Variable("LOCAL_WORLD_SIZE").empty()) return;
+  if (ranks == 1) return;
   Job job{
       .rank = rank, .ranks = ranks, .store = c10::make_intrusive<c10d::PrefixStore>("job", store)};
-  std::vector<std::string> processes =
-      GatherThroughStore(job, "process", c10::str(HostName(), ":", getpid()));
+  std::string own = c10::str(HostName(), ":", getpid());
+  // A rank that knows its job still answers, because this may be another rank's first group.
+  if (!Variable("LOCAL_WORLD_SIZE").empty()) return job.store->set(KeyOf("process", rank), own);
+  std::vector<std::string> processes = GatherThroughStore(job, "process", own);
   bool are_threads = std::set(processes.begin(), processes.end()).size() < processes.size();
   if (are_threads) return;
 

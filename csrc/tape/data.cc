@@ -32,12 +32,14 @@ void Data::Lose(FaultRef fault) {
   state_ = Lost{std::move(fault)};
   skipped_by_ = nullptr;
   on_host.value = nullptr;
+  on_host.copy = nullptr;
 }
 
 void Data::MarkSkipped(FaultRef fault) {
   if (is_lost()) state_ = Unwritten();
   skipped_by_ = std::move(fault);
   on_host.value = nullptr;
+  on_host.copy = nullptr;
 }
 
 FaultRef Data::FaultFor(ThreadId thread) const {

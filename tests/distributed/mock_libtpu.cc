@@ -28,7 +28,8 @@ void Greet(const PJRT_Client_Create_Args& client) {
   client.kv_put_callback(&put);
 
   std::string addresses = std::getenv("TPU_PROCESS_ADDRESSES");
-  std::string next = std::to_string((std::stoi(task) + 1) % (std::ranges::count(addresses, ',') + 1));
+  std::string next =
+      std::to_string((std::stoi(task) + 1) % (std::ranges::count(addresses, ',') + 1));
   PJRT_KeyValueGetCallback_Args get{.key = next.data(),
                                     .key_size = next.size(),
                                     .timeout_in_ms = 100'000,

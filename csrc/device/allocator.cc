@@ -17,6 +17,7 @@ namespace {
 struct Allocation {
   Storage state;
   c10::DeviceIndex device = 0;
+  Gauge* gauge = nullptr;
   int64_t counted_bytes = 0;
   void* address = nullptr;
 };
@@ -77,7 +78,7 @@ Pool& pool() {
 
 void Free(void* context) {
   auto* allocation = static_cast<Allocation*>(context);
-  DeviceState::At(allocation->device).storage_bytes().Subtract(allocation->counted_bytes);
+  allocation->gauge->Subtract(allocation->counted_bytes);
   pool().GiveBack(allocation);
 }
 
@@ -91,7 +92,8 @@ c10::DataPtr Allocate(c10::DeviceIndex device, size_t bytes) {
   Allocation* allocation = pool().Take();
   allocation->device = device;
   allocation->counted_bytes = counted;
-  state.storage_bytes().Add(counted);
+  allocation->gauge = &state.storage_bytes();
+  allocation->gauge->Add(counted);
   // As on CUDA, an empty storage has no address.
   return {bytes > 0 ? allocation->address : nullptr, allocation, Free, {kTpu, device}};
 }

@@ -1,5 +1,7 @@
 #include "device/state.h"
 
+#include <bitset>
+
 #include "base/settings.h"
 #include "device/generator.h"
 #include "device/runtime.h"
@@ -11,7 +13,7 @@ using tape::CutReason;
 using tape::Progress;
 using tape::Work;
 
-thread_local std::vector<c10::DeviceIndex> used_devices;
+thread_local std::bitset<kMaxDevices> used_devices;
 
 }  // namespace
 
@@ -32,7 +34,13 @@ DeviceState::Access DeviceState::Lock(c10::DeviceIndex index) {
   return Access(At(index));
 }
 
-const std::vector<c10::DeviceIndex>& DeviceState::UsedByThisThread() { return used_devices; }
+std::vector<c10::DeviceIndex> DeviceState::UsedByThisThread() {
+  std::vector<c10::DeviceIndex> indices;
+  for (c10::DeviceIndex index = 0; index < kMaxDevices; ++index) {
+    if (used_devices[index]) indices.push_back(index);
+  }
+  return indices;
+}
 
 bool DeviceState::CloseAll() {
   for (c10::DeviceIndex index = 0; index < DeviceCount(); ++index) {
@@ -60,7 +68,7 @@ void DeviceState::SetPlanner(std::shared_ptr<tape::Runner> planner) {
 }
 
 void DeviceState::FinishOp() {
-  if (std::ranges::count(used_devices, index_) == 0) used_devices.push_back(index_);
+  used_devices[index_] = true;
   recorder_.FinishOp();
   if (settings().mode == Mode::kBlocking) Raise(executor_.faults().FirstOf(tape::CurrentThread()));
 }

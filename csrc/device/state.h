@@ -32,7 +32,7 @@ class DeviceState {
   // For the members that need no lock. It does not start the plugin.
   static DeviceState& At(c10::DeviceIndex index);
   // The devices on which the calling thread has recorded ops.
-  static const std::vector<c10::DeviceIndex>& UsedByThisThread();
+  static std::vector<c10::DeviceIndex> UsedByThisThread();
   // For the end of the process: keeps every thread off the devices for good. Returns false if a
   // device is in use.
   static bool CloseAll();

@@ -21,6 +21,7 @@ void Background::process(const c10::Warning& warning) {
 }
 
 void Background::RepeatWarnings() {
+  if (!is_started_) return;
   std::unique_lock lock(bell_mutex_);
   std::vector<c10::Warning> warnings = std::exchange(warnings_, {});
   lock.unlock();

@@ -51,7 +51,7 @@ FaultRef Executor::Download(const DataRef& data, const HostArray& host) {
 
   // A download that is queued behind its program saves a round trip, but cannot have a deadline.
   Work producer = Work::Of(data->ticket());
-  Await(producer, Progress::kLaunched);
+  if (scheduler_.Has(producer)) Await(producer, Progress::kLaunched);
   if (queue_.HasDeadline()) Await(producer, Progress::kFinished);
   if (FaultRef fault = data->FaultFor(CurrentThread())) return fault;
   int64_t failures = queue_.failures();

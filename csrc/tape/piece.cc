@@ -8,6 +8,8 @@ Piece::Piece(const Recording& recording, int begin, int end)
     : begin(begin), end(end), nodes(std::span(recording.nodes).subspan(begin, end - begin)) {
   constexpr int kUnseen = std::numeric_limits<int>::max();
   std::vector<int> codes(recording.slots.size(), kUnseen);
+  results.reserve(nodes.size());
+  wiring.reserve(2 * nodes.size());
   for (const Node& node : nodes) {
     key.Add(node.kernel->id).Add(node.recomputes());
     for (int slot : recording.OperandsOf(node)) {

@@ -25,7 +25,8 @@ std::span<const DataRef> Recorder::Append(Op op) {
   }
   op.checks_on_device = host_checks_.Make(kernel, host_values);
 
-  Tape& tape = LaneOf(CurrentThread()).tape;
+  latest_lane_ = &LaneOf(CurrentThread());
+  Tape& tape = latest_lane_->tape;
   auto take_from_other_tape = [&](const Data* data) {
     const auto* recorded = data ? data->As<Data::Recorded>() : nullptr;
     if (!recorded || recorded->thread == tape.thread()) return;
@@ -43,9 +44,9 @@ std::span<const DataRef> Recorder::Append(Op op) {
 }
 
 void Recorder::FinishOp() {
-  Lane& lane = LaneOf(CurrentThread());
-  if (settings().mode != Mode::kFused) {
-    Report(settings().mode == Mode::kPerOp ? CutReason::kPerOp : CutReason::kBlocking);
+  Lane& lane = *latest_lane_;
+  if (Mode mode = settings().mode; mode != Mode::kFused) {
+    Report(mode == Mode::kPerOp ? CutReason::kPerOp : CutReason::kBlocking);
   } else if (std::optional<CutReason> reason = lane.policy.OnOp(lane.tape.recording())) {
     Cut(lane, lane.tape.size() - 1, *reason);
   }

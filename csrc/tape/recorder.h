@@ -67,6 +67,8 @@ class Recorder {
 
   Runner* runner_;
   std::list<Lane> lanes_;
+  // The lane of the op between `Append` and `FinishOp`.
+  Lane* latest_lane_ = nullptr;
   HostChecks host_checks_;
   // Whether ops of other threads were submitted, and have yet to be set going.
   bool has_cut_others_ = false;

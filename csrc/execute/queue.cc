@@ -20,16 +20,13 @@ int64_t NeededBytes(const pjrt::Executable& executable, const Request& request) 
 std::pair<std::vector<pjrt::Buffer>, ExecutionRef> Queue::Launch(const pjrt::Executable& executable,
                                                                  const Request& request) {
   memory_.Require(NeededBytes(executable, request));
-  auto end_time = std::make_shared<std::atomic<Clock::time_point>>(Clock::time_point::max());
-  auto [results, done] = Execute(executable, request, [this, end_time, label = ExecutionLabel()] {
-    *end_time = Clock::now();
-    timeline_.End(label);
-    background_.NoteProgress();
-  });
+  int64_t serial = timeline_.Begin();
+  auto [results, done] = Execute(executable, request);
   Gauge& bytes = memory_.buffer_bytes();
   bytes.Touch(bytes.current() + NeededBytes(executable, request));
 
-  auto execution = std::make_shared<Execution>(request.ticket, request.thread, done, end_time);
+  auto execution =
+      std::make_shared<Execution>(request.ticket, request.thread, std::move(done), serial);
   if (request.verdicts > 0) {
     // Asking for the verdicts now saves a round trip to the device later.
     Dims& verdicts = execution->verdicts;
@@ -43,10 +40,13 @@ std::pair<std::vector<pjrt::Buffer>, ExecutionRef> Queue::Launch(const pjrt::Exe
   return {std::move(results), std::move(execution)};
 }
 
-pjrt::Executable::Launch Queue::Execute(const pjrt::Executable& executable, const Request& request,
-                                        std::function<void()> on_end) {
-  timeline_.Begin();
-  auto end_now = c10::make_scope_exit(std::cref(on_end));
+pjrt::Executable::Launch Queue::Execute(const pjrt::Executable& executable,
+                                        const Request& request) {
+  auto on_end = [this, label = ExecutionLabel()] {
+    timeline_.End(label);
+    background_.NoteProgress();
+  };
+  auto end_now = c10::make_scope_exit(on_end);
   try {
     pjrt::Executable::Launch launch =
         executable.Execute(memory_.handle(), request.arguments, request.kept, request.launch_id);
@@ -65,8 +65,7 @@ void Queue::Retire() {
       oldest.error = oldest.done.AwaitOutcome();
       oldest.has_ended = true;
     }
-    // The callback may come a moment after the event is ready.
-    timers_.NoteEnd(oldest.ticket, std::min(oldest.end_time->load(), Clock::now()));
+    if (!timers_.IsEmpty()) timers_.NoteEnd(oldest.ticket, timeline_.EndOf(oldest.serial));
     if (oldest.error) {
       ++failures_;
       SpoilOutputs(oldest);

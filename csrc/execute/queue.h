@@ -57,8 +57,8 @@ struct Execution {
   Ticket ticket;
   ThreadId thread;
   pjrt::Event done;
-  // The plugin's callback sets the time at which the execution ended.
-  std::shared_ptr<std::atomic<Clock::time_point>> end_time;
+  // The execution's serial number on the timeline.
+  int64_t serial;
   std::optional<Deadline> deadline;
 
   // If the execution fails, the queue gives these arrays a fault. With none, the launcher has to do
@@ -112,8 +112,7 @@ class Queue {
   Timers& timers() { return timers_; }
 
  private:
-  pjrt::Executable::Launch Execute(const pjrt::Executable& executable, const Request& request,
-                                   std::function<void()> on_end);
+  pjrt::Executable::Launch Execute(const pjrt::Executable& executable, const Request& request);
   void SpoilOutputs(const Execution& failed);
 
   DeviceMutex& mutex_;

@@ -19,9 +19,10 @@ Listener& listener() {
 
 }  // namespace
 
-void Timeline::Begin() {
+int64_t Timeline::Begin() {
   std::scoped_lock lock(mutex_);
   launches_.push_back(Clock::now());
+  return ended_ + std::ssize(launches_) - 1;
 }
 
 void Timeline::End(uint64_t label) {
@@ -29,6 +30,7 @@ void Timeline::End(uint64_t label) {
   Interval interval{device_, BusySince(), Clock::now(), label};
   launches_.pop_front();
   free_since_ = interval.end;
+  latest_ends_[ended_++ % latest_ends_.size()] = interval.end;
 
   if (stretches_.empty() || interval.end - stretches_.back().end > kResolution) {
     stretches_.push_back({interval.end, {}});
@@ -36,6 +38,11 @@ void Timeline::End(uint64_t label) {
   stretches_.back().busy += interval.end - interval.begin;
   while (interval.end - stretches_.front().end > kWindow) stretches_.pop_front();
   if (listener().listen) listener().listen(interval);
+}
+
+Clock::time_point Timeline::EndOf(int64_t serial) {
+  std::scoped_lock lock(mutex_);
+  return serial < ended_ ? latest_ends_[serial % latest_ends_.size()] : Clock::now();
 }
 
 double Timeline::Utilization() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <functional>
 #include <mutex>
@@ -24,9 +25,12 @@ class Timeline {
  public:
   explicit Timeline(int device) : device_(device) {}
 
-  // Call `Begin` just before a launch, and `End` once that execution is done.
-  void Begin();
+  // Call `Begin` just before a launch, and `End` once that execution is done. `Begin` returns the
+  // execution's serial number.
+  int64_t Begin();
   void End(uint64_t label);
+  // Returns when one of the latest executions ended, or the present if `End` has yet to be called.
+  Clock::time_point EndOf(int64_t serial);
   // The share of the last second, from 0 to 1.
   double Utilization();
 
@@ -44,6 +48,8 @@ class Timeline {
   Clock::time_point free_since_;
   // When the executions that have yet to end were launched.
   std::deque<Clock::time_point> launches_;
+  int64_t ended_ = 0;
+  std::array<Clock::time_point, 8> latest_ends_;
 };
 
 // For a profiler: `listen` gets every execution of every device as it ends. It may be null.

@@ -32,6 +32,7 @@ class Timers {
     }
   }
 
+  bool IsEmpty() const { return running_.empty(); }
   // Call it when no work is left, so that every time is final.
   void Forget() { running_.clear(); }
 

@@ -18,7 +18,7 @@ import tpu_compiler
 from fresh_device import call_on_a_fresh_device, fresh_device
 
 from forking import fork
-from support import BUCKETS, QUICK_COMPILES, reset_accelerate
+from support import BUCKETS, QUICK_COMPILES, buckets, reset_accelerate
 
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
 
@@ -76,6 +76,13 @@ def device_options(config):
 @pytest.fixture(autouse=True)
 def on_a_fresh_device(request):
     with fresh_device(*device_options(request.config)):
+        yield
+
+
+@pytest.fixture
+def exact_shapes():
+    """For a test that counts executions. Earlier tests' shapes could otherwise start padding."""
+    with buckets("off"):
         yield
 
 

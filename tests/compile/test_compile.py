@@ -48,6 +48,7 @@ def encoder():
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("exact_shapes")
 def test_a_graph_is_one_execution_and_runs_no_python_per_op(options):
     compiled = torch.compile(lambda x: (x @ x).softmax(0).t().sum(1), **options)
     x = torch.eye(3).tpu()
@@ -179,6 +180,7 @@ def test_dynamic_shapes(dynamic):
     assert_compiled_matches_cpu(function, *calls, wrap=with_gradients, dynamic=dynamic)
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_cond_reads_nothing_on_the_host():
     def function(x):
         return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * x, (x,))
@@ -190,6 +192,7 @@ def test_cond_reads_nothing_on_the_host():
     assert (counted("executions"), counted("bytes_to_host")) == (1, 0)
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_while_loop_is_one_execution_and_checks_its_indices():
     @torch.compile(fullgraph=True)
     def steps_to_zero(links, at):

@@ -94,6 +94,7 @@ def test_the_python_of_an_op_runs_at_every_compiled_call():
     assert x.item() == 6
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_the_rest_of_a_graph_with_a_python_op_runs_no_python_per_op():
     square = SQUARES["pytorch"]
     compiled, x = torch.compile(lambda x: square(x.sin().exp()).cos().neg()), torch.ones(3).tpu()
@@ -105,6 +106,7 @@ def test_the_rest_of_a_graph_with_a_python_op_runs_no_python_per_op():
     torch.testing.assert_close(result.cpu(), -torch.ones(3).sin().exp().square().cos())
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_ops_fuse_with_their_neighbours_and_each_other():
     double = torch.tpu.stablehlo_op(SQUARE.replace("multiply", "add"))
     x = torch.tensor([1.0, 2, 3]).tpu()

@@ -40,6 +40,7 @@ def affine(
 
 @both_ways
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.usefixtures("exact_shapes")
 def test_a_kernel_that_asks_about_the_chip_runs_and_is_fused(dtype, prepare):
     x = torch.tensor([1, 2], dtype=dtype).tpu()
     result = prepare(lambda x: add_lanes(x * 2) - 1)(x).cpu()

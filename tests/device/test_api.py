@@ -45,6 +45,7 @@ def test_streams_keep_program_order():
     assert (x + 1).tolist() == [3, 3]
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_timed_events_wait_for_the_work_between_them():
     start, end = torch.tpu.Event(enable_timing=True), torch.tpu.Event(enable_timing=True)
     start.record(torch.tpu.current_stream())
@@ -109,6 +110,7 @@ def test_metrics_count_transfers_and_reset():
 
 
 @pytest.mark.parametrize("rounds", [3, 1500])
+@pytest.mark.usefixtures("exact_shapes")
 def test_a_loop_that_is_timed_runs_although_it_discards_its_results(rounds):
     x = torch.ones(4, 4).to("tpu")
     for _ in range(rounds):

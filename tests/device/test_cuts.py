@@ -27,6 +27,7 @@ def cuts_of(function):
     return cuts
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_reading_a_finished_tensor_launches_nothing():
     uploaded = torch.arange(3.0).to("tpu")
     computed = uploaded * 2
@@ -39,6 +40,7 @@ def test_reading_a_finished_tensor_launches_nothing():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.usefixtures("exact_shapes")
 def test_a_logging_thread_does_not_change_the_programs_of_training(dtype):
     layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(6)).to("tpu", dtype)
     optimizer = torch.optim.SGD(layers.parameters(), lr=0.01)
@@ -69,6 +71,7 @@ def test_a_logging_thread_does_not_change_the_programs_of_training(dtype):
     assert new_programs() == 0
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_another_thread_takes_only_the_ops_that_it_needs():
     x = torch.ones(5).to("tpu")
     first = x + 1

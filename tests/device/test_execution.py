@@ -93,6 +93,7 @@ def python_calls_of_a_step(device):
     return calls
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_a_plain_step_is_few_executions_and_runs_no_python_per_op():
     usual, calls = python_calls_of_a_step("cpu"), python_calls_of_a_step("tpu")
     assert counted("executions") <= 4 and calls["_register.py"] + calls["_tpu"] <= 4
@@ -178,6 +179,7 @@ def test_a_product_sees_a_matrix_that_was_updated_in_place(rows):
         torch.tpu.synchronize()
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_runtime_scalars_and_offsets_are_not_part_of_a_program():
     x = torch.arange(100.0).to("tpu")
     assert (x[0:10] * 0.5).sum().item() == 22.5

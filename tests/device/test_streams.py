@@ -14,6 +14,7 @@ def recorded_event(**options):
     return event
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_an_event_concerns_only_the_ops_before_it():
     x = torch.ones(6).to("tpu")
     torch.tpu.reset_metrics()

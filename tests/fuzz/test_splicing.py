@@ -66,6 +66,7 @@ def random_module(choose, factor):
 
 
 @pytest.mark.parametrize("seed", range(CASES))
+@pytest.mark.usefixtures("exact_shapes")
 def test_two_modules_in_one_program_keep_their_meaning(seed):
     choose = random.Random(seed)
     double, triple = (torch.tpu.stablehlo_op(random_module(choose, n)) for n in (2, 3))

@@ -111,6 +111,7 @@ def test_grouped_mm_with_an_empty_group(a, b):
     assert_matches_cpu(product, torch.randn(a), torch.randn(b), ends)
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_grouped_mm_is_one_program_for_any_groups():
     a, b = torch.randn(16, 4).tpu(), torch.randn(2, 4, 4).tpu()
     for split in (3, 11):

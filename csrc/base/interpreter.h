@@ -29,6 +29,8 @@ struct Interpreter {
   void (*without_gil)(c10::function_ref<void()>) = [](c10::function_ref<void()> wait) { wait(); };
   // Returns the user's current line, or null on a thread that runs none of the user's code.
   const Site* (*find_site)() = []() -> const Site* { return nullptr; };
+  // Replaces the line of status, if a user is watching. It may throw an Interruption.
+  void (*show_status)(const std::string&) = [](const std::string& /*line*/) {};
 };
 
 inline Interpreter& interpreter() {

@@ -49,6 +49,11 @@ std::optional<std::string> DiskCache::Load(const Hash& key) const {
   return payload;
 }
 
+bool DiskCache::Has(const Hash& key) const {
+  std::error_code ignored;
+  return fs::exists(PathOf(key), ignored);
+}
+
 void DiskCache::Store(const Hash& key, const std::string& payload) {
   std::error_code error;
   fs::create_directories(directory_.parent_path(), error);

@@ -17,6 +17,8 @@ class DiskCache {
   // `is_trusted`.
   DiskCache(std::filesystem::path directory, int64_t capacity_bytes, bool is_trusted);
 
+  // Whether there is an entry, which may yet prove to be damaged.
+  bool Has(const Hash& key) const;
   std::optional<std::string> Load(const Hash& key) const;
   void Store(const Hash& key, const std::string& payload);
 

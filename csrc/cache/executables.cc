@@ -6,12 +6,14 @@
 #include <chrono>
 #include <fstream>
 #include <mutex>
+#include <semaphore>
 #include <thread>
 
 #include "base/lru.h"
 #include "base/metrics.h"
 #include "base/settings.h"
 #include "cache/disk.h"
+#include "cache/wait_notice.h"
 #include "pjrt/client.h"
 #include "pjrt/options.h"
 
@@ -37,7 +39,10 @@ struct Memory {
   Lru<Loaded> executables{kExecutablesInMemory};
   Lru<bool> released{4 * kExecutablesInMemory};
   int64_t lookups = 0;
-  std::unordered_map<Hash, std::shared_future<ExecutableRef>, Hash::Bucket> compiling;
+  std::unordered_map<Hash, Pending, Hash::Bucket> compiling;
+  // Limits the compilations that nobody waits for yet. Each can take gigabytes of the host's
+  // memory.
+  std::counting_semaphore<> spare_threads{std::clamp(std::thread::hardware_concurrency(), 1U, 8U)};
   size_t unchecked_bytes = 0;
   std::optional<fs::path> programs_directory = settings().dump_directory;
 };
@@ -117,26 +122,6 @@ ExecutableRef Compile(const std::string& stablehlo, const Dims& device_ids) {
   return executable;
 }
 
-// PJRT cannot stop a compilation. So it runs on a thread of its own, which Ctrl-C can leave behind.
-std::shared_future<ExecutableRef> StartCompiling(const std::string& stablehlo, const Hash& id,
-                                                 const Dims& device_ids, const Hash& key) {
-  std::scoped_lock lock(memory().mutex);
-  if (auto found = memory().compiling.find(id); found != memory().compiling.end())
-    return found->second;
-  std::packaged_task<ExecutableRef()> task([=] {
-    auto finish = c10::make_scope_exit([&] {
-      std::scoped_lock again(memory().mutex);
-      memory().compiling.erase(id);
-    });
-    ExecutableRef executable = Compile(stablehlo, device_ids);
-    SaveToDisk(key, *executable);
-    return Remember(id, executable);
-  });
-  std::shared_future<ExecutableRef> future = task.get_future();
-  std::thread(std::move(task)).detach();
-  return memory().compiling[id] = future;
-}
-
 bool HasSpareMappings() {
   int64_t limit = std::numeric_limits<int64_t>::max();
   std::ifstream("/proc/sys/vm/max_map_count") >> limit;
@@ -163,6 +148,38 @@ void SaveProgram(const std::string& stablehlo, const Hash& text_hash) {
   }
 }
 
+Hash DiskKeyOf(const Hash& id) {
+  static const Hash toolchain = Toolchain();
+  return Hash(toolchain).Add(id);
+}
+
+// PJRT cannot stop a compilation. So it runs on a thread of its own, which Ctrl-C can leave behind.
+Pending StartCompiling(const std::string& stablehlo, const Hash& id, const Dims& device_ids,
+                       bool is_ahead) {
+  std::scoped_lock lock(memory().mutex);
+  if (auto found = memory().compiling.find(id); found != memory().compiling.end())
+    return found->second;
+  std::packaged_task<ExecutableRef()> task([=] {
+    if (is_ahead) memory().spare_threads.acquire();
+    auto finish = c10::make_scope_exit([&] {
+      if (is_ahead) memory().spare_threads.release();
+      std::scoped_lock again(memory().mutex);
+      memory().compiling.erase(id);
+    });
+    ExecutableRef executable = Compile(stablehlo, device_ids);
+    SaveToDisk(DiskKeyOf(id), *executable);
+    return Remember(id, executable);
+  });
+  Pending pending = task.get_future();
+  std::thread(std::move(task)).detach();
+  return memory().compiling[id] = pending;
+}
+
+size_t CountCompiling() {
+  std::scoped_lock lock(memory().mutex);
+  return memory().compiling.size();
+}
+
 }  // namespace
 
 ExecutableRef Find(const Hash& text_hash, std::span<const int64_t> device_ids) {
@@ -179,21 +196,36 @@ ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash,
   if (ExecutableRef found = Find(text_hash, device_ids)) return found;
   SaveProgram(stablehlo, text_hash);
   MakeRoomFor(stablehlo);
-
-  static const Hash toolchain = Toolchain();
   Hash id = Hash(text_hash).Add(device_ids);
-  Hash disk_key = Hash(toolchain).Add(id);
-  if (ExecutableRef loaded = LoadFromDisk(disk_key, why)) return Remember(id, loaded);
-  Span span("tpu::compile", [&] { return why; });
-  std::shared_future<ExecutableRef> compiled = StartCompiling(stablehlo, id, device_ids, disk_key);
-  WaitUntil(compiled);
-  return compiled.get();
+  if (ExecutableRef loaded = LoadFromDisk(DiskKeyOf(id), why)) return Remember(id, loaded);
+  return Await(StartCompiling(stablehlo, id, device_ids, /*is_ahead=*/false), why);
 }
 
-bool IsCompiling() {
-  std::scoped_lock lock(memory().mutex);
-  return !memory().compiling.empty();
+Pending CompileAhead(const std::string& stablehlo, const Hash& text_hash, const Dims& device_ids) {
+  Hash id = Hash(text_hash).Add(device_ids);
+  if (disk() && disk()->Has(DiskKeyOf(id))) return {};
+  SaveProgram(stablehlo, text_hash);
+  MakeRoomFor(stablehlo);
+  return StartCompiling(stablehlo, id, device_ids, /*is_ahead=*/true);
 }
+
+ExecutableRef Await(const Pending& pending, const Note& why) {
+  constexpr std::chrono::milliseconds kBetweenUpdates(200);
+  Span span("tpu::compile", [&] { return why; });
+  WaitNotice notice;
+  try {
+    do {
+      notice.Update(CountCompiling());
+    } while (!WaitUntil(pending, Clock::now() + kBetweenUpdates));
+  } catch (const Interruption&) {
+    notice.Clear();
+    throw;
+  }
+  notice.Clear();
+  return pending.get();
+}
+
+bool IsCompiling() { return CountCompiling() > 0; }
 
 bool ReleaseIdleExecutables() {
   std::scoped_lock lock(memory().mutex);

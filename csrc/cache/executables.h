@@ -12,12 +12,18 @@
 namespace torch_tpu::cache {
 
 using ExecutableRef = std::shared_ptr<const pjrt::Executable>;
+using Pending = std::shared_future<ExecutableRef>;
 
 // Returns the program's executable, with a replica on each of these devices: from memory, else from
 // disk, else from the compiler. Only the cache keeps executables alive between runs, so callers
 // remember them by `text_hash`.
 ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash,
                            const Dims& device_ids, const Note& why);
+
+// Starts to compile a program that will soon be needed, beside a few others. The result is not
+// valid if the disk has the program. It does not wait.
+Pending CompileAhead(const std::string& stablehlo, const Hash& text_hash, const Dims& device_ids);
+ExecutableRef Await(const Pending& pending, const Note& why);
 
 // After Ctrl-C, a compilation goes on with nobody waiting for it.
 bool IsCompiling();

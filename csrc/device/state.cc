@@ -74,7 +74,7 @@ void DeviceState::FinishOp() {
 }
 
 tape::DataRef DeviceState::Upload(const Type& type, const tape::HostArray& host) {
-  recorder_.ReportUpload(type);
+  recorder_.ReportUpload(type, runner().MemoryBytes());
   try {
     return runner().Upload(type, host);
   } catch (const c10::OutOfMemoryError&) {
@@ -102,12 +102,15 @@ void DeviceState::Require(const tape::DataRef& data, Progress progress, CutReaso
 
 void DeviceState::Synchronize(CutReason reason) {
   recorder_.Report(reason);
-  Raise(executor_.faults().FirstOf(tape::CurrentThread()));
-  Raise(executor_.faults().SpoilerOfCopy(std::nullopt));
+  RaiseUnreported();
 }
 
 void DeviceState::Synchronize(const Work& work) {
   runner().Await(work, Progress::kFinished);
+  RaiseUnreported();
+}
+
+void DeviceState::RaiseUnreported() {
   Raise(executor_.faults().FirstOf(tape::CurrentThread()));
   Raise(executor_.faults().SpoilerOfCopy(std::nullopt));
 }

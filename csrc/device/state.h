@@ -56,6 +56,8 @@ class DeviceState {
   // Null ends the plan.
   void SetPlanner(std::shared_ptr<tape::Runner> planner);
   FunctionLru<std::shared_ptr<const trace::Signature>>& signatures() { return signatures_; }
+  // Counts the constant offsets that one kind of call has been lowered for.
+  Lru<int>& offset_counts() { return offset_counts_; }
 
   // Call it once a recorded op's results are in their storages.
   void FinishOp();
@@ -80,12 +82,16 @@ class DeviceState {
   void Raise(const tape::FaultRef& fault);
 
  private:
+  // Raises a fault of this thread, or one that has spoiled any thread's non-blocking copy.
+  void RaiseUnreported();
+
   c10::DeviceIndex index_;
   DeviceMutex mutex_;
   execute::Executor executor_;
   std::shared_ptr<tape::Runner> planner_;
   tape::Recorder recorder_{executor_};
   FunctionLru<std::shared_ptr<const trace::Signature>> signatures_;
+  Lru<int> offset_counts_{4096};
 
   at::Generator default_generator_;
   Gauge storage_bytes_;

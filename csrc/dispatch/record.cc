@@ -26,16 +26,23 @@ using trace::Overload;
 using trace::Signature;
 using SignatureRef = std::shared_ptr<const Signature>;
 
-// Slicing a dataset or writing a cache moves the offset at every step, so there it must stay out
-// of the key. Within the results of one tape, offsets are fixed and better left as constants.
-bool HasRuntimeOffset(const at::Tensor& tensor, const tape::Tape& tape) {
+// Which views take their offset as a runtime scalar.
+enum class RuntimeOffsets : uint8_t {
+  // Slicing a dataset or writing a cache moves the offset at every step, so there it must stay out
+  // of the key. Within the results of one tape, offsets are fixed and better left as constants.
+  kIntoOldStorages,
+  // For a call that a loop makes at one offset after another, as in `out[i] = ...`.
+  kAll,
+};
+
+bool HasRuntimeOffset(const at::Tensor& tensor, const tape::Tape& tape, RuntimeOffsets which) {
   const device::Storage& state = StateOf(tensor);
-  bool is_old = state.data && !tape.Holds(state.birth);
-  return is_old && tensor.numel() > 0 && !device::FillsStorage(tensor);
+  bool is_meant = state.data && (which == RuntimeOffsets::kAll || !tape.IsRecent(state.birth));
+  return is_meant && tensor.numel() > 0 && !device::FillsStorage(tensor);
 }
 
 // Returns null if an operand needs retyping first.
-std::optional<Hash> KeyOf(const Call& call, const tape::Tape& tape) {
+std::optional<Hash> KeyOf(const Call& call, const tape::Tape& tape, RuntimeOffsets which) {
   Hash key = call.key;
   for (const Call::Operand& operand : call.operands) {
     const at::Tensor& tensor = *operand.tensor;
@@ -48,7 +55,7 @@ std::optional<Hash> KeyOf(const Call& call, const tape::Tape& tape) {
     if (state.data->on_host.is_untyped && NeedsRetyping(tensor)) return std::nullopt;
     const Type& stored = state.data->type();
     key.Add(static_cast<uint64_t>(stored.dtype)).Add(stored.shape);
-    if (HasRuntimeOffset(tensor, tape)) {
+    if (HasRuntimeOffset(tensor, tape, which)) {
       key.Add(-1).Add(trace::View(trace::GeometryOf(tensor), &stored).Solution());
     } else {
       key.Add(tensor.storage_offset());
@@ -57,12 +64,29 @@ std::optional<Hash> KeyOf(const Call& call, const tape::Tape& tape) {
   return key;
 }
 
-std::vector<trace::OperandState> StatesOf(const Call& call, const tape::Tape& tape) {
+// For a call whose `key` has no signature: if such calls have been lowered for several offsets
+// already, replaces the key by one without the offsets. The first few stay constants for good,
+// because a layer's parts, such as its queries, keys and values, are best cut out by constants.
+RuntimeOffsets ChooseOffsets(const Call& call, const DeviceState::Access& state, Hash& key) {
+  constexpr int kMostConstantOffsets = 4;
+  Hash general = KeyOf(call, state->recorder().OwnTape(), RuntimeOffsets::kAll).value_or(key);
+  if (general == key) return RuntimeOffsets::kIntoOldStorages;
+  int& count = state->offset_counts()[general];
+  if (count < kMostConstantOffsets) {
+    ++count;
+    return RuntimeOffsets::kIntoOldStorages;
+  }
+  key = general;
+  return RuntimeOffsets::kAll;
+}
+
+std::vector<trace::OperandState> StatesOf(const Call& call, const tape::Tape& tape,
+                                          RuntimeOffsets which) {
   std::vector<trace::OperandState> states;
   for (const Call::Operand& operand : call.operands) {
     const tape::DataRef& data = StateOf(*operand.tensor).data;
     states.push_back({data ? std::optional(data->type()) : std::nullopt,
-                      HasRuntimeOffset(*operand.tensor, tape)});
+                      HasRuntimeOffset(*operand.tensor, tape, which)});
   }
   return states;
 }
@@ -74,7 +98,7 @@ bool IsScratch(const at::Tensor& tensor, const tape::Tape& tape) {
     return one.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr;
   };
   if (is_in_python(tensor) || (tensor.is_view() && is_in_python(tensor._base()))) return false;
-  return tape.Holds(StateOf(tensor).birth) || settings().mode != Mode::kFused;
+  return tape.IsRecent(StateOf(tensor).birth) || settings().mode != Mode::kFused;
 }
 
 // Returns, for each of the kernel's results, the value that a fault should leave in its storage, or
@@ -179,15 +203,21 @@ SignatureRef TryAppend(const Call& call, Tensors& fresh) {
       DeviceState::Access state = DeviceState::Lock(call.device);
       const tape::Tape& tape = state->recorder().OwnTape();
       if (phase == tape::Phase::kBackward) ForgetLostGradients(call);
-      key = KeyOf(call, tape);
-      if (const SignatureRef* found = key ? state->signatures().Find(*key) : nullptr) {
+      RuntimeOffsets offsets = RuntimeOffsets::kIntoOldStorages;
+      key = KeyOf(call, tape, offsets);
+      const SignatureRef* found = key ? state->signatures().Find(*key) : nullptr;
+      if (key && !found) {
+        offsets = ChooseOffsets(call, state, *key);
+        found = state->signatures().Find(*key);
+      }
+      if (found) {
         const Signature& signature = **found;
         if (signature.refusal || !signature.resizes.empty()) return *found;
         SignatureRef obstacle = signature.reads_size ? *found : nullptr;
         fresh = Append(call, signature, state, phase);
         return obstacle;
       }
-      operands = StatesOf(call, tape);
+      operands = StatesOf(call, tape, offsets);
     }
     if (!key) {
       for (const Call::Operand& operand : call.operands) Retype(*operand.tensor);

@@ -168,7 +168,7 @@ at::Tensor Fetch(const at::Tensor& source, const at::Tensor& like, bool non_bloc
   at::Tensor copy = device::SameView(source, device::NewStorage(index, source.nbytes()));
   if (DataRef snapshot = Snapshot(source, non_blocking)) {
     DeviceState::Access state = DeviceState::Lock(index);
-    state->recorder().ReportUpload(snapshot->type());
+    state->recorder().ReportUpload(snapshot->type(), state->runner().MemoryBytes());
     DataRef& data = StateOf(copy).data;
     data = state->runner().Receive(*snapshot);
     data->on_host.value = snapshot->on_host.value;

@@ -21,6 +21,7 @@ class Executor final : public Runner {
 
   std::string DeviceName() const override;
   MemoryInfo Memory(int64_t /*allocated_bytes*/) const override { return memory_.Info(); }
+  int64_t MemoryBytes() const override { return memory_.total_bytes(); }
   int64_t LargestTensorBytes() const override { return memory_.Info().total; }
 
   // Launches a program of one argument and one result that is on no tape, such as a collective.

@@ -1,6 +1,8 @@
 #include "execute/flush.h"
 
 #include <algorithm>
+#include <numeric>
+#include <set>
 
 #include "execute/discarded.h"
 
@@ -20,7 +22,7 @@ Obstacle Flush::Advance() {
       if (Obstacle obstacle = RunStage(); obstacle != Obstacle::kNone) return obstacle;
     } catch (const std::exception&) {
       if (stage_ == Stage::kDone) throw;
-      recovery_.BlameAllFrom(begin_);
+      recovery_.BlameAllFrom(next_ == 0 ? 0 : pieces_[next_ - 1].end);
       stage_ = Stage::kFinish;
     }
   }
@@ -44,33 +46,38 @@ Obstacle Flush::RunStage() {
 }
 
 void Flush::Prepare() {
-  auto& [recording, liveness, outcomes] = values_;
+  Recording& recording = values_.recording;
+  Liveness& liveness = values_.liveness;
   ++shared_.running_flushes;
   liveness.Start(recording);
   if (has_checks_) {
-    outcomes.SetGated(shared_.gates.Add(recording, liveness));
+    values_.outcomes.SetGated(shared_.gates.Add(recording, liveness));
     liveness.Update(recording);
   }
 
   discarded_rounds_ = FindDiscardedRounds(recording, liveness, discarded_);
-  ends_ = {recording.node_count()};
-  for (int round : std::views::reverse(discarded_rounds_)) {
-    for (int slot : recording.nodes[round].results()) liveness.Keep(slot);
-    if (round + 1 < recording.node_count()) ends_.push_back(round + 1);
+  if (!discarded_rounds_.empty()) {
+    std::set<int> ends(recording.ends.begin(), recording.ends.end());
+    for (int round : discarded_rounds_) {
+      for (int slot : recording.nodes[round].results()) liveness.Keep(slot);
+      ends.insert({round + 1, recording.node_count()});
+    }
+    recording.ends.assign(ends.begin(), ends.end());
+    liveness.Update(recording);
   }
-  if (!discarded_rounds_.empty()) liveness.Update(recording);
+  pieces_ = PiecesOf(recording, recording.ends);
   stage_ = Stage::kLookUp;
 }
 
 void Flush::LookUp() {
   const Recording& recording = values_.recording;
-  bool can_run_exact = !padding_policy::Padder::IsNeeded(recording);
-  if (can_run_exact && (ends_.size() > 1 || TryWhole())) {
+  bool is_timing_loop = pieces_.size() > 1 && !discarded_rounds_.empty();
+  if (!padding_policy::Padder::IsNeeded(recording) && (ArePiecesKnown() || is_timing_loop)) {
     stage_ = Stage::kRun;
     return;
   }
-  Piece exact = step_ ? std::exchange(step_, nullptr)->TakePiece() : Piece(recording);
-  dynamisms_ = shared_.padder.Choose(recording, values_.liveness, exact);
+  step_ = nullptr;
+  dynamisms_ = shared_.padder.Choose(recording, values_.liveness, pieces_);
   stage_ = dynamisms_.empty() ? Stage::kSplit : Stage::kPadInputs;
 }
 
@@ -108,29 +115,35 @@ void Flush::PadOps() {
   recovery_.RememberExactNodes();
   buckets_ = shared_.padder.Pad(values_.recording, dynamisms_);
   values_.liveness.Update(values_.recording);
-  stage_ = ends_.size() > 1 || TryWhole() ? Stage::kRun : Stage::kSplit;
+  pieces_ = PiecesOf(values_.recording, values_.recording.ends);
+  stage_ = ArePiecesKnown() ? Stage::kRun : Stage::kSplit;
 }
 
 void Flush::Split() {
   step_ = nullptr;
-  ends_ = shared_.splitter.Split(values_.recording, buckets_);
-  std::ranges::reverse(ends_);
+  if (pieces_.size() == 1) {
+    pieces_ = PiecesOf(values_.recording, shared_.splitter.Split(values_.recording, buckets_));
+  }
   stage_ = Stage::kRun;
 }
 
 Obstacle Flush::Run() {
   try {
-    if (!step_ || step_->is_stale()) NewStep({values_.recording, begin_, ends_.back()});
+    if (!step_ || step_->is_stale()) NewStep();
     if (!step_->is_launched() && recovery_.HasUnretiredFailure(step_->piece())) {
       return Obstacle::kDevice;
     }
-    if (Obstacle obstacle = step_->Advance(); obstacle != Obstacle::kNone) return obstacle;
+    Obstacle obstacle = step_->Advance();
+    if (obstacle == Obstacle::kCompiler && !std::exchange(has_compiled_ahead_, true)) {
+      CompileAhead(std::span(pieces_).subspan(next_ + 1), values_.liveness);
+    }
+    if (obstacle != Obstacle::kNone) return obstacle;
     EndPiece();
   } catch (const c10::Error& error) {
     if (!step_) throw;
     Recover(error);
   }
-  if (ends_.empty()) stage_ = Stage::kFinish;
+  if (next_ == pieces_.size()) stage_ = Stage::kFinish;
   return Obstacle::kNone;
 }
 
@@ -141,24 +154,60 @@ void Flush::Finish() {
   recovery_.Warn();
 }
 
-void Flush::NewStep(Piece piece) {
+void Flush::NewStep() {
   step_ = nullptr;
-  recovery_.LoseFailedInputs(piece);
-  step_ = std::make_unique<Step>(shared_, values_, std::move(piece));
+  recovery_.LoseFailedInputs(pieces_[next_]);
+  step_ = std::make_unique<Step>(shared_, values_, pieces_[next_]);
 }
 
-bool Flush::TryWhole() {
-  NewStep(Piece(values_.recording));
-  return !step_->needs_compiling();
+bool Flush::ArePiecesKnown() {
+  if (pieces_.size() == 1) {
+    NewStep();
+    return !step_->needs_compiling();
+  }
+  has_new_pieces_ = std::ranges::any_of(pieces_, [&](const Piece& piece) {
+    return !shared_.programs.Knows(piece) && !Demand::Of(piece, values_.liveness).IsEmpty();
+  });
+  return !has_new_pieces_;
+}
+
+void Flush::CompileAhead(std::span<const Piece> pieces, const Liveness& liveness) {
+  for (const Piece& piece : pieces) {
+    CompilationRef compilation =
+        shared_.programs.CompileAhead(values_.recording, piece, Demand::Of(piece, liveness));
+    if (compilation) compiling_ahead_.push_back(std::move(compilation));
+  }
+}
+
+bool Flush::CompileWhileWaiting() {
+  if (is_sure_to_be_exact_) return *is_sure_to_be_exact_;
+  const Recording& recording = values_.recording;
+  std::vector<Piece> pieces = PiecesOf(recording, recording.ends);
+  is_sure_to_be_exact_ = !has_checks_ && shared_.padder.StaysExact(recording, pieces);
+  if (!*is_sure_to_be_exact_) return false;
+  Liveness liveness = values_.liveness;
+  liveness.Start(recording);
+  CompileAhead(pieces, liveness);
+  return true;
 }
 
 void Flush::Recover(const c10::Error& error) {
   using Remedy = Recovery::Remedy;
   Remedy remedy = recovery_.Treat(*step_, error);
   if (remedy == Remedy::kGiveUp) return EndPiece();
-  if (remedy == Remedy::kHalve) ends_.push_back(std::midpoint(begin_, ends_.back()));
   if (remedy == Remedy::kRetryLater) waits_until_ = shared_.queue.launched();
   step_ = nullptr;
+
+  int begin = pieces_[next_].begin;
+  int end = pieces_[next_].end;
+  if (remedy == Remedy::kHalve) {
+    int middle = std::midpoint(begin, end);
+    pieces_.emplace(pieces_.begin() + static_cast<ptrdiff_t>(next_) + 1, values_.recording, middle,
+                    end);
+    end = middle;
+  }
+  // The remedy may also have replaced a node.
+  pieces_[next_] = Piece(values_.recording, begin, end);
 }
 
 void Flush::EndPiece() {
@@ -171,12 +220,11 @@ void Flush::EndPiece() {
       if (!values_.liveness.IsWanted(slot)) values_[slot].DropBuffer();
     }
   }
-  begin_ = piece.end;
-  ends_.pop_back();
   step_ = nullptr;
+  ++next_;
 }
 
-const std::shared_ptr<Compilation>& Flush::compilation() const {
+const CompilationRef& Flush::compilation() const {
   return input_flush_ ? input_flush_->compilation() : step_->compilation();
 }
 

@@ -33,10 +33,14 @@ class Flush {
   Obstacle Advance();
 
   // The compilation behind an obstacle of the kind `kCompiler`.
-  const std::shared_ptr<Compilation>& compilation() const;
+  const CompilationRef& compilation() const;
+  // For a flush that has to wait for another one's compilation: starts its own compilations, if it
+  // is sure to run with exact shapes. Returns whether it is.
+  bool CompileWhileWaiting();
   // Whether faults may yet come from checks, or from a program's first run.
-  bool awaits_outcome() const { return has_checks_ || (step_ && step_->is_launched()); }
-  const Recording& recording() const { return values_.recording; }
+  bool awaits_outcome() const {
+    return has_checks_ || has_new_pieces_ || (step_ && step_->is_launched());
+  }
 
  private:
   Obstacle RunStage();
@@ -50,9 +54,11 @@ class Flush {
 
   // For a recording that is padded already.
   void SkipToRun();
-  void NewStep(Piece piece);
-  // Returns whether the whole recording is a program that needs no compiling.
-  bool TryWhole();
+  void NewStep();
+  // Returns whether the pieces have their programs.
+  bool ArePiecesKnown();
+  // Starts the compilations of the pieces from this one on, which then run side by side.
+  void CompileAhead(std::span<const Piece> pieces, const Liveness& liveness);
   void Recover(const c10::Error& error);
   // Frees what only the step's piece needed, and moves on to the next piece.
   void EndPiece();
@@ -71,10 +77,14 @@ class Flush {
   std::unique_ptr<Flush> input_flush_;
   Hash buckets_;
 
-  // Where the next piece begins, and where the remaining pieces end, with the next one last.
-  int begin_ = 0;
-  std::vector<int> ends_;
+  std::vector<Piece> pieces_;
+  // The index of the piece that `step_` runs.
+  size_t next_ = 0;
   std::unique_ptr<Step> step_;
+  bool has_new_pieces_ = false;
+  std::vector<CompilationRef> compiling_ahead_;
+  bool has_compiled_ahead_ = false;
+  std::optional<bool> is_sure_to_be_exact_;
   // How many executions the queue has to have retired before the flush goes on.
   int64_t waits_until_ = 0;
 };

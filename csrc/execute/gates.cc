@@ -46,7 +46,10 @@ std::vector<bool> Gates::Add(Recording& recording, const Liveness& liveness) {
   // By slot: whether the slot follows from a check.
   std::vector<bool> is_suspect(recording.slots.size());
   std::vector<bool> is_gated(recording.slots.size());
-  for (Node& node : recording.nodes) {
+  for (int i = 0; Node& node : recording.nodes) {
+    // A piece with checks ends before the next one starts, so the host stops the later updates.
+    if (std::ranges::binary_search(recording.ends, i++))
+      is_suspect.assign(is_suspect.size(), false);
     bool follows_check =
         std::ranges::any_of(recording.OperandsOf(node), [&](int slot) { return is_suspect[slot]; });
     if (!node.checks_on_device && !follows_check) continue;

@@ -20,6 +20,11 @@ MemoryInfo DeviceMemory::Info() const {
   return host;
 }
 
+int64_t DeviceMemory::total_bytes() const {
+  if (total_bytes_ == 0) total_bytes_ = Info().total;
+  return total_bytes_;
+}
+
 void DeviceMemory::Attach(tape::Data& data, pjrt::Buffer buffer) {
   data.Become(tape::Data::Resident{std::make_shared<tape::CountedBuffer>(
       std::move(buffer), buffer_bytes_, data.buffer_type().bytes())});

@@ -14,6 +14,8 @@ class DeviceMemory {
   // The id by which programs are assigned to the device.
   int64_t id() const;
   MemoryInfo Info() const;
+  // The total of `Info`, as it was at the first call.
+  int64_t total_bytes() const;
   // The bytes in the device's buffers. The peak includes the scratch memory of programs.
   Gauge& buffer_bytes() { return buffer_bytes_; }
 
@@ -28,6 +30,7 @@ class DeviceMemory {
 
  private:
   int device_;
+  mutable std::atomic<int64_t> total_bytes_ = 0;
   Gauge buffer_bytes_;
 };
 

@@ -2,7 +2,6 @@
 
 #include <unordered_map>
 
-#include "execute/barriers.h"
 #include "execute/donation.h"
 #include "hlo/elementwise.h"
 #include "hlo/function.h"
@@ -26,12 +25,9 @@ class Assembler {
     for (int i = 0; i < std::ssize(piece.inputs); ++i) {
       inputs_.push_back({main_.AddParameter({recording.slots[piece.inputs[i]]->buffer_type(), i})});
     }
-    parameters_ = inputs_;
-    std::map<size_t, std::set<int>> barriers = FindBarriers(piece, demand);
     std::span wiring(piece.wiring);
     for (size_t i = 0; i < piece.nodes.size(); ++i) {
       const Node& node = piece.nodes[i];
-      if (barriers.contains(i)) AddBarrier(barriers[i]);
       Call(node, wiring.first(node.operand_count), demand.checks[i]);
       wiring = wiring.subspan(node.operand_count);
     }
@@ -44,7 +40,7 @@ class Assembler {
       if (!program_.provides.results[i]) continue;
       if (int input = aliases_[i]; input >= 0) {
         is_aliased[input] = true;
-        main_.Alias(parameters_[input].value, outputs.size());
+        main_.Alias(inputs_[input].value, outputs.size());
       }
       program_.outputs.push_back(i);
       outputs.push_back(results_[i].value);
@@ -72,16 +68,6 @@ class Assembler {
   };
 
   Wire& WireOf(int code) { return code < 0 ? inputs_[~code] : results_[code]; }
-
-  void AddBarrier(std::set<int> codes) {
-    // Scalars cost no memory, and are best left where XLA can see them.
-    std::erase_if(codes, [&](int code) { return WireOf(code).value.rank() == 0; });
-    if (codes.empty()) return;
-    hlo::Values values;
-    for (int code : codes) values.push_back(WireOf(code).value);
-    values = main_.Emit("stablehlo.optimization_barrier", values, hlo::TypesOf(values));
-    for (size_t i = 0; int code : codes) WireOf(code).value = values[i++];
-  }
 
   void Call(const Node& node, std::span<const int> wiring, bool checks_wanted) {
     const Kernel& kernel = *node.kernel;
@@ -134,8 +120,6 @@ class Assembler {
   bool has_gates_;
   hlo::Function main_;
   Program program_;
-  std::vector<Wire> parameters_;
-  // The parameters, or what they have become at an optimization barrier.
   std::vector<Wire> inputs_;
   std::vector<Wire> results_;
   hlo::Values checked_;
@@ -146,6 +130,13 @@ class Assembler {
 };
 
 }  // namespace
+
+Demand Demand::Of(const Piece& piece, const Liveness& liveness) {
+  Demand demand;
+  for (int slot : piece.results) demand.results.push_back(liveness.IsNeededFrom(slot, piece.end));
+  for (const Node& node : piece.nodes) demand.checks.push_back(node.checks_on_device);
+  return demand;
+}
 
 Assembly Assemble(const Recording& recording, const Piece& piece, const Demand& demand) {
   Assembly assembly = Assembler(recording, piece, demand, /*locates=*/false).Finish();

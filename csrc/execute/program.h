@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "tape/liveness.h"
 #include "tape/piece.h"
 
 namespace torch_tpu::execute {
@@ -13,6 +14,9 @@ using namespace tape;  // NOLINT(google-build-using-namespace)
 
 // What is asked of a piece: a flag per result, and a flag per node for its checks.
 struct Demand {
+  // The demand if nothing fails.
+  static Demand Of(const Piece& piece, const Liveness& liveness);
+
   std::vector<bool> results;
   std::vector<bool> checks;
 

@@ -21,8 +21,14 @@ bool Satisfies(const Program& program, const Recording& recording, const Piece& 
     if (demand.results[i] || result.is_lost()) return false;
     spare_bytes += result.buffer_type().bytes();
   }
-  auto is_at_hand = [&](int input) { return recording.slots[piece.inputs[input]]->buffer(); };
-  return spare_bytes <= kSpareOutputBytes && std::ranges::all_of(program.arguments, is_at_hand);
+  return spare_bytes <= kSpareOutputBytes;
+}
+
+// A spare output may follow from an input that nothing has computed.
+bool HasArguments(const Program& program, const Recording& recording, const Piece& piece) {
+  return std::ranges::all_of(program.arguments, [&](int input) {
+    return recording.slots[piece.inputs[input]]->buffer() != nullptr;
+  });
 }
 
 Hash KeyOf(const Piece& piece, const Demand& demand) {
@@ -36,6 +42,7 @@ Compiled ProgramCache::Find(const Recording& recording, const Piece& piece, cons
   if (const auto* programs = programs_.Find(piece.key)) {
     for (const ProgramRef& program : *programs) {
       if (!Satisfies(*program, recording, piece, demand)) continue;
+      if (!HasArguments(*program, recording, piece)) continue;
       if (auto executable = cache::Find(program->text_hash, std::array{device_.id()}))
         return {program, executable};
     }
@@ -43,22 +50,61 @@ Compiled ProgramCache::Find(const Recording& recording, const Piece& piece, cons
   return {};
 }
 
-std::shared_ptr<Compilation> ProgramCache::Prepare(const Recording& recording, const Piece& piece,
-                                                   const Demand& demand) {
+CompilationRef ProgramCache::Prepare(const Recording& recording, const Piece& piece,
+                                     const Demand& demand) {
   if (Failure* known = failures_.Find(KeyOf(piece, demand)); known && known->left-- > 0) {
     std::rethrow_exception(known->error);
   }
+  CompilationRef begun = FindUnfinished(recording, piece, demand);
+  if (begun && HasArguments(begun->assembly.program, recording, piece)) return begun;
+  return Begin(recording, piece, demand);
+}
+
+CompilationRef ProgramCache::CompileAhead(const Recording& recording, const Piece& piece,
+                                          const Demand& demand) {
+  if (demand.IsEmpty() || failures_.Find(KeyOf(piece, demand))) return nullptr;
+  if (const auto* programs = programs_.Find(piece.key)) {
+    for (const ProgramRef& program : *programs) {
+      if (Satisfies(*program, recording, piece, demand)) return nullptr;
+    }
+  }
+  if (FindUnfinished(recording, piece, demand)) return nullptr;
+  CompilationRef compilation = Begin(recording, piece, demand);
+  if (!compilation->is_done()) {
+    const auto& [program, stablehlo] = compilation->assembly;
+    compilation->ahead = cache::CompileAhead(stablehlo, program.text_hash, compilation->device_ids);
+  }
+  return compilation;
+}
+
+CompilationRef ProgramCache::FindUnfinished(const Recording& recording, const Piece& piece,
+                                            const Demand& demand) {
+  std::vector<std::weak_ptr<Compilation>>& begun = unfinished_[piece.key];
+  std::erase_if(begun, std::mem_fn(&std::weak_ptr<Compilation>::expired));
+  for (const std::weak_ptr<Compilation>& weak : begun) {
+    CompilationRef one = weak.lock();
+    if (one && Satisfies(one->assembly.program, recording, piece, demand)) return one;
+  }
+  return nullptr;
+}
+
+CompilationRef ProgramCache::Begin(const Recording& recording, const Piece& piece,
+                                   const Demand& demand) {
   auto compilation =
       std::make_shared<Compilation>(Assemble(recording, piece, demand), Dims{device_.id()});
   compilation->last_site = piece.nodes.back().site;
   compilation->outcome.executable =
       cache::Find(compilation->assembly.program.text_hash, compilation->device_ids);
   if (!compilation->is_done()) compilation->why = history_.Add(piece, demand);
+  unfinished_[piece.key].push_back(compilation);
   return compilation;
 }
 
 Compiled ProgramCache::Add(const Piece& piece, const Demand& demand,
                            const Compilation& compilation) {
+  std::erase_if(unfinished_[piece.key], [&](const std::weak_ptr<Compilation>& weak) {
+    return weak.lock().get() == &compilation;
+  });
   const auto& [executable, error] = compilation.outcome;
   if (error) {
     NoteFailure(piece, demand, error);
@@ -84,6 +130,7 @@ Compilation::Outcome Compilation::Run() const {
   Note note = why;
   if (!note.site && !CurrentSite()) note.site = last_site;
   try {
+    if (ahead.valid()) return {cache::Await(ahead, note)};
     return {cache::GetOrCompile(assembly.stablehlo, assembly.program.text_hash, device_ids, note)};
   } catch (const Interruption&) {
     throw;

@@ -29,8 +29,11 @@ struct Compilation {
   Note why;
   // The line of the last op, for when the compiling thread runs none of the user's code.
   const Site* last_site;
+  // Valid if the compiler was started before the program was needed.
+  cache::Pending ahead;
   Outcome outcome;
 };
+using CompilationRef = std::shared_ptr<Compilation>;
 
 // The programs of one device, by the pieces that they were assembled from.
 class ProgramCache {
@@ -39,9 +42,13 @@ class ProgramCache {
 
   // Returns a program that meets the demand and is ready to run, or else nulls.
   Compiled Find(const Recording& recording, const Piece& piece, const Demand& demand);
+  // Whether the piece has had a program, for any demand.
+  bool Knows(const Piece& piece) { return programs_.Find(piece.key) != nullptr; }
   // Assembles a program. Throws at once if an earlier try has shown that it does not compile.
-  std::shared_ptr<Compilation> Prepare(const Recording& recording, const Piece& piece,
-                                       const Demand& demand);
+  CompilationRef Prepare(const Recording& recording, const Piece& piece, const Demand& demand);
+  // Starts the compiler for a piece whose turn has yet to come. Returns null if there is no need.
+  // While the caller keeps the result, `Prepare` returns it too.
+  CompilationRef CompileAhead(const Recording& recording, const Piece& piece, const Demand& demand);
   // Takes a compilation that is done, and throws if it has failed.
   Compiled Add(const Piece& piece, const Demand& demand, const Compilation& compilation);
 
@@ -55,12 +62,17 @@ class ProgramCache {
     int left = 0;
   };
 
+  CompilationRef FindUnfinished(const Recording& recording, const Piece& piece,
+                                const Demand& demand);
+  CompilationRef Begin(const Recording& recording, const Piece& piece, const Demand& demand);
   void NoteFailure(const Piece& piece, const Demand& demand, std::exception_ptr error);
 
   const DeviceMemory& device_;
   History history_;
   // A few programs for each piece, which differ in their outputs.
   Lru<std::vector<ProgramRef>> programs_{2048};
+  // The compilations that `Add` has yet to take, by their pieces.
+  Lru<std::vector<std::weak_ptr<Compilation>>> unfinished_{2048};
   Lru<Failure> failures_{256};
 };
 

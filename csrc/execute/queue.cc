@@ -8,8 +8,12 @@
 namespace torch_tpu::execute {
 namespace {
 
-// Two keep the device busy while the host records, and are few enough to bound memory.
-constexpr size_t kMostInFlight = 2;
+// Two executions keep the device busy while the host records. A plugin allocates a program's memory
+// at its launch, so there are more only while they take a small part of the device's memory.
+constexpr size_t kAlwaysInFlight = 2;
+constexpr int kInFlightPerMemory = 64;
+// Plugins block a launch when 32 executions are in flight.
+constexpr size_t kMostInFlight = 30;
 
 int64_t NeededBytes(const pjrt::Executable& executable, const Request& request) {
   return request.new_bytes + executable.temporary_bytes();
@@ -27,6 +31,7 @@ std::pair<std::vector<pjrt::Buffer>, ExecutionRef> Queue::Launch(const pjrt::Exe
 
   auto execution =
       std::make_shared<Execution>(request.ticket, request.thread, std::move(done), serial);
+  execution->bytes = NeededBytes(executable, request);
   if (request.verdicts > 0) {
     // Asking for the verdicts now saves a round trip to the device later.
     Dims& verdicts = execution->verdicts;
@@ -37,6 +42,7 @@ std::pair<std::vector<pjrt::Buffer>, ExecutionRef> Queue::Launch(const pjrt::Exe
     execution->done.TryOnReady([this] { background_.NoteProgress(); });
   }
   in_flight_.push_back(execution);
+  bytes_in_flight_ += execution->bytes;
   return {std::move(results), std::move(execution)};
 }
 
@@ -72,6 +78,7 @@ void Queue::Retire() {
     } else {
       latest_failure_ = nullptr;
     }
+    bytes_in_flight_ -= oldest.bytes;
     // A thread that still waits for the execution must not keep the previous values alive.
     oldest.outputs.clear();
   }
@@ -96,7 +103,11 @@ void Queue::Await(const Work& work) {
   while (Has(work)) AwaitOldest();
 }
 
-bool Queue::IsFull() const { return in_flight_.size() >= kMostInFlight; }
+bool Queue::IsFull() const {
+  if (in_flight_.size() < kAlwaysInFlight) return false;
+  return in_flight_.size() >= kMostInFlight ||
+         bytes_in_flight_ > memory_.total_bytes() / kInFlightPerMemory;
+}
 
 bool Queue::Has(const Work& work) const {
   return std::ranges::any_of(

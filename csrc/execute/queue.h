@@ -59,6 +59,8 @@ struct Execution {
   pjrt::Event done;
   // The execution's serial number on the timeline.
   int64_t serial;
+  // The memory that the launch has taken.
+  int64_t bytes = 0;
   std::optional<Deadline> deadline;
 
   // If the execution fails, the queue gives these arrays a fault. With none, the launcher has to do
@@ -122,6 +124,7 @@ class Queue {
   Timeline timeline_;
   Timers timers_;
   std::deque<ExecutionRef> in_flight_;
+  int64_t bytes_in_flight_ = 0;
   int64_t retired_ = 0;
   int64_t failures_ = 0;
   // The fault of the execution that was retired last, if that execution failed.

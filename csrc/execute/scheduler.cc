@@ -56,7 +56,7 @@ bool Scheduler::AdvanceUnattended() {
       if (!waiting_threads_.contains(entry.thread)) threads.insert(entry.thread);
     }
     bool is_any_left = false;
-    std::shared_ptr<Compilation> compilation;
+    CompilationRef compilation;
     for (ThreadId thread : threads) {
       Entry* blocked = Advance(Work::OfThread(thread));
       is_any_left |= blocked != nullptr;
@@ -103,6 +103,7 @@ Scheduler::Entry* Scheduler::Advance(Ticket ticket) {
     if (Entry* blocked = Advance(earlier)) return blocked;
   }
   entry.obstacle = entry.flush->Advance();
+  if (entry.obstacle == Obstacle::kCompiler) CompileBehind(ticket);
   if (entry.obstacle != Obstacle::kNone) return &entry;
   entries_.erase(found);
   return nullptr;
@@ -125,7 +126,15 @@ bool Scheduler::HasReached(const Work& work, Progress progress) const {
   }
 }
 
-void Scheduler::Compile(std::shared_ptr<Compilation> compilation) {
+void Scheduler::CompileBehind(Ticket ticket) {
+  ThreadId thread = entries_.at(ticket).thread;
+  for (auto later = entries_.upper_bound(ticket); later != entries_.end(); ++later) {
+    // What a flush pads decides what the flushes after it have to pad.
+    if (later->second.thread == thread && !later->second.flush->CompileWhileWaiting()) return;
+  }
+}
+
+void Scheduler::Compile(CompilationRef compilation) {
   Compilation::Outcome outcome;
   mutex_.Released([&] { outcome = compilation->Run(); });
   compilation->outcome = std::move(outcome);

@@ -44,7 +44,9 @@ class Scheduler {
   Entry* Advance(const Work& work);
   Entry* Advance(Ticket ticket);
   bool HasReached(const Work& work, Progress progress) const;
-  void Compile(std::shared_ptr<Compilation> compilation);
+  // Starts the compilations of the flushes that are waiting for this one.
+  void CompileBehind(Ticket ticket);
+  void Compile(CompilationRef compilation);
 
   Shared& shared_;
   DeviceMutex& mutex_;

@@ -34,6 +34,8 @@ struct FlushValues {
   Recording recording;
   Liveness liveness;
   Outcomes outcomes;
+  // How many executions the queue had launched when the flush was first ready to launch one.
+  std::optional<int64_t> earlier_executions;
 };
 
 // What keeps a flush from going on. A flush never waits: it returns this, and is called again.

@@ -4,10 +4,10 @@
 
 namespace torch_tpu::execute {
 
-Step::Step(Shared& shared, FlushValues& values, Piece piece)
+Step::Step(Shared& shared, FlushValues& values, const Piece& piece)
     : shared_(shared),
       values_(values),
-      piece_(std::move(piece)),
+      piece_(piece),
       demand_(values.outcomes.DemandOf(piece_)),
       known_failures_(shared.queue.failures()) {
   if (!demand_.IsEmpty()) compiled_ = shared.programs.Find(values.recording, piece_, demand_);
@@ -40,12 +40,16 @@ Obstacle Step::Compile() {
 
 Obstacle Step::TryLaunch() {
   Queue& queue = shared_.queue;
-  if (queue.IsFull()) return Obstacle::kDevice;
+  // The later pieces of a recording need not keep its thread waiting, or else the device would have
+  // little left to do when the thread went on.
+  if (queue.IsFull()) {
+    return piece_.begin > 0 && program()->has_run ? Obstacle::kHeld : Obstacle::kDevice;
+  }
+  // What other threads launch from now on cannot reach the flush's inputs.
+  if (!values_.earlier_executions) values_.earlier_executions = queue.launched();
   Donation donation = ChooseDonation(values_.recording, values_.liveness, piece_, *program());
-  if (!donation.slots.empty()) {
-    // What other threads launch from now on cannot reach this program's inputs.
-    if (!held_until_) held_until_ = queue.launched();
-    if (queue.retired() < held_until_) return Obstacle::kHeld;
+  if (!donation.slots.empty() && queue.retired() < values_.earlier_executions) {
+    return Obstacle::kHeld;
   }
   Launch(std::move(donation));
   return Obstacle::kNone;
@@ -79,7 +83,7 @@ void Step::Launch(Donation donation) {
 // The flush goes on without waiting, so the queue has to know what a failure would spoil.
 void Step::TellQueueOfOutputs() {
   const Recording& recording = values_.recording;
-  auto is_result = [&](int slot) { return std::ranges::binary_search(piece_.results, slot); };
+  auto is_result = [&](int slot) { return piece_.Writes(slot); };
   execution_->outputs.reserve(program()->outputs.size());
   for (int output : program()->outputs) {
     int slot = piece_.results[output];

@@ -8,21 +8,21 @@ namespace torch_tpu::execute {
 // Runs one piece of a recording as one program: finds or compiles it, launches it, and reads its
 // outcome. The step is held in two cases:
 //
-// - A program that donates buffers is launched once the executions before it have ended. Otherwise
-//   a failure in a backward pass would destroy the weights that the optimizer has donated.
+// - A program that donates buffers is launched once the executions before its flush have ended.
+//   Otherwise a failure in a backward pass would destroy the weights that the optimizer has
+//   donated.
 // - A program that makes checks, or that has never run, has to end before its results are used.
 class Step {
  public:
-  Step(Shared& shared, FlushValues& values, Piece piece);
+  Step(Shared& shared, FlushValues& values, const Piece& piece);
 
   // Throws if the program cannot compile or run.
   Obstacle Advance();
 
   const Piece& piece() const { return piece_; }
-  Piece TakePiece() { return std::move(piece_); }
   // Null until the program has been found or compiled.
   const Program* program() const { return compiled_.program.get(); }
-  const std::shared_ptr<Compilation>& compilation() const { return compilation_; }
+  const CompilationRef& compilation() const { return compilation_; }
   const std::vector<int>& donated_slots() const { return donated_slots_; }
 
   bool needs_compiling() const { return !demand_.IsEmpty() && !program(); }
@@ -39,13 +39,13 @@ class Step {
 
   Shared& shared_;
   FlushValues& values_;
-  Piece piece_;
+  const Piece& piece_;
   Demand demand_;
   int64_t known_failures_;
-  std::shared_ptr<Compilation> compilation_;
+  CompilationRef compilation_;
   Compiled compiled_;
-  // How many executions the queue has to have retired before the step goes on.
-  std::optional<int64_t> held_until_;
+  // How many executions the queue has to have retired before the step's outcome is known.
+  int64_t held_until_ = 0;
   ExecutionRef execution_;
   std::vector<int> donated_slots_;
 };

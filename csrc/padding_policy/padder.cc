@@ -1,6 +1,7 @@
 #include "padding_policy/padder.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "base/metrics.h"
 #include "base/settings.h"
@@ -38,6 +39,24 @@ std::shared_ptr<HostCopy> ComputedOnHost(const Data& data) {
   return std::make_shared<HostCopy>(std::move(bytes));
 }
 
+// Names the series of one recording's pieces. Equal pieces share a series. Pieces that differ only
+// in their shapes do not, because they are different parts of the model.
+class SeriesKeys {
+ public:
+  Hash Of(const Piece& piece) {
+    auto [entry, is_new] = keys_.try_emplace(piece.key);
+    if (is_new) {
+      Hash structure = Series::KeyOf(piece);
+      entry->second = Hash(structure).Add(counts_[structure]++);
+    }
+    return entry->second;
+  }
+
+ private:
+  std::unordered_map<Hash, Hash, Hash::Bucket> keys_;
+  std::unordered_map<Hash, int, Hash::Bucket> counts_;
+};
+
 // A kernel that returns its one operand.
 Kernel Identity(const Type& type) {
   hlo::Function function;
@@ -56,17 +75,25 @@ bool Padder::IsNeeded(const Recording& recording) {
                              [](const DataRef& data) { return data->padding() != nullptr; });
 }
 
-Dynamisms Padder::Choose(const Recording& recording, const Liveness& liveness, const Piece& whole) {
-  const Series* series = SeriesOf(recording, liveness, whole);
-  if (!series && !IsNeeded(recording)) return {};
+Dynamisms Padder::Choose(const Recording& recording, const Liveness& liveness,
+                         const std::vector<Piece>& pieces) {
+  Dynamisms dynamisms = Learn(recording, liveness, pieces);
+  if (!dynamisms.empty() || !IsNeeded(recording)) return dynamisms;
 
-  Dynamisms dynamisms(recording.nodes.size(), std::make_shared<Dynamism>());
-  for (size_t i = 0; i < dynamisms.size(); ++i) {
-    if (series) dynamisms[i] = series->DynamismAt(i);
-    if (settings().buckets != Buckets::kPoisoned) continue;
+  dynamisms.assign(recording.nodes.size(), std::make_shared<Dynamism>());
+  for (size_t i = 0; settings().buckets == Buckets::kPoisoned && i < dynamisms.size(); ++i) {
     dynamisms[i] = std::make_shared<Dynamism>(Dynamism::Poisonous(recording.nodes[i].kernel->body));
   }
   return dynamisms;
+}
+
+bool Padder::StaysExact(const Recording& recording, const std::vector<Piece>& pieces) {
+  if (IsNeeded(recording)) return false;
+  SeriesKeys keys;
+  return std::ranges::all_of(pieces, [&](const Piece& piece) {
+    const Series* series = series_.Find(keys.Of(piece));
+    return !series || series->StaysExact(piece);
+  });
 }
 
 Hash Padder::Pad(Recording& recording, const Dynamisms& dynamisms) {
@@ -80,12 +107,23 @@ Hash Padder::Pad(Recording& recording, const Dynamisms& dynamisms) {
   return buckets;
 }
 
-const Series* Padder::SeriesOf(const Recording& recording, const Liveness& liveness,
-                               const Piece& whole) {
+Dynamisms Padder::Learn(const Recording& recording, const Liveness& liveness,
+                        const std::vector<Piece>& pieces) {
   // Launched one by one, the layers of any model would look like one op with dynamic shapes.
-  if (settings().buckets != Buckets::kOn || settings().mode != Mode::kFused) return nullptr;
-  Series& series = series_[Series::KeyOf(whole)];
-  return series.Add(recording, liveness, whole, comparisons_) ? &series : nullptr;
+  if (settings().buckets != Buckets::kOn || settings().mode != Mode::kFused) return {};
+  Dynamisms dynamisms;
+  dynamisms.reserve(recording.nodes.size());
+  SeriesKeys keys;
+  std::unordered_set<Hash, Hash::Bucket> added;
+  bool pads = false;
+  for (const Piece& piece : pieces) {
+    Series& series = series_[keys.Of(piece)];
+    if (added.insert(piece.key).second || series.is_empty()) {
+      pads |= series.Add(recording, liveness, piece, comparisons_);
+    }
+    for (size_t i = 0; i < piece.nodes.size(); ++i) dynamisms.push_back(series.DynamismAt(i));
+  }
+  return pads ? dynamisms : Dynamisms();
 }
 
 void Padder::Unpad(Recording& recording, Node& node, const Node& exact) {

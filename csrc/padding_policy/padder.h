@@ -18,8 +18,11 @@ class Padder {
   // Whether the recording cannot run as it is, because it reads padded arrays.
   static bool IsNeeded(const Recording& recording);
 
-  // Call it when the recording has no program. Returns nothing if it should stay exact.
-  Dynamisms Choose(const Recording& recording, const Liveness& liveness, const Piece& whole);
+  // Call it when a piece has no program. Returns nothing if the recording should stay exact.
+  Dynamisms Choose(const Recording& recording, const Liveness& liveness,
+                   const std::vector<Piece>& pieces);
+  // Whether `Choose` is sure to return nothing. Unlike `Choose`, it learns nothing.
+  bool StaysExact(const Recording& recording, const std::vector<Piece>& pieces);
   // Rewrites every node, and returns a hash of the buckets.
   Hash Pad(Recording& recording, const Dynamisms& dynamisms);
   // For a padded node that cannot run: has it compute on exact shapes, as `exact` did, while its
@@ -32,15 +35,16 @@ class Padder {
   DataRef RepadOnDevice(const DataRef& data, const PaddingRef& padding, Recording& ops);
 
  private:
-  // Returns null if the recording's shapes should not count as dynamic.
-  const Series* SeriesOf(const Recording& recording, const Liveness& liveness, const Piece& whole);
+  // Adds each piece to its series. Returns nothing if no series wants its shapes to be dynamic.
+  Dynamisms Learn(const Recording& recording, const Liveness& liveness,
+                  const std::vector<Piece>& pieces);
   void PadNode(Recording& recording, Node& node, const padding::Dynamism& dynamism);
   const Variant& VariantOf(const Kernel& kernel, const padding::Dynamism& dynamism,
                            const std::vector<PaddingRef>& paddings);
 
   RuntimeScalars& scalars_;
   Uploader upload_;
-  Lru<Series> series_{256};
+  Lru<Series> series_{1024};
   Series::Comparisons comparisons_{4096};
   FunctionLru<Variant> variants_;
 };

@@ -1,6 +1,7 @@
 #include "padding_policy/series.h"
 
 #include <algorithm>
+#include <set>
 
 namespace torch_tpu::padding_policy {
 namespace {
@@ -28,45 +29,53 @@ PatternRef Covering(const PatternRef& pattern, const Kernel& kernel,
 
 }  // namespace
 
-Hash Series::KeyOf(const Piece& whole) {
+Hash Series::KeyOf(const Piece& piece) {
   Hash key;
-  for (const Node& node : whole.nodes) key.Add(node.kernel->op).Add(node.kernel->structure);
-  for (int code : whole.wiring) key.Add(code);
+  for (const Node& node : piece.nodes) key.Add(node.kernel->op).Add(node.kernel->structure);
+  for (int code : piece.wiring) key.Add(code);
   return key;
 }
 
-bool Series::Add(const Recording& recording, const Liveness& liveness, const Piece& whole,
+bool Series::Add(const Recording& recording, const Liveness& liveness, const Piece& piece,
                  Comparisons& comparisons) {
   if (patterns_.empty()) {
-    for (const Node& node : whole.nodes)
+    for (const Node& node : piece.nodes)
       patterns_.push_back(std::make_shared<Pattern>(node.kernel));
   }
   for (size_t i = 0; i < patterns_.size(); ++i) {
-    patterns_[i] = Covering(patterns_[i], *whole.nodes[i].kernel, comparisons);
+    patterns_[i] = Covering(patterns_[i], *piece.nodes[i].kernel, comparisons);
   }
-  if (!is_padding_ && !Has(members_, whole.key)) {
-    members_.push_back(whole.key);
-    is_padding_ = members_.size() > 1 && members_.size() > Threshold(recording, liveness);
+  if (!is_padding_ && !Has(members_, piece.key)) {
+    members_.push_back(piece.key);
+    is_padding_ = members_.size() > 1 && members_.size() > Threshold(recording, liveness, piece);
   }
-  return is_padding_ && !HasSettledOn(whole.key);
+  return is_padding_ && !HasSettledOn(piece.key);
+}
+
+bool Series::StaysExact(const Piece& piece) const {
+  return !is_padding_ && (members_.empty() || Has(members_, piece.key));
 }
 
 // Returns how many shapes run exact before padding starts. A job with fixed shapes has a few shapes
 // too: it may have a smaller last batch, or a loop that reads a statistic of each weight.
-size_t Series::Threshold(const Recording& recording, const Liveness& liveness) const {
+size_t Series::Threshold(const Recording& recording, const Liveness& liveness,
+                         const Piece& piece) const {
   bool grows = false;
   bool jumps = false;
   bool reads_weight = false;
+  std::set<int> uploads;
   for (size_t i = 0; i < patterns_.size(); ++i) {
-    const Node& node = recording.nodes[i];
+    const Node& node = piece.nodes[i];
     const Kernel& first = *patterns_[i]->first;
     for (size_t k = 0; k < first.body.arguments.size(); ++k) {
       int slot = recording.OperandsOf(node)[k];
       const DataRef& data = recording.slots[slot];
       if (data->type() == first.body.arguments[k].type) continue;
       if (data->padding()) return 1;
-      reads_weight |= data->buffer() && !data->is_upload() && liveness.Outlasts(slot) &&
-                      c10::isFloatingType(data->type().dtype);
+      if (!data->buffer() || !liveness.Outlasts(slot)) continue;
+      if (!c10::isFloatingType(data->type().dtype)) continue;
+      if (data->is_upload()) uploads.insert(slot);
+      reads_weight |= !data->is_upload();
     }
     for (size_t k = 0; k < first.results.size(); ++k) {
       const Dims &then = first.results[k].type->shape, &now = node.kernel->results[k].type->shape;
@@ -76,6 +85,9 @@ size_t Series::Threshold(const Recording& recording, const Liveness& liveness) c
       }
     }
   }
+  // The stages of a convolutional network are blocks of the same ops, on weights of other sizes.
+  constexpr size_t kLeastWeightsOfBlock = 3;
+  if (!recording.ends.empty() && uploads.size() >= kLeastWeightsOfBlock) return 8;
   if (grows && !jumps) return 1;
   return reads_weight ? 8 : 2;
 }

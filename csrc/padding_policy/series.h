@@ -18,7 +18,7 @@ struct Pattern {
 };
 using PatternRef = std::shared_ptr<const Pattern>;
 
-// A series is a set of recordings that differ only in extents, positions and constants. It learns
+// A series is a set of pieces that differ only in extents, positions and constants. It learns
 // which of those change, and decides when padding is worth it.
 class Series {
  public:
@@ -26,18 +26,21 @@ class Series {
   // this saves most comparisons.
   using Comparisons = Lru<PatternRef>;
 
-  static Hash KeyOf(const Piece& whole);
+  static Hash KeyOf(const Piece& piece);
 
-  // Returns whether to pad this recording.
-  bool Add(const Recording& recording, const Liveness& liveness, const Piece& whole,
+  // Returns whether to pad this piece.
+  bool Add(const Recording& recording, const Liveness& liveness, const Piece& piece,
            Comparisons& comparisons);
+  // Whether `Add` is sure to return false.
+  bool StaysExact(const Piece& piece) const;
 
+  bool is_empty() const { return patterns_.empty(); }
   std::shared_ptr<const padding::Dynamism> DynamismAt(size_t node) const {
     return {patterns_[node], &patterns_[node]->dynamism};
   }
 
  private:
-  size_t Threshold(const Recording& recording, const Liveness& liveness) const;
+  size_t Threshold(const Recording& recording, const Liveness& liveness, const Piece& piece) const;
   bool HasSettledOn(const Hash& key);
 
   std::vector<PatternRef> patterns_;

@@ -92,6 +92,19 @@ const Site* FindSite() {
   return library ? &*facts().sites.insert(*library).first : nullptr;
 }
 
+void ShowStatus(const std::string& line) {
+  if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return;
+  WithoutCollector gil;
+  try {
+    py::module_::import("torch_tpu._status").attr("show")(line);
+  } catch (py::error_already_set& error) {
+    // A stream that cannot be written is no reason to stop, but a signal's handler may have run.
+    if (error.matches(PyExc_Exception)) return;
+    error.restore();
+    throw KeyboardInterrupt();
+  }
+}
+
 void WithoutGil(c10::function_ref<void()> wait) {
   std::optional<py::gil_scoped_release> released;
   if (Py_IsInitialized() && PyGILState_Check()) released.emplace();
@@ -120,7 +133,7 @@ void ExitEarlyIfNeeded(int status, void* /*unused*/) {
 void LendInterpreter(unsigned long main_thread, std::vector<std::string> hidden,
                      std::vector<std::string> libraries) {
   facts() = {main_thread, std::move(hidden), std::move(libraries)};
-  interpreter() = {CheckInterrupt, WithoutGil, FindSite};
+  interpreter() = {CheckInterrupt, WithoutGil, FindSite, ShowStatus};
 }
 
 void FailAtExit() { must_fail = true; }

@@ -18,19 +18,27 @@ int64_t BucketedBytes(Type type) {
 
 }  // namespace
 
-std::optional<CutReason> CutPolicy::OnOp(const Recording& recording) {
+std::optional<CutPolicy::Cut> CutPolicy::OnOp(const Recording& recording) {
   int earlier_ops = recording.node_count() - 1;
-  bool begins_round = false;
-  // A cut may have left some ops on the tape, which this policy has yet to see.
-  for (; seen_ops_ <= earlier_ops; ++seen_ops_) begins_round = BeginsRound(recording, seen_ops_);
+  if (earlier_ops < kLoopOps) return std::nullopt;
+  auto before_this_op = [&](CutReason reason) { return std::optional(Cut{earlier_ops, reason}); };
+  if (recording.nodes.back().phase == Phase::kOptimizer) {
+    return earlier_ops >= kMostOptimizerOps ? before_this_op(CutReason::kLength) : std::nullopt;
+  }
+  if (earlier_ops % kLoopOps == 0) {
+    if (int count = divider_.FindBoundary(recording)) return Cut{count, CutReason::kBlock};
+  }
 
-  if (begins_round && earlier_ops >= kLoopOps) return CutReason::kLoop;
+  bool begins_round = false;
+  for (; seen_ops_ <= earlier_ops; ++seen_ops_) begins_round = BeginsRound(recording, seen_ops_);
+  // After a cut between two layers, the next layers all read the same mask from outside the tape.
+  if (begins_round && !divider_.is_within_blocks()) return before_this_op(CutReason::kLoop);
   // A loop that reads no weights still comes back to its first op.
   bool is_nearly_full = earlier_ops >= kMostOps - kLoopOps;
   if (is_nearly_full && DoTheSame(recording.nodes.back(), recording.nodes.front())) {
-    return CutReason::kLoop;
+    return before_this_op(CutReason::kLoop);
   }
-  return earlier_ops >= kMostOps ? std::optional(CutReason::kLength) : std::nullopt;
+  return earlier_ops >= kMostOps ? before_this_op(CutReason::kLength) : std::nullopt;
 }
 
 // A model's layers repeat their ops too, but only a loop repeats them on the same weights.
@@ -49,10 +57,10 @@ bool CutPolicy::BeginsRound(const Recording& recording, int index) {
   return false;
 }
 
-bool CutPolicy::OnUpload(const Recording& recording, const Type& type) {
+bool CutPolicy::OnUpload(const Recording& recording, const Type& type, int64_t memory_bytes) {
   // Moving a model to the device records nothing, and so must not cut its first step.
   if (recording.nodes.empty()) return false;
-  if (uploaded_bytes_ > kMostUploadedBytes) return true;
+  if (uploaded_bytes_ > memory_bytes / kUploadsPerMemory) return true;
   uploaded_bytes_ += BucketedBytes(type);
   return false;
 }
@@ -72,7 +80,8 @@ bool CutPolicy::OnEvent(const CutEvent& event) {
   }
 }
 
-void CutPolicy::Restart() {
+void CutPolicy::OnCut(Recording& recording) {
+  divider_.Divide(recording);
   seen_ops_ = 0;
   first_reader_.clear();
   loop_start_ = kNone;

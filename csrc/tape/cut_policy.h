@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "tape/cut_reason.h"
+#include "tape/divider.h"
 
 namespace torch_tpu::tape {
 
@@ -12,20 +13,30 @@ namespace torch_tpu::tape {
 // is cut in the same places in every round, and finds its programs in the cache.
 class CutPolicy {
  public:
-  // A tape this long is cut as soon as a loop begins its next round.
+  // A cut that the tape's own length calls for.
+  struct Cut {
+    int count;
+    CutReason reason;
+  };
+
+  // A tape this long is cut between two repeated blocks, so that the device can start. If it has
+  // none, it is cut as soon as a loop begins its next round.
   static constexpr int kLoopOps = 1024;
   static constexpr int kMostOps = 5 * kLoopOps;
-  // A tape keeps the uploads that it reads, even after their tensors have been deleted.
-  static constexpr int64_t kMostUploadedBytes = int64_t{256} << 20;
+  // An optimizer's ops can be put in a good order only if they are all in one recording.
+  static constexpr int kMostOptimizerOps = 256 * kLoopOps;
+  // A tape keeps the uploads that it reads, even after their tensors have been deleted. They may
+  // take this part of the device's memory.
+  static constexpr int kUploadsPerMemory = 64;
 
-  // Call it after every op. Returns the reason to cut just before that op, if there is one.
-  std::optional<CutReason> OnOp(const Recording& recording);
+  // Call it after every op.
+  std::optional<Cut> OnOp(const Recording& recording);
   // Returns whether to cut before the upload.
-  bool OnUpload(const Recording& recording, const Type& type);
+  bool OnUpload(const Recording& recording, const Type& type, int64_t memory_bytes);
   // Returns whether to cut.
   bool OnEvent(const CutEvent& event);
-  // Call it after every cut.
-  void Restart();
+  // Call it after every cut, with the ops that have left the tape. It divides them into pieces.
+  void OnCut(Recording& recording);
 
  private:
   static constexpr int kNone = std::numeric_limits<int>::max();
@@ -33,6 +44,7 @@ class CutPolicy {
   // Notes which inputs the node is the first to read, and returns whether it begins a loop's round.
   bool BeginsRound(const Recording& recording, int index);
 
+  Divider divider_;
   int seen_ops_ = 0;
   // By slot: the node that first read it, if it comes from outside the tape.
   std::vector<int> first_reader_;

@@ -30,6 +30,7 @@ CutRule RuleOf(CutReason reason) {
     case kBarrier:        return {"the ranks wait at a barrier", kFinished};
     case kMarkStep:       return {"the script calls sync or mark_step"};
 
+    case kBlock:          return {"a repeated block of ops ends", kQueued, kOwn, kRunIfAlone};
     case kLoop:           return {"a long loop begins its next round", kUnderway, kOwn, kRunIfAlone};
     case kLength:         return {"many ops have piled up", kUnderway, kOwn, kRunIfAlone};
     case kUploads:        return {"many uploads have piled up", kUnderway, kOwn, kRunIfAlone};

@@ -28,6 +28,7 @@ enum class CutReason : uint8_t {
   kBarrier,
   kMarkStep,
   // The tape itself has grown, or holds memory.
+  kBlock,
   kLoop,
   kLength,
   kUploads,

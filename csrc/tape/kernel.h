@@ -46,6 +46,8 @@ struct Kernel {
   std::shared_ptr<const Origin> origin;
   // Says which guards a program needs around a call of the function.
   hlo::ExposureRef exposure;
+  // An estimate of the time to compile the function. See hlo/compile_cost.h.
+  int cost = 1;
 
   // The function as instructions, which padding rewrites. It is empty in a padded kernel.
   hlo::Region body;

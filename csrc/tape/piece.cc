@@ -1,17 +1,23 @@
 #include "tape/piece.h"
 
+#include <algorithm>
 #include <limits>
+#include <utility>
 
 namespace torch_tpu::tape {
 
 Piece::Piece(const Recording& recording, int begin, int end)
     : begin(begin), end(end), nodes(std::span(recording.nodes).subspan(begin, end - begin)) {
   constexpr int kUnseen = std::numeric_limits<int>::max();
-  std::vector<int> codes(recording.slots.size(), kUnseen);
+  // A recording may have thousands of pieces, so they share this table, and each leaves it clean.
+  thread_local std::vector<int> shared_codes;
+  std::vector<int>& codes = shared_codes;
+  if (codes.size() < recording.slots.size()) codes.resize(recording.slots.size(), kUnseen);
+  inputs.reserve(nodes.size() + 2);
   results.reserve(nodes.size());
   wiring.reserve(2 * nodes.size());
   for (const Node& node : nodes) {
-    key.Add(node.kernel->id).Add(node.recomputes());
+    key.Add(node.kernel->id);
     for (int slot : recording.OperandsOf(node)) {
       if (codes[slot] == kUnseen) {
         codes[slot] = ~static_cast<int>(inputs.size());
@@ -25,6 +31,25 @@ Piece::Piece(const Recording& recording, int begin, int end)
       results.push_back(node.first_result + i);
     }
   }
+  for (int slot : inputs) codes[slot] = kUnseen;
+  for (int slot : results) codes[slot] = kUnseen;
+  if (!std::ranges::is_sorted(results)) {
+    sorted_results_ = results;
+    std::ranges::sort(sorted_results_);
+  }
+}
+
+bool Piece::Writes(int slot) const {
+  return std::ranges::binary_search(sorted_results_.empty() ? results : sorted_results_, slot);
+}
+
+std::vector<Piece> PiecesOf(const Recording& recording, const std::vector<int>& ends) {
+  std::vector<Piece> pieces;
+  pieces.reserve(ends.size());
+  if (ends.empty()) pieces.emplace_back(recording, 0, recording.node_count());
+  for (int begin = 0; int end : ends)
+    pieces.emplace_back(recording, std::exchange(begin, end), end);
+  return pieces;
 }
 
 }  // namespace torch_tpu::tape

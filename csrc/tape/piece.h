@@ -8,7 +8,8 @@ namespace torch_tpu::tape {
 // key covers the kernels and their wiring. It covers neither values nor which results are live.
 struct Piece {
   Piece(const Recording& recording, int begin, int end);
-  explicit Piece(const Recording& recording) : Piece(recording, 0, recording.node_count()) {}
+
+  bool Writes(int slot) const;
 
   int begin;
   int end;
@@ -19,6 +20,13 @@ struct Piece {
   // For all operands in turn: an index into `results`, or the complement of one into `inputs`.
   std::vector<int> wiring;
   Hash key;
+
+ private:
+  // The results in ascending order. It is empty if `results` itself is in that order.
+  std::vector<int> sorted_results_;
 };
+
+// Returns the pieces that end at these nodes. With no ends, the recording is one piece.
+std::vector<Piece> PiecesOf(const Recording& recording, const std::vector<int>& ends);
 
 }  // namespace torch_tpu::tape

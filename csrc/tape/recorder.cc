@@ -47,8 +47,8 @@ void Recorder::FinishOp() {
   Lane& lane = *latest_lane_;
   if (Mode mode = settings().mode; mode != Mode::kFused) {
     Report(mode == Mode::kPerOp ? CutReason::kPerOp : CutReason::kBlocking);
-  } else if (std::optional<CutReason> reason = lane.policy.OnOp(lane.tape.recording())) {
-    Cut(lane, lane.tape.size() - 1, *reason);
+  } else if (std::optional<CutPolicy::Cut> cut = lane.policy.OnOp(lane.tape.recording())) {
+    Cut(lane, cut->count, cut->reason);
   }
   if (std::exchange(has_cut_others_, false)) runner_->Await(Work::All(), Progress::kQueued);
 }
@@ -67,9 +67,11 @@ void Recorder::Report(const CutEvent& event, ThreadId thread) {
   runner_->Await(is_for_all ? Work::All() : Work::OfThread(thread), rule.progress);
 }
 
-void Recorder::ReportUpload(const Type& type) {
+void Recorder::ReportUpload(const Type& type, int64_t memory_bytes) {
   Lane* lane = FindLane(CurrentThread());
-  if (lane && lane->policy.OnUpload(lane->tape.recording(), type)) Report(CutReason::kUploads);
+  if (lane && lane->policy.OnUpload(lane->tape.recording(), type, memory_bytes)) {
+    Report(CutReason::kUploads);
+  }
 }
 
 void Recorder::Need(const Data& data, CutReason reason) {
@@ -128,8 +130,8 @@ void Recorder::RemoveLanesOfEndedThreads() {
 }
 
 void Recorder::Submit(Lane& lane, int count, CutReason reason) {
-  Recording recording = lane.tape.Cut(count);
-  lane.policy.Restart();
+  Recording recording = lane.tape.Cut(count, reason == CutReason::kBlock);
+  lane.policy.OnCut(recording);
   std::erase_if(lane.marks, [&](const std::weak_ptr<Mark>& weak) {
     std::shared_ptr<Mark> mark = weak.lock();
     if (mark && mark->position.ops <= lane.tape.begin().ops) mark->ticket = recording.ticket;

@@ -37,7 +37,7 @@ class Recorder {
   void FinishOp();
 
   void Report(const CutEvent& event, ThreadId thread = CurrentThread());
-  void ReportUpload(const Type& type);
+  void ReportUpload(const Type& type, int64_t memory_bytes);
   // Cuts only if the array is still on a tape. Of another thread's tape, it takes only the ops up
   // to the one that computes the array.
   void Need(const Data& data, CutReason reason);

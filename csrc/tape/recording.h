@@ -35,8 +35,8 @@ struct Node {
   bool recomputes() const { return phase == Phase::kRecomputation; }
 };
 
-// The ops of one thread between two cuts, in program order. Each array that they read or write has
-// a slot, which keeps the array alive.
+// The ops of one thread between two cuts, each after those whose results it reads. Each array
+// that they read or write has a slot, which keeps the array alive.
 struct Recording {
   ThreadId thread = kNoThread;
   // Set at the cut. The results have the same ticket.
@@ -46,6 +46,8 @@ struct Recording {
   std::vector<DataRef> slots;
   // By slot: for an update in place, the slot of the value that it replaces, and otherwise -1.
   std::vector<int> previous;
+  // Where each of the pieces ends that run as programs of their own. Empty means one piece.
+  std::vector<int> ends;
 
   int node_count() const { return static_cast<int>(nodes.size()); }
   bool HasChecksOnDevice() const { return std::ranges::any_of(nodes, &Node::checks_on_device); }

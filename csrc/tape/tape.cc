@@ -40,11 +40,12 @@ int Tape::OpsUpTo(int slot) const {
   return static_cast<int>(later - recording_.nodes.begin());
 }
 
-Recording Tape::Cut(int count) {
+Recording Tape::Cut(int count, bool is_between_blocks) {
   Recording cut = std::exchange(recording_, {.thread = thread()});
   cut.ticket = NewTicket();
   input_slots_.clear();
   cut_ops_ += count;
+  if (!is_between_blocks) old_ops_ = cut_ops_;
   // The next recording is most likely as long as this one.
   recording_.nodes.reserve(cut.nodes.size());
   recording_.operands.reserve(cut.operands.size());

@@ -38,7 +38,7 @@ class Tape {
   // Returns the kernel's results, valid until the next call. No operand may be on another tape.
   std::span<const DataRef> Append(const Op& op);
   // Takes the first `count` ops off the tape, and gives their results a new ticket.
-  Recording Cut(int count);
+  Recording Cut(int count, bool is_between_blocks = false);
 
   const Recording& recording() const { return recording_; }
   ThreadId thread() const { return recording_.thread; }
@@ -50,8 +50,10 @@ class Tape {
   Position end() const { return {thread(), cut_ops_ + size()}; }
   // The place of the latest op, or of the next one if the tape is empty.
   Position latest() const { return {thread(), cut_ops_ + std::max(size() - 1, 0)}; }
-  bool Holds(Position position) const {
-    return position.thread == thread() && position.ops >= cut_ops_;
+  // Whether the place is on the tape, or would be but for cuts between blocks. Those cuts must not
+  // change how later ops are recorded, or else the later blocks would differ from the earlier ones.
+  bool IsRecent(Position position) const {
+    return position.thread == thread() && position.ops >= old_ops_;
   }
 
  private:
@@ -63,6 +65,7 @@ class Tape {
   // The slots of the arrays that come from outside the tape, apart from runtime scalars.
   ska::flat_hash_map<const Data*, int> input_slots_;
   uint64_t cut_ops_ = 0;
+  uint64_t old_ops_ = 0;
 };
 
 }  // namespace torch_tpu::tape

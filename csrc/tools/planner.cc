@@ -80,20 +80,27 @@ void Planner::Submit(Recording recording, tape::Discarded /*discarded*/) {
       if (liveness.Outlasts(slot) && data.As<Data::Unwritten>()) GiveFakeBuffer(data, values[slot]);
     }
   });
-  AddLaunch(recording, liveness);
   RecordSmallOps(recording, values);
+  for (const tape::Piece& piece : tape::PiecesOf(recording, recording.ends)) {
+    AddLaunch(recording, liveness, piece);
+    for (int slot : piece.results) {
+      if (liveness.IsNeededFrom(slot, piece.end))
+        GiveFakeBuffer(*recording.slots[slot], values[slot]);
+    }
+    for (int slot : piece.inputs) {
+      Data& input = *recording.slots[slot];
+      bool is_done = !liveness.IsNeededFrom(slot, piece.end);
+      if (is_done && input.As<Data::Planned>()) input.Become(Data::Unwritten());
+    }
+  }
 }
 
-void Planner::AddLaunch(const Recording& recording, const tape::Liveness& liveness) {
-  tape::Piece piece(recording);
-  execute::Demand demand;
-  Launch launch{.before = Count()};
-  for (int slot : piece.results) demand.results.push_back(liveness.Outlasts(slot));
-  for (const tape::Node& node : piece.nodes) {
-    demand.checks.push_back(node.checks_on_device);
-    hlo::CountFlops(node.kernel->body, launch.flops);
-  }
+void Planner::AddLaunch(const Recording& recording, const tape::Liveness& liveness,
+                        const tape::Piece& piece) {
+  execute::Demand demand = execute::Demand::Of(piece, liveness);
   if (demand.IsEmpty()) return;
+  Launch launch{.before = Count()};
+  for (const tape::Node& node : piece.nodes) hlo::CountFlops(node.kernel->body, launch.flops);
 
   auto [program, stablehlo] = execute::Assemble(recording, piece, demand);
   auto type_of = [&](int slot) { return recording.slots[slot]->type(); };

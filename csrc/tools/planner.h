@@ -6,6 +6,7 @@
 #include "execute/executor.h"
 #include "hlo/flops.h"
 #include "tape/liveness.h"
+#include "tape/piece.h"
 #include "tape/tape.h"
 
 namespace torch_tpu::tools {
@@ -45,6 +46,7 @@ class Planner final : public tape::Runner, public std::enable_shared_from_this<P
 
   std::string DeviceName() const override { return "TPU " + chip_ + " (planned)"; }
   MemoryInfo Memory(int64_t allocated_bytes) const override;
+  int64_t MemoryBytes() const override { return capacity_bytes_; }
   // A plan has to get to its end, to report by how much the job is too large.
   int64_t LargestTensorBytes() const override { return std::numeric_limits<int64_t>::max(); }
 
@@ -67,7 +69,8 @@ class Planner final : public tape::Runner, public std::enable_shared_from_this<P
 
   static const Value& ValueOf(const tape::Data& planned);
   void GiveFakeBuffer(tape::Data& data, Value value);
-  void AddLaunch(const tape::Recording& recording, const tape::Liveness& liveness);
+  void AddLaunch(const tape::Recording& recording, const tape::Liveness& liveness,
+                 const tape::Piece& piece);
   // Fills in the `values` of those results that follow from small arrays alone.
   void RecordSmallOps(const tape::Recording& recording, std::vector<Value>& values);
   void Adjust(const Type& type, int64_t change);

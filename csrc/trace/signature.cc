@@ -3,6 +3,7 @@
 #include <ATen/core/Formatting.h>
 
 #include "device/tensor.h"
+#include "hlo/compile_cost.h"
 #include "padding/dynamism.h"
 #include "trace/trace.h"
 
@@ -22,6 +23,16 @@ Hash IdOf(const tape::Kernel& kernel) {
   for (const tape::Kernel::Result& result : kernel.results) id.Add(result.reuses);
   for (const hlo::Check& check : kernel.checks) id.Add(check.message);
   return id;
+}
+
+// An update in place is likely to be an output of its program, and each output ends a loop.
+int CostOf(const hlo::Region& body, const std::vector<tape::Kernel::Result>& results) {
+  constexpr int kCostOfAnUpdate = 3;
+  int cost = hlo::CompileCost(body);
+  for (const tape::Kernel::Result& result : results) {
+    if (result.reuses >= 0) cost += kCostOfAnUpdate;
+  }
+  return cost;
 }
 
 std::vector<std::optional<hlo::Derivation>> DerivationsOf(const hlo::Region& body) {
@@ -165,6 +176,7 @@ class Analysis {
     kernel.op = call_.overload.id;
     kernel.origin = std::make_shared<tape::Origin>(OriginOf(call_, states_, signature_));
     kernel.exposure = hlo::ExposureOf(definition.body);
+    kernel.cost = CostOf(definition.body, kernel.results);
     kernel.body = std::move(definition.body);
     kernel.structure = padding::StructureOf(kernel.body);
     kernel.derivations = DerivationsOf(kernel.body);

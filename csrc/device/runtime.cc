@@ -7,6 +7,7 @@
 
 #include "base/settings.h"
 #include "device/allocator.h"
+#include "device/capture.h"
 #include "device/event.h"
 #include "device/generator.h"
 #include "device/pinned.h"
@@ -91,6 +92,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     DeviceState::Access state = DeviceState::Lock(IndexOf(stream.device()));
     state->recorder().Report(tape::CutReason::kQuery);
     return state->Query(tape::Work::All());
+  }
+  bool isStreamCapturing(const c10::Stream& /*stream*/) const override {
+    return Capture::Current() != nullptr;
   }
   void synchronizeStream(const c10::Stream& stream) const override {
     synchronizeDevice(stream.device_index());

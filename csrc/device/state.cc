@@ -3,6 +3,7 @@
 #include <bitset>
 
 #include "base/settings.h"
+#include "device/capture.h"
 #include "device/generator.h"
 #include "device/runtime.h"
 
@@ -95,17 +96,20 @@ void DeviceState::Download(const tape::DataRef& data, const tape::HostArray& hos
 }
 
 void DeviceState::Require(const tape::DataRef& data, Progress progress, CutReason reason) {
+  Capture::Forbid("Saving a tensor, or sending it to another device,");
   recorder_.Need(*data, reason);
   runner().Await(Work::Of(data->ticket()), progress);
   Raise(data->FaultFor(tape::CurrentThread()));
 }
 
 void DeviceState::Synchronize(CutReason reason) {
+  Capture::Forbid("Waiting for the device");
   recorder_.Report(reason);
   RaiseUnreported();
 }
 
 void DeviceState::Synchronize(const Work& work) {
+  Capture::Forbid("Waiting for the device");
   runner().Await(work, Progress::kFinished);
   RaiseUnreported();
 }

@@ -4,6 +4,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
 
+#include "device/capture.h"
 #include "device/library.h"
 #include "device/state.h"
 #include "device/tensor.h"
@@ -14,13 +15,15 @@
 namespace torch_tpu::dispatch {
 namespace {
 
+using device::Capture;
 using device::DeviceState;
 using device::StateOf;
 
 // Data is immutable, so two storages can share it until one of them is written. Returns whether
 // sharing has done the copy.
 bool ShareData(const at::Tensor& self, const at::Tensor& source) {
-  if (trace::Trace::Current() || !device::FillsStorage(self) || !device::FillsStorage(source) ||
+  if (trace::Trace::Current() || Capture::Current()) return false;
+  if (!device::FillsStorage(self) || !device::FillsStorage(source) ||
       !HaveSameBytes(self, source)) {
     return false;
   }
@@ -46,6 +49,7 @@ at::Tensor LazyClone(const at::Tensor& self) {
   at::Tensor clone =
       device::SameView(self, device::NewStorage(self.device().index(), self.storage().nbytes()));
   TORCH_CHECK(!trace::Trace::Current(), "it clones a whole storage");
+  Capture::Forbid("Cloning a storage lazily");
   DeviceState::Access state = DeviceState::Lock(self.device().index());
   StateOf(clone).birth = StateOf(self).birth;
   StateOf(clone).data = StateOf(self).data;
@@ -70,7 +74,7 @@ at::Tensor& Copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) 
   } else if (source.device() == self.device()) {
     CopyWithinDevice(self, source);
   } else if (!device::IsTpu(source) && device::FillsStorage(self) &&
-             self.numel() == source.numel()) {
+             self.numel() == source.numel() && (!Capture::Current() || trace::Trace::Current())) {
     Upload(self, source, non_blocking);
   } else {
     CopyWithinDevice(self, Fetch(source, self, non_blocking));

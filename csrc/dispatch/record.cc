@@ -4,6 +4,7 @@
 #include <ATen/native/Resize.h>
 
 #include "base/settings.h"
+#include "device/capture.h"
 #include "device/generator.h"
 #include "device/state.h"
 #include "device/tensor.h"
@@ -19,11 +20,13 @@
 namespace torch_tpu::dispatch {
 namespace {
 
+using device::Capture;
 using device::DeviceState;
 using device::StateOf;
 using trace::Call;
 using trace::Overload;
 using trace::Signature;
+using Source = Signature::Source;
 using SignatureRef = std::shared_ptr<const Signature>;
 
 // Which views take their offset as a runtime scalar.
@@ -118,44 +121,77 @@ c10::SmallVector<tape::Data*, 4> PreviousValues(const Call& call, const Signatur
   return previous;
 }
 
+// The arrays that a call's kernel takes.
+struct Operands {
+  Operands(const Call& call, const Signature& signature, const DeviceState::Access& state,
+           Capture* capture) {
+    device::StreamPosition position{};
+    std::pair<tape::DataRef, tape::DataRef> captured_position;
+    if (signature.draws > 0)
+      position = device::Reserve(call.generator, call.device, signature.draws);
+    if (signature.draws > 0 && capture) {
+      bool is_given = call.generator && call.generator->defined();
+      captured_position = capture->Draw(is_given ? *call.generator : state->default_generator(),
+                                        position, signature.draws);
+    }
+
+    auto scalar_from = [&](const Source& source) -> c10::Scalar {
+      if (source.kind == Source::kScalar) return call.scalars[source.index];
+      if (source.kind == Source::kOffset)
+        return call.operands[source.index].tensor->storage_offset();
+      return source.kind == Source::kSeed ? position.seed : position.offset;
+    };
+    for (const Source& source : signature.sources) {
+      if (source.kind == Source::kStorage) {
+        const at::Tensor& tensor = *call.operands[source.index].tensor;
+        list.push_back({capture ? capture->Read(tensor) : StateOf(tensor).data.get()});
+      } else if (source.kind == Source::kSeed && captured_position.first) {
+        list.push_back({captured_position.first.get()});
+      } else if (source.kind == Source::kCounter && captured_position.second) {
+        list.push_back({captured_position.second.get()});
+      } else {
+        ElementBytes bytes = Encode(scalar_from(source), source.dtype, source.overflow);
+        scalars.push_back(state->executor().scalars().Get(bytes, source.dtype));
+        list.push_back({scalars.back().get(), /*is_scalar=*/true});
+      }
+    }
+  }
+
+  c10::SmallVector<tape::Op::Operand, 8> list;
+  // Keeps the runtime scalars alive.
+  c10::SmallVector<tape::DataRef, 4> scalars;
+};
+
 Tensors Append(const Call& call, const Signature& signature, const DeviceState::Access& state,
-               tape::Phase phase) {
+               tape::Phase phase, Capture* capture) {
   Tensors fresh;
   for (const auto& [sizes, strides, dtype] : signature.fresh) {
     fresh.push_back(dtype == DType::Undefined
                         ? at::Tensor()
                         : device::NewTensor(call.device, dtype, sizes, strides));
   }
-  device::StreamPosition position{};
-  if (signature.draws > 0) position = device::Reserve(call.generator, call.device, signature.draws);
+  Operands operands(call, signature, state, capture);
   if (!signature.kernel) return fresh;
 
-  using Source = Signature::Source;
-  auto scalar_from = [&](const Source& source) -> c10::Scalar {
-    if (source.kind == Source::kScalar) return call.scalars[source.index];
-    if (source.kind == Source::kOffset) return call.operands[source.index].tensor->storage_offset();
-    return source.kind == Source::kSeed ? position.seed : position.offset;
-  };
-  c10::SmallVector<tape::DataRef, 4> scalars;
-  c10::SmallVector<tape::Op::Operand, 8> operands;
-  for (const Source& source : signature.sources) {
-    if (source.kind == Source::kStorage) {
-      operands.push_back({StateOf(*call.operands[source.index].tensor).data.get()});
-    } else {
-      ElementBytes bytes = Encode(scalar_from(source), source.dtype, source.overflow);
-      scalars.push_back(state->executor().scalars().Get(bytes, source.dtype));
-      operands.push_back({scalars.back().get(), /*is_scalar=*/true});
+  const tape::Tape& tape = state->recorder().OwnTape();
+  c10::SmallVector<const at::Tensor*, 4> destinations;
+  for (auto [is_fresh, index] : signature.destinations) {
+    destinations.push_back(is_fresh ? &fresh[index] : call.operands[index].tensor);
+  }
+  if (capture) {
+    for (const at::Tensor& tensor : fresh) {
+      if (tensor.defined()) StateOf(tensor).birth = tape.end();
     }
+    capture->Append({signature.kernel, operands.list, {}, phase}, destinations);
+    return fresh;
   }
 
-  const tape::Tape& tape = state->recorder().OwnTape();
-  auto results = state->recorder().Append(
-      {signature.kernel, operands, PreviousValues(call, signature, tape), phase});
+  std::span results = state->recorder().Append(
+      {signature.kernel, operands.list, PreviousValues(call, signature, tape), phase});
   for (size_t i = 0; i < results.size(); ++i) {
-    auto [is_fresh, index] = signature.destinations[i];
-    device::Storage& storage = StateOf(is_fresh ? fresh[index] : *call.operands[index].tensor);
+    device::Storage& storage = StateOf(*destinations[i]);
     if (!storage.data) storage.birth = tape.latest();
-    storage.data = results[i];
+    storage.data = tape::DataRef::reclaim_copy(results[i]);
   }
   state->FinishOp();
   return fresh;
@@ -194,6 +230,9 @@ SignatureRef TryAppend(const Call& call, Tensors& fresh) {
   tape::Phase phase = EnterPhase(call.device);
   if (call.overload.overlap != Overload::Overlap::kAny) CheckOverlaps(call);
 
+  Capture* capture = Capture::Current();
+  if (capture && call.device != capture->device()) Capture::Forbid("Using a second device");
+
   // Retyping and lowering happen without the lock. Another thread may write to an operand
   // meanwhile, so the key is taken anew after either.
   for (;;) {
@@ -203,6 +242,9 @@ SignatureRef TryAppend(const Call& call, Tensors& fresh) {
       DeviceState::Access state = DeviceState::Lock(call.device);
       const tape::Tape& tape = state->recorder().OwnTape();
       if (phase == tape::Phase::kBackward) ForgetLostGradients(call);
+      for (size_t i = 0; capture && i < call.operands.size(); ++i) {
+        capture->Touch(*call.operands[i].tensor);
+      }
       RuntimeOffsets offsets = RuntimeOffsets::kIntoOldStorages;
       key = KeyOf(call, tape, offsets);
       const SignatureRef* found = key ? state->signatures().Find(*key) : nullptr;
@@ -214,7 +256,7 @@ SignatureRef TryAppend(const Call& call, Tensors& fresh) {
         const Signature& signature = **found;
         if (signature.refusal || !signature.resizes.empty()) return *found;
         SignatureRef obstacle = signature.reads_size ? *found : nullptr;
-        fresh = Append(call, signature, state, phase);
+        fresh = Append(call, signature, state, phase, capture);
         return obstacle;
       }
       operands = StatesOf(call, tape, offsets);

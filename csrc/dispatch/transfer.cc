@@ -2,6 +2,7 @@
 
 #include <c10/core/CPUAllocator.h>
 
+#include "device/capture.h"
 #include "device/pinned.h"
 #include "device/state.h"
 #include "dispatch/record.h"
@@ -38,6 +39,8 @@ void SetData(const at::Tensor& tensor, DataRef data) {
 // Covers the time that the host spends on reading a tensor.
 Span ReadSpan(const at::Tensor& tensor) {
   TORCH_CHECK(!trace::Trace::Current(), "it reads a value on the host");
+  device::Capture::Forbid(
+      "Reading a tensor on the host, as .item(), printing, a boolean mask or a CPU fallback does,");
   return {
       "tpu::read", [&] {
         return Note{
@@ -65,7 +68,8 @@ bool CanArrangeOnDevice(const at::Tensor& self, const at::Tensor& source) {
 
 // Returns whether the copy has been started.
 bool StartCopyToHost(const at::Tensor& self, const at::Tensor& source) {
-  if (trace::Trace::Current() || !device::IsPinned(self.const_data_ptr())) return false;
+  if (trace::Trace::Current() || device::Capture::Current()) return false;
+  if (!device::IsPinned(self.const_data_ptr())) return false;
   c10::DeviceIndex index = source.device().index();
   DataRef data = DataFor(self, source);
   if (!data && CanArrangeOnDevice(self, source)) {
@@ -146,6 +150,10 @@ void Upload(const at::Tensor& self, const at::Tensor& source, bool non_blocking)
     return;
   }
 
+  // A graph keeps an upload as a constant. On CUDA, each replay would read pinned memory again.
+  if (device::Capture::Current() && source.is_cpu() && device::IsPinned(source.const_data_ptr())) {
+    device::Capture::Forbid("Copying from pinned memory");
+  }
   c10::DeviceIndex index = self.device().index();
   tape::HostArray array{const_cast<void*>(bytes)};
   if (non_blocking) array.owner = device::LendPinned(bytes, index);

@@ -1,35 +1,28 @@
 #include "hlo/compile_cost.h"
 
+#include <algorithm>
 #include <set>
 
 namespace torch_tpu::hlo {
-namespace {
 
-bool JoinsAnotherLoop(const Instruction& instruction) {
-  static const std::set<std::string_view> views = {
-      "stablehlo.broadcast_in_dim", "stablehlo.constant",
-      "stablehlo.dynamic_slice",    "stablehlo.iota",
-      "stablehlo.reshape",          "stablehlo.slice",
-      "stablehlo.transpose"};
-  return instruction.attributes.details.type() == typeid(Elementwise) ||
-         views.contains(instruction.op);
+int CompileCost(const Instruction& instruction) {
+  constexpr int kCostOfALoop = 16;
+  static const std::set<std::string_view> free_ops = {"stablehlo.broadcast_in_dim",
+                                                      "stablehlo.constant",
+                                                      "stablehlo.convert",
+                                                      "stablehlo.dynamic_slice",
+                                                      "stablehlo.iota",
+                                                      "stablehlo.reshape",
+                                                      "stablehlo.slice",
+                                                      "stablehlo.transpose"};
+  if (free_ops.contains(instruction.op)) return 0;
+  return instruction.attributes.details.type() == typeid(Elementwise) ? 1 : kCostOfALoop;
 }
 
-}  // namespace
-
 int CompileCost(const Region& function) {
-  constexpr int kCostOfALoop = 16;
-  constexpr int kInstructionsPerOp = 8;
-  int light = 0;
-  int cost = 1;
-  for (const Instruction& instruction : function.instructions) {
-    if (JoinsAnotherLoop(instruction)) {
-      ++light;
-    } else {
-      cost += kCostOfALoop;
-    }
-  }
-  return cost + light / kInstructionsPerOp;
+  int cost = 0;
+  for (const Instruction& instruction : function.instructions) cost += CompileCost(instruction);
+  return std::max(cost, 1);
 }
 
 }  // namespace torch_tpu::hlo

@@ -4,6 +4,7 @@
 #include <ranges>
 #include <utility>
 
+#include "hlo/copier.h"
 #include "hlo/guard.h"
 #include "hlo/syntax.h"
 
@@ -14,14 +15,6 @@ thread_local Function* current = nullptr;
 
 void RequireDefined(const Values& values) {
   TORCH_CHECK(std::ranges::all_of(values, &Value::defined), "an operand is missing");
-}
-
-void MarkUses(const Instruction& instruction, std::vector<bool>& used) {
-  for (const Value& operand : instruction.operands) used[operand.id] = true;
-  for (const Region& region : instruction.regions) {
-    for (const Instruction& inner : region.instructions) MarkUses(inner, used);
-    for (const Value& result : region.results) used[result.id] = true;
-  }
 }
 
 }  // namespace
@@ -86,7 +79,8 @@ Function::Definition Function::Finish(const Values& results) {
   };
   for (const Value& result : results) used[result.id] = true;
   for (const Instruction& instruction : std::views::reverse(instructions_)) {
-    if (is_needed(instruction)) MarkUses(instruction, used);
+    if (!is_needed(instruction)) continue;
+    ForEachUse(instruction, [&](const Value& value) { used[value.id] = true; });
   }
   std::erase_if(instructions_, std::not_fn(is_needed));
   instructions_.shrink_to_fit();

@@ -6,6 +6,7 @@
 #include "base/settings.h"
 #include "cache/executables.h"
 #include "device/allocator.h"
+#include "device/capture.h"
 #include "device/generator.h"
 #include "device/runtime.h"
 #include "device/state.h"
@@ -14,6 +15,7 @@
 #include "dispatch/composites.h"
 #include "dispatch/copy.h"
 #include "dispatch/fallback.h"
+#include "dispatch/graph.h"
 #include "dispatch/record.h"
 #include "dispatch/registry.h"
 #include "dispatch/transfer.h"
@@ -47,6 +49,7 @@ void Register(std::string cpu_plugin, std::string libtpu, int tpu_devices, std::
   dispatch::RegisterTransformerOps();
   dispatch::RegisterFallback();
   dispatch::RegisterAutocast();
+  dispatch::RegisterGraph();
   tools::RegisterProfiler();
 }
 
@@ -68,6 +71,11 @@ std::string DeviceName(c10::DeviceIndex index) {
 
 void SaveProgramsIn(std::optional<std::string> directory) {
   cache::SaveProgramsIn(std::move(directory));
+}
+
+trace::Overload NewFunction(py::function body, bool reduces_overhead) {
+  using enum tape::BlockSize;
+  return trace::NewFunction(AsDecomposition(body), reduces_overhead ? kFewLaunches : kQuickCompile);
 }
 
 // Returns the results, or why the function cannot be captured for these arguments.
@@ -146,9 +154,10 @@ void Define(py::module_& module) {
   module.def("reset_metrics", [] { metrics().Reset(); });
 
   py::class_<trace::Overload>(module, "Function")
-      .def(py::init([](py::function body) { return trace::NewFunction(AsDecomposition(body)); }))
+      .def(py::init(&NewFunction))
       .def("__call__", waiting(CallFunction));
-  module.def("is_capturing", [] { return trace::Trace::Current() != nullptr; });
+  module.def("is_tracing", [] { return trace::Trace::Current() != nullptr; });
+  module.def("is_capturing", [] { return device::Capture::Current() != nullptr; });
   module.def("branch", torch::wrap_pybind_function(Branch));
   module.def("loop", torch::wrap_pybind_function(Loop));
   module.def("export", torch::wrap_pybind_function(Export));

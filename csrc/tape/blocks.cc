@@ -7,9 +7,8 @@
 namespace torch_tpu::tape {
 namespace {
 
-// A launch costs the host as much as recording twenty ops, so a block has at least this cost. A
-// transformer's layer just reaches it.
 constexpr int kLeastBlockCost = 192;
+constexpr int kLeastLargeBlockCost = 1024;
 // Fewer rounds are divided only if that saves several times the least saving.
 constexpr int kLeastRounds = 5;
 // An op is recognized by the ops after it too, up to this cost. That tells the norm before
@@ -157,8 +156,9 @@ std::vector<Segment> BlockFinder::FindRounds(int begin, int end, std::vector<Rou
   return segments;
 }
 
-std::vector<Segment> BlockFinder::JoinIntoBlocks(int begin,
-                                                 const std::vector<Segment>& rounds) const {
+std::vector<Segment> BlockFinder::JoinIntoBlocks(int begin, const std::vector<Segment>& rounds,
+                                                 BlockSize size) const {
+  int full_cost = size == BlockSize::kQuickCompile ? kLeastBlockCost : kLeastLargeBlockCost;
   std::vector<Segment> blocks;
   for (auto first = rounds.begin(); first != rounds.end(); ++first) {
     if (!first->repeats) {
@@ -169,10 +169,10 @@ std::vector<Segment> BlockFinder::JoinIntoBlocks(int begin,
     // The last rounds of a loop go in groups of two smaller sizes. So a loop needs at most three
     // programs, whatever its count is.
     auto last = std::find_if_not(first, rounds.end(), std::mem_fn(&Segment::repeats));
-    for (int least_cost : {kLeastBlockCost, kLeastBlockCost / 8, 1}) {
+    for (int least_cost : {full_cost, full_cost / 8, 0}) {
       for (auto round = first; round != last; ++round) {
         if (CostOf(begin, round->end) < least_cost) continue;
-        blocks.push_back({round->end, least_cost == kLeastBlockCost});
+        blocks.push_back({round->end, least_cost == full_cost});
         begin = round->end;
         first = round + 1;
       }

@@ -13,7 +13,7 @@ namespace torch_tpu::tape {
 // What the search knows of one op.
 struct Item {
   // The furthest that a result is followed. A value that lasts longer crosses every boundary alike.
-  static constexpr int kMostReach = 128;
+  static constexpr int kMostReach = 512;
 
   // Ops are the same if their keys are. A collision can cost a compilation, and nothing else.
   uint64_t key;
@@ -39,6 +39,14 @@ struct Round {
   bool operator==(const Round&) const = default;
 };
 
+// How much goes into one block. A launch costs the host about as much as recording twenty ops.
+enum class BlockSize : uint8_t {
+  // About one layer of a transformer, beside whose Python a launch is cheap.
+  kQuickCompile,
+  // Several layers, for when Python is out of the way and the launches are all that is left.
+  kFewLaunches,
+};
+
 class BlockFinder {
  public:
   // Ops that cost less than this stay in one program, whatever repeats in them.
@@ -51,7 +59,8 @@ class BlockFinder {
   std::vector<Segment> FindRounds(int begin, int end, std::vector<Round>& known) const;
   // Joins rounds that are too small to be worth a launch. A block is a full group of rounds. Only
   // blocks still count as repeating, and not the smaller groups that are left at the end of a loop.
-  std::vector<Segment> JoinIntoBlocks(int begin, const std::vector<Segment>& rounds) const;
+  std::vector<Segment> JoinIntoBlocks(int begin, const std::vector<Segment>& rounds,
+                                      BlockSize size) const;
 
  private:
   struct Anchor;

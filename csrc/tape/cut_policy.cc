@@ -25,7 +25,8 @@ std::optional<CutPolicy::Cut> CutPolicy::OnOp(const Recording& recording) {
   if (recording.nodes.back().phase == Phase::kOptimizer) {
     return earlier_ops >= kMostOptimizerOps ? before_this_op(CutReason::kLength) : std::nullopt;
   }
-  if (earlier_ops % kLoopOps == 0) {
+  if (earlier_ops >= searched_ops_ + kLoopOps) {
+    searched_ops_ = earlier_ops;
     if (int count = divider_.FindBoundary(recording)) return Cut{count, CutReason::kBlock};
   }
 
@@ -82,6 +83,7 @@ bool CutPolicy::OnEvent(const CutEvent& event) {
 
 void CutPolicy::OnCut(Recording& recording) {
   divider_.Divide(recording);
+  searched_ops_ = 0;
   seen_ops_ = 0;
   first_reader_.clear();
   loop_start_ = kNone;

@@ -45,6 +45,8 @@ class CutPolicy {
   bool BeginsRound(const Recording& recording, int index);
 
   Divider divider_;
+  // How long the tape was at the latest search for blocks, and at the latest one for a loop.
+  int searched_ops_ = 0;
   int seen_ops_ = 0;
   // By slot: the node that first read it, if it comes from outside the tape.
   std::vector<int> first_reader_;

@@ -26,6 +26,7 @@ CutRule RuleOf(CutReason reason) {
     case kForwardGraphEnds:
     case kBackwardGraphBegins:
                           return {"a compiled graph runs"};
+    case kReplay:         return {"a captured graph is replayed"};
     case kCollective:     return {"a collective runs", kLaunched};
     case kBarrier:        return {"the ranks wait at a barrier", kFinished};
     case kMarkStep:       return {"the script calls sync or mark_step"};

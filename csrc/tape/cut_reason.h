@@ -24,6 +24,7 @@ enum class CutReason : uint8_t {
   kGraphEnds,
   kForwardGraphEnds,
   kBackwardGraphBegins,
+  kReplay,
   kCollective,
   kBarrier,
   kMarkStep,

@@ -46,7 +46,8 @@ std::vector<Segment> FindPieces(const Recording& recording, const std::vector<in
   BlockFinder finder(ItemsOf(recording));
   std::vector<Segment> pieces;
   for (int begin = 0; int end : required_ends) {
-    std::ranges::move(finder.JoinIntoBlocks(begin, finder.FindRounds(begin, end, known)),
+    std::vector<Segment> rounds = finder.FindRounds(begin, end, known);
+    std::ranges::move(finder.JoinIntoBlocks(begin, rounds, BlockSize::kQuickCompile),
                       std::back_inserter(pieces));
     pieces.back().repeats |= end < recording.node_count();
     begin = end;

@@ -9,6 +9,7 @@
 #include "hlo/check.h"
 #include "hlo/evaluate.h"
 #include "hlo/guard.h"
+#include "tape/blocks.h"
 
 namespace torch_tpu::tape {
 
@@ -20,6 +21,8 @@ struct Origin {
   // The arguments that are part of the program: their names, and their values as text.
   std::vector<std::pair<std::string, std::string>> constants;
 };
+
+struct Parts;
 
 // One op for one combination of shapes, strides and dtypes, lowered to a StableHLO function from
 // whole storages to whole storages.
@@ -55,7 +58,15 @@ struct Kernel {
   Hash structure;
   // For each result and verdict, how the host could compute it. Empty if the host can compute none.
   std::vector<std::optional<hlo::Derivation>> derivations;
+
+  // If this is set, the tape takes these parts in the kernel's place, and the kernel has no body.
+  std::shared_ptr<const Parts> parts;
 };
 using KernelRef = std::shared_ptr<const Kernel>;
+
+Hash IdOf(const Kernel& kernel);
+// Fills in the fields that follow from the kernel's function. Given a size, it divides a long
+// function into parts if blocks repeat in it.
+KernelRef Complete(Kernel kernel, std::optional<BlockSize> size);
 
 }  // namespace torch_tpu::tape

@@ -4,6 +4,7 @@
 
 #include "base/activity.h"
 #include "base/settings.h"
+#include "tape/parts.h"
 
 namespace torch_tpu::tape {
 namespace {
@@ -15,7 +16,12 @@ std::weak_ptr<const void> LifeOfThisThread() {
 
 }  // namespace
 
-std::span<const DataRef> Recorder::Append(Op op) {
+std::span<Data* const> Recorder::Append(const Op& op) {
+  ForEachPart(op, latest_results_, [&](const Op& part) { return AppendPart(part); });
+  return latest_results_;
+}
+
+std::span<const DataRef> Recorder::AppendPart(Op op) {
   const KernelRef& kernel = op.kernel;
   bool is_known_to_host = !kernel->derivations.empty();
   c10::SmallVector<HostValueRef, 8> host_values;
@@ -30,7 +36,9 @@ std::span<const DataRef> Recorder::Append(Op op) {
   auto take_from_other_tape = [&](const Data* data) {
     const auto* recorded = data ? data->As<Data::Recorded>() : nullptr;
     if (!recorded || recorded->thread == tape.thread()) return;
-    SubmitUpTo(*recorded, CutReason::kOtherThread);
+    Lane& other = *FindLane(recorded->thread);
+    Span span("tpu::cut", [] { return Note{RuleOf(CutReason::kOtherThread).description}; });
+    Submit(other, other.tape.OpsUpTo(recorded->slot), CutReason::kOtherThread);
     has_cut_others_ = true;
   };
   for (const Op::Operand& operand : op.operands) take_from_other_tape(operand.data);
@@ -138,12 +146,6 @@ void Recorder::Submit(Lane& lane, int count, CutReason reason) {
     return !mark || mark->ticket;
   });
   runner_->Submit(std::move(recording), RuleOf(reason).discarded);
-}
-
-void Recorder::SubmitUpTo(Data::Recorded result, CutReason reason) {
-  Lane& lane = *FindLane(result.thread);
-  Span span("tpu::cut", [&] { return Note{RuleOf(reason).description}; });
-  Submit(lane, lane.tape.OpsUpTo(result.slot), reason);
 }
 
 void Recorder::Cut(Lane& lane, int count, CutReason reason) {

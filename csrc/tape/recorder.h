@@ -32,7 +32,7 @@ class Recorder {
 
   // Returns the op's results, valid until the next call. Throws, and records nothing, if the host
   // can tell that one of the kernel's checks fails.
-  std::span<const DataRef> Append(Op op);
+  std::span<Data* const> Append(const Op& op);
   // Call it once the op's results are in their storages. It makes the cuts that the op has earned.
   void FinishOp();
 
@@ -57,18 +57,19 @@ class Recorder {
     std::weak_ptr<const void> thread_life;
   };
 
+  std::span<const DataRef> AppendPart(Op op);
   Lane* FindLane(ThreadId thread);
   Lane& LaneOf(ThreadId thread);
   void RemoveLanesOfEndedThreads();
   // Hands the lane's first `count` ops to the runner.
   void Submit(Lane& lane, int count, CutReason reason);
-  void SubmitUpTo(Data::Recorded result, CutReason reason);
   void Cut(Lane& lane, int count, CutReason reason);
 
   Runner* runner_;
   std::list<Lane> lanes_;
   // The lane of the op between `Append` and `FinishOp`.
   Lane* latest_lane_ = nullptr;
+  std::vector<Data*> latest_results_;
   HostChecks host_checks_;
   // Whether ops of other threads were submitted, and have yet to be set going.
   bool has_cut_others_ = false;

@@ -68,12 +68,13 @@ bool Overload::Writes(size_t argument) const {
   return std::ranges::find(written, argument) != written.end();
 }
 
-Overload NewFunction(Decomposition decomposition) {
+Overload NewFunction(Decomposition decomposition, tape::BlockSize block_size) {
   static const FunctionSchema schema = torch::jit::parseSchema(
       "tpu::function(Tensor[] inputs, Tensor(a!)[] mutated, Scalar[] scalars) -> Tensor[]");
   static std::atomic<uint64_t> count = 0;
-  auto implementation = std::make_shared<const Implementation>(
-      schema, std::nullopt, nullptr, std::move(decomposition), nullptr, "compiled graph");
+  auto implementation = std::make_shared<const Implementation>(schema, std::nullopt, nullptr,
+                                                               std::move(decomposition), nullptr,
+                                                               "compiled graph", block_size);
   Overload overload = Describe(implementation, schema, {});
   overload.id.Add(++count);
   return overload;

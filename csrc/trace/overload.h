@@ -10,6 +10,7 @@
 
 #include "base/hash.h"
 #include "lower/op.h"
+#include "tape/blocks.h"
 
 namespace torch_tpu::trace {
 
@@ -28,6 +29,8 @@ struct Implementation {
   const c10::KernelFunction* meta = nullptr;
   // What reports call the op, if not by the name in its schema.
   const char* label = nullptr;
+  // For a long kernel in which blocks repeat, such as a compiled graph or a fused optimizer.
+  tape::BlockSize block_size = tape::BlockSize::kQuickCompile;
 
   // A decomposition has the default traits.
   const lower::Traits& traits() const;
@@ -68,6 +71,6 @@ Overload Describe(const std::shared_ptr<const Implementation>& implementation,
 
 // Makes an op for a compiled graph: (Tensor[] inputs, Tensor(a!)[] mutated, Scalar[] scalars) ->
 // Tensor[]. The decomposition returns the graph's results, and then the mutated tensors.
-Overload NewFunction(Decomposition decomposition);
+Overload NewFunction(Decomposition decomposition, tape::BlockSize block_size);
 
 }  // namespace torch_tpu::trace

@@ -3,8 +3,6 @@
 #include <ATen/core/Formatting.h>
 
 #include "device/tensor.h"
-#include "hlo/compile_cost.h"
-#include "padding/dynamism.h"
 #include "trace/trace.h"
 
 namespace torch_tpu::trace {
@@ -16,31 +14,6 @@ using Source = Signature::Source;
 Signature::Shape ShapeOf(const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
   return {tensor.sizes().vec(), tensor.strides().vec(), tensor.scalar_type()};
-}
-
-Hash IdOf(const tape::Kernel& kernel) {
-  Hash id = Hash().Add(kernel.definition);
-  for (const tape::Kernel::Result& result : kernel.results) id.Add(result.reuses);
-  for (const hlo::Check& check : kernel.checks) id.Add(check.message);
-  return id;
-}
-
-// An update in place is likely to be an output of its program, and each output ends a loop.
-int CostOf(const hlo::Region& body, const std::vector<tape::Kernel::Result>& results) {
-  constexpr int kCostOfAnUpdate = 3;
-  int cost = hlo::CompileCost(body);
-  for (const tape::Kernel::Result& result : results) {
-    if (result.reuses >= 0) cost += kCostOfAnUpdate;
-  }
-  return cost;
-}
-
-std::vector<std::optional<hlo::Derivation>> DerivationsOf(const hlo::Region& body) {
-  std::vector<std::optional<hlo::Derivation>> derivations;
-  derivations.reserve(body.results.size());
-  for (size_t i = 0; i < body.results.size(); ++i) derivations.push_back(hlo::Derive(body, i));
-  if (std::ranges::none_of(derivations, [](const auto& one) { return one.has_value(); })) return {};
-  return derivations;
 }
 
 tape::Origin OriginOf(const Call& call, const std::vector<OperandState>& states,
@@ -172,15 +145,11 @@ class Analysis {
     for (size_t i = 0; i < results_.size(); ++i) {
       kernel.results.push_back({std::make_shared<Type>(results_[i].type), Reused(i)});
     }
-    kernel.id = IdOf(kernel);
     kernel.op = call_.overload.id;
     kernel.origin = std::make_shared<tape::Origin>(OriginOf(call_, states_, signature_));
-    kernel.exposure = hlo::ExposureOf(definition.body);
-    kernel.cost = CostOf(definition.body, kernel.results);
     kernel.body = std::move(definition.body);
-    kernel.structure = padding::StructureOf(kernel.body);
-    kernel.derivations = DerivationsOf(kernel.body);
-    signature_.kernel = std::make_shared<tape::Kernel>(std::move(kernel));
+    signature_.kernel =
+        tape::Complete(std::move(kernel), call_.overload.implementation->block_size);
   }
 
   // Returns the parameter whose buffer the result could take over, or -1.

@@ -55,7 +55,7 @@ def _redirect_inductor() -> None:
         from torch_tpu import _compile  # Imported here, because Dynamo is slow to import.
 
         if _compile.uses_device(graph):
-            return _compile.backend(graph, inputs)
+            return _compile.backend(graph, inputs, options=self.config)
         return compile_with_inductor(self, graph, inputs, **options)
 
     torch._TorchCompileInductorWrapper.__call__ = compile_by_device  # type: ignore[assignment]

@@ -84,7 +84,7 @@ class Module:
             others = [result for i, result in enumerate(results) if i not in heirs.values()]
             return [*others, *(results[i] for i in heirs.values())]
 
-        self._function = _C.Function(body)
+        self._function = _C.Function(body, False)
 
     def check(self, tensors: Sequence[Tensor]) -> None:
         for position, (tensor, expected) in enumerate(zip(tensors, self.arguments, strict=True)):

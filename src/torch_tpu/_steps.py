@@ -20,8 +20,15 @@ _have_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 def _begin(optimizer: Optimizer, *_: object) -> None:
     # A compiled step is a program of its own already.
-    if not torch.compiler.is_compiling():
-        _C.begin_step(optimizer not in _have_stepped)
+    if torch.compiler.is_compiling():
+        return
+    groups = optimizer.param_groups
+    if _C.is_capturing() and not all(group.get("capturable", True) for group in groups):
+        raise RuntimeError(
+            f"{type(optimizer).__name__} counts its steps on the host, which a replay would not "
+            "do. To capture it in a graph, make it with capturable=True"
+        )
+    _C.begin_step(optimizer not in _have_stepped)
 
 
 def _end(optimizer: Optimizer, *_: object) -> None:

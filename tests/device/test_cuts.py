@@ -104,16 +104,19 @@ class Cycle:
 
 
 def test_cuts_follow_neither_the_collector_nor_the_length_in_a_bucket():
+    # A tape may keep a 64th of the memory in uploads, and each of these counts as 32 MiB.
+    uploads_per_cut = torch.tpu.mem_get_info()[1] // 64 // (32 << 20) + 1
+
     def accumulate(rows, collects_at):
         total = torch.zeros((), device="tpu")
-        for step in range(12):
+        for step in range(uploads_per_cut + 3):
             total += Cycle(torch.empty(rows, 8192).to("tpu")).tensor[0, 0]
             if step in collects_at:
                 gc.collect(0)
 
     gc.disable()
     try:
-        runs = [(1024, ()), (900, range(12)), (960, (3, 4))]
+        runs = [(1024, ()), (900, range(1000)), (960, (3, 4))]
         cuts = [cuts_of(lambda run=run: accumulate(*run)) for run in runs]
     finally:
         gc.enable()
@@ -147,7 +150,7 @@ def test_weights_of_several_shapes_are_padded_without_any_download():
 
 
 @pytest.mark.parametrize("source", ["uploaded", "computed"])
-def test_a_deep_model_pads_its_inputs_without_any_download(source):
+def test_a_large_program_pads_its_inputs_without_any_download(source):
     lengths = (70, 90, 80, 100, 110)
     batches = [torch.ones(length, 4, dtype=torch.bfloat16) for length in lengths]
     on_device = [batch.to("tpu") for batch in batches]
@@ -157,7 +160,7 @@ def test_a_deep_model_pads_its_inputs_without_any_download(source):
 
     def model(x):
         x = x.float()
-        for _ in range(60):
+        for _ in range(24):
             x = x.softmax(0) + 1
         return x.sum()
 

@@ -17,6 +17,7 @@ from torch._functorch.partitioners import (
     has_recomputable_ops,
     min_cut_rematerialization_partition,
 )
+from torch._inductor import list_mode_options
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -25,6 +26,7 @@ from torch_tpu._C import CutReason
 from torch_tpu._compile._draws import keep_host_draws
 from torch_tpu._compile._fuse import fuse
 from torch_tpu._compile._nodes import is_on_device, is_random
+from torch_tpu._compile._program import Program
 
 _ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_fused_attention_overrideable_backward
 
@@ -58,7 +60,8 @@ class _Compiler:
     its program. The cut policy lets a backward pass join the program of its own forward pass.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, reduces_overhead: bool) -> None:
+        self.reduces_overhead = reduces_overhead
         self.recomputes = False
 
     def partition(self, joint: GraphModule, *arguments: Any, **options: Any) -> Any:
@@ -78,7 +81,11 @@ class _Compiler:
         return self._wrap(module, CutReason.BACKWARD_GRAPH_BEGINS, CutReason.GRAPH_ENDS)
 
     def _wrap(self, module: GraphModule, begin: CutReason, end: CutReason) -> Any:
-        record = fuse(module).forward
+        fused = fuse(module)
+        for program in fused.modules():
+            if isinstance(program, Program):
+                program.reduces_overhead = self.reduces_overhead
+        record = fused.forward
 
         def run(*arguments: Any) -> Any:
             _C.cut(begin, id(self))
@@ -95,10 +102,11 @@ def backend(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Any:
-    """`mode` and `options` are Inductor's, and matter only to graphs on other devices."""
+    """`mode` and `options` are Inductor's. Here, only whether they ask for CUDA graphs matters."""
     if not uses_device(module):
         return torch._TorchCompileInductorWrapper(mode, options, dynamic=None)(module, examples)
-    passes = _Compiler()
+    settings = {**list_mode_options(mode or "default"), **(options or {})}
+    passes = _Compiler(reduces_overhead=bool(settings.get("triton.cudagraphs")))
     compiler = aot_autograd(
         inference_compiler=passes.inference,
         fw_compiler=passes.forward,

@@ -17,13 +17,13 @@ LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/"
 
 
 def _cond(condition: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
-    if not (_C.is_capturing() and torch.is_tensor(condition)):
+    if not (_C.is_tracing() and torch.is_tensor(condition)):
         return (if_true if condition else if_false)(*operands)
     return _C.branch(condition, lambda: if_true(*operands), lambda: if_false(*operands))
 
 
 def _while_loop(condition: Body, body: Body, state: Sequence[Any], extras: Sequence[Any]) -> Any:
-    if not _C.is_capturing():
+    if not _C.is_tracing():
         return torch.ops.higher_order.while_loop(condition, body, state, extras)
     return _C.loop(list(state), lambda *s: condition(*s, *extras), lambda *s: body(*s, *extras))
 
@@ -60,7 +60,7 @@ def _run(module: GraphModule, arguments: Sequence[Any]) -> Any:
     return interpreter.run(*arguments)
 
 
-def _capture(module: GraphModule, places: Sequence[Sequence[int]]) -> _C.Function:
+def _capture(module: GraphModule, places: Sequence[Sequence[int]], reduces_overhead: bool) -> _C.Function:
     def body(*groups: list[Any]) -> list[Any]:
         arguments: dict[int, Any] = {}
         for positions, group in zip(places, groups, strict=True):
@@ -70,7 +70,7 @@ def _capture(module: GraphModule, places: Sequence[Sequence[int]]) -> _C.Functio
             raise TypeError("one of its results is a number")
         return [*results, *groups[1]]
 
-    return _C.Function(body)
+    return _C.Function(body, reduces_overhead)
 
 
 def _as_normal(tensor: Tensor) -> Tensor:
@@ -92,6 +92,8 @@ class Program(torch.nn.Module):
         super().__init__()
         self.module, self.device, self.mutated = module, device, mutated
         self.function: _C.Function | None = None
+        # Whether to spend compile time on larger blocks, which take fewer launches.
+        self.reduces_overhead = False
 
     def run(self, *arguments: Any) -> Sequence[Tensor]:
         if self.function is None:
@@ -117,4 +119,4 @@ class Program(torch.nn.Module):
         self.uploaded = [i for i in tensors if arguments[i].is_cpu]
         self.resident = [i for i in tensors if not arguments[i].is_cpu]
         places = self.resident + self.uploaded, self.mutated, self.scalars
-        self.function = _capture(self.module, places)
+        self.function = _capture(self.module, places, self.reduces_overhead)

@@ -22,6 +22,13 @@ from torch_tpu._tpu._devices import (
 )
 from torch_tpu._tpu._explain import explain
 from torch_tpu._tpu._export import export_stablehlo
+from torch_tpu._tpu._graphs import (
+    TPUGraph,
+    graph,
+    graph_pool_handle,
+    is_current_stream_capturing,
+    make_graphed_callables,
+)
 from torch_tpu._tpu._memory import (
     empty_cache,
     max_memory_allocated,
@@ -60,6 +67,7 @@ __all__ = [
     "Event",
     "Precision",
     "Stream",
+    "TPUGraph",
     "current_device",
     "current_stream",
     "default_stream",
@@ -74,11 +82,15 @@ __all__ = [
     "get_device_properties",
     "get_rng_state",
     "get_rng_state_all",
+    "graph",
+    "graph_pool_handle",
     "init",
     "initial_seed",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
+    "make_graphed_callables",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",

@@ -29,7 +29,7 @@ SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_ma
 .PHONY: build build-tests extension demo test test-unit test-libtpu test-ray test-doctor \
         test-between-processes test-recent-xla test-h100 test-strict test-mixed test-ops \
         test-padding test-tpu-compile test-sanitize fuzz soak docs lint format clean bench \
-        bench-tpu-costs bench-distributed bench-plans bench-tools
+        bench-depth bench-workloads bench-tpu-costs bench-distributed bench-plans bench-tools
 
 # With `make --jobs`, the other packages install while the extension compiles.
 build: extension .venv/ready
@@ -126,7 +126,12 @@ docs: build
 	$(PIP) --requirement docs/requirements.txt
 	JAX_PLATFORMS=cpu $(BIN)/sphinx-build --fail-on-warning --fresh-env --conf-dir docs . build/site
 
-bench: build bench-tools
+bench: bench-depth bench-workloads
+
+bench-depth: build bench-tools
+	$(BIN)/python benchmarks/depth.py $(ARGS)
+
+bench-workloads: build bench-tools
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 bench-tpu-costs: build build/libtpu bench-tools

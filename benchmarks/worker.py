@@ -28,10 +28,19 @@ def peak_resident_bytes() -> int:
 class Worker:
     def __init__(self, backend: str, workload: str) -> None:
         family, _, mode = backend.partition("-")
+        on_tpu = os.environ["PJRT_DEVICE"] == "TPU"
         if family == "jax":
             from jax_workloads import Jax
 
-            self.backend: Any = Jax(on_tpu=os.environ["PJRT_DEVICE"] == "TPU")
+            self.backend: Any = Jax(on_tpu)
+        elif backend == "deep-jax":
+            from deep_jax import DeepJax
+
+            self.backend = DeepJax(on_tpu)
+        elif family == "deep":
+            from deep_torch import Deep
+
+            self.backend = Deep(mode)
         else:
             self.backend = FAMILIES[family](mode)
         self.step: Step = self.backend.prepare(workload)
@@ -47,7 +56,7 @@ class Worker:
         outputs, times = zip(*(self.timed_step() for _ in range(COLD_STEPS)), strict=True)
         # Reset the peak of resident memory, which until now mostly measures the compiler.
         Path("/proc/self/clear_refs").write_text("5")
-        return {"outputs": outputs, "cold_seconds": sum(times)}
+        return {"outputs": outputs, "cold_seconds": sum(times), "first_seconds": times[0]}
 
     def time(self, seconds: float) -> dict[str, Any]:
         # Discard one step, because the processor's caches still hold another backend's data.

@@ -26,6 +26,7 @@ ADAPTERS = {
     "transformers.pipelines.base": "_pipeline",
     "transformers.trainer": "_trainer",
     "transformers.training_args": "_trainer_device",
+    "transformers.utils.import_utils": "_capturing",
     "triton.runtime.jit": "_triton",
 }
 SWITCH = "TORCH_TPU_ADAPTERS"

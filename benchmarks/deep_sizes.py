@@ -1,0 +1,30 @@
+"""The sizes of the deep Llama, which PyTorch and JAX share."""
+
+from dataclasses import dataclass
+
+PROMPT_LENGTH, NEW_TOKENS = 16, 32
+
+
+@dataclass
+class Size:
+    vocabulary: int
+    width: int
+    inner: int
+    heads: int
+    kv_heads: int
+    tokens: int = 64
+
+
+SIZES = {
+    # With next to no arithmetic, PyTorch's CPU shows what Python, the dispatcher and autograd cost.
+    "empty": Size(8, 8, 8, 4, 2, tokens=2),
+    "thin": Size(256, 32, 64, 4, 2),
+    # The widths of SmolLM2-135M.
+    "real": Size(49152, 576, 1536, 9, 3),
+}
+
+
+def parse(workload: str) -> tuple[str, int, Size]:
+    """Takes a name such as "train-80-thin", and returns the job, its depth and its size."""
+    job, layers, size = workload.split("-")
+    return job, int(layers), SIZES[size]

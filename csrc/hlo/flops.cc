@@ -27,9 +27,9 @@ void CountFlops(const Region& region, Flops& flops, double rounds) {
     double once = 2 * Depth(instruction) * static_cast<double>(instruction.results[0].numel());
     flops.once += once;
     flops.repeated += once * (rounds - 1);
-    const auto* loop = std::any_cast<TripCount>(&instruction.attributes.details);
+    const auto* loop = std::any_cast<Loop>(&instruction.attributes.details);
     for (const Region& inner : instruction.regions)
-      CountFlops(inner, flops, loop ? rounds * static_cast<double>(loop->least) : rounds);
+      CountFlops(inner, flops, loop ? rounds * static_cast<double>(loop->least_rounds) : rounds);
   }
 }
 

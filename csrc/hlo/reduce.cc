@@ -176,8 +176,13 @@ Values If(const Value& condition, const std::function<Values()>& if_true,
   return function.Emit("stablehlo.if", {condition}, types, {}, regions);
 }
 
+bool IsPaddedLoop(const Instruction& instruction) {
+  const auto* loop = std::any_cast<Loop>(&instruction.attributes.details);
+  return loop && loop->takes_padding;
+}
+
 Values While(const Values& initial, const std::function<Value(const Values&)>& condition,
-             const RegionBody& body, TripCount rounds) {
+             const RegionBody& body, Loop loop) {
   Function& function = Function::Current();
   std::vector<Type> types = TypesOf(initial);
   Region test = function.BuildRegion(types, [&](const Values& s) { return Values{condition(s)}; });
@@ -186,7 +191,7 @@ Values While(const Values& initial, const std::function<Value(const Values&)>& c
     TORCH_CHECK(TypesOf(next) == types, "a loop changes the types of its state");
     return next;
   });
-  return function.Emit("stablehlo.while", initial, types, {.details = rounds}, {test, step});
+  return function.Emit("stablehlo.while", initial, types, {.details = loop}, {test, step});
 }
 
 Values For(int64_t count, const Values& initial,

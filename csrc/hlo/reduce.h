@@ -58,13 +58,20 @@ Values TopK(const Value& x, int64_t k);
 
 Values If(const Value& condition, const std::function<Values()>& if_true,
           const std::function<Values()>& if_false);
-// The details of a loop: a lower bound on its number of iterations. Only FLOP estimates use it.
-struct TripCount {
-  int64_t least = 1;
+// The details of a loop.
+struct Loop {
+  // A lower bound on the number of iterations. Only FLOP estimates use it.
+  int64_t least_rounds = 1;
+  // Whether the body is padded as the function around it is. That suits a body with no constant
+  // that follows from a size. Any other loop gets its operands cropped.
+  bool takes_padding = false;
 };
 
+// Returns whether the instruction is a loop whose body is padded.
+bool IsPaddedLoop(const Instruction& instruction);
+
 Values While(const Values& initial, const std::function<Value(const Values&)>& condition,
-             const RegionBody& body, TripCount rounds = {});
+             const RegionBody& body, Loop loop = {});
 // Runs `body` for i = 0 to count - 1, where i is an int32.
 Values For(int64_t count, const Values& initial,
            const std::function<Values(const Value& i, const Values& state)>& body);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "hlo/shape.h"
+#include "hlo/reduce.h"
 #include "padding/buckets.h"
 
 namespace torch_tpu::padding {
@@ -12,12 +12,15 @@ using hlo::Instruction;
 using hlo::Value;
 using hlo::Values;
 
-// The arguments, and the results of all instructions outside nested regions.
+// The arguments, and the results of all instructions outside the regions that keep exact shapes.
 std::vector<const Value*> AllValuesOf(const hlo::Region& function) {
   std::vector<const Value*> values;
   for (const Value& argument : function.arguments) values.push_back(&argument);
   for (const Instruction& instruction : function.instructions) {
     for (const Value& result : instruction.results) values.push_back(&result);
+    if (!hlo::IsPaddedLoop(instruction)) continue;
+    for (const hlo::Region& region : instruction.regions)
+      std::ranges::copy(AllValuesOf(region), std::back_inserter(values));
   }
   return values;
 }

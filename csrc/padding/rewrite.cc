@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "hlo/reduce.h"
 #include "padding/rule.h"
 
 namespace torch_tpu::padding {
@@ -29,14 +30,46 @@ class Rewriter {
       Padded x = Rebucketed(arguments[i]);
       Define(function.arguments[i], dynamism_.is_poisonous() ? Poisoned(x) : x);
     }
-    for (const Instruction& instruction : function.instructions) {
-      Paddeds results = RewriteOne(instruction);
-      for (size_t i = 0; i < results.size(); ++i) Define(instruction.results[i], results[i]);
-    }
-    return Find(function.results);
+    return RewriteAll(function);
   }
 
  private:
+  Paddeds RewriteAll(const Region& region) {
+    for (const Instruction& instruction : region.instructions) {
+      Paddeds results =
+          IsPaddedLoop(instruction) ? RewriteLoop(instruction) : RewriteOne(instruction);
+      for (size_t i = 0; i < results.size(); ++i) Define(instruction.results[i], results[i]);
+    }
+    return Find(region.results);
+  }
+
+  // A loop's state keeps one layout in all rounds. That layout is compact, so that the body can
+  // slice the state without rearranging it.
+  Paddeds RewriteLoop(const Instruction& loop) {
+    std::vector<Layout> layouts;
+    for (const Value& result : loop.results) {
+      for (Axis& axis : layouts.emplace_back(Wanted(result))) axis = axis.Compacted();
+    }
+    auto as_state = [&](const Paddeds& values) {
+      Values state;
+      for (size_t i = 0; i < values.size(); ++i)
+        state.push_back(Arranged(values[i], layouts[i]).value);
+      return state;
+    };
+    auto run = [&](const Region& region, const Values& state) {
+      for (size_t i = 0; i < state.size(); ++i) Define(region.arguments[i], {state[i], layouts[i]});
+      return RewriteAll(region);
+    };
+    Values last = While(
+        as_state(Find(loop.operands)),
+        [&](const Values& state) { return run(loop.regions[0], state)[0].value; },
+        [&](const Values& state) { return as_state(run(loop.regions[1], state)); },
+        std::any_cast<Loop>(loop.attributes.details));
+    Paddeds results;
+    for (size_t i = 0; i < last.size(); ++i) results.push_back({last[i], layouts[i]});
+    return results;
+  }
+
   // Pads `x` to this function's buckets. The function that produced `x` may have used others.
   Padded Rebucketed(const Padded& x) const {
     Layout layout;
@@ -87,7 +120,7 @@ class Rewriter {
     return op;
   }
 
-  // Emits a copy of a nested region, with exact shapes: nothing is padded inside a region.
+  // Emits a copy of a nested region, with exact shapes.
   Values Inline(const Region& region, const Values& arguments) {
     for (size_t i = 0; i < arguments.size(); ++i) {
       values_[region.arguments[i].id] = {arguments[i], Exact(arguments[i].shape())};

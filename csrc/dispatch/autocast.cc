@@ -61,6 +61,9 @@ void RegisterAutocast() {
   AT_FORALL_FP32(FLOAT32)
   AT_FORALL_FP32_SET_OPT_DTYPE(FLOAT32_RESULT)
   AT_FORALL_PROMOTE(WIDEST)
+  for (const char* layer : {"lstm", "gru", "rnn_tanh", "rnn_relu"}) {
+    for (const char* form : {"input", "data"}) Add<Rule::kLowPrecision>(aten, layer, form);
+  }
   FLOAT32(norm, Scalar)
   FLOAT32(norm, ScalarOpt_dim)
   // CUDA refuses this one, which is safe enough in float32.

@@ -14,8 +14,10 @@
 #include "dispatch/composites.h"
 #include "dispatch/copy.h"
 #include "dispatch/fallback.h"
+#include "dispatch/packing.h"
 #include "dispatch/record.h"
 #include "dispatch/registry.h"
+#include "dispatch/rnn.h"
 #include "dispatch/transfer.h"
 #include "dispatch/transformer.h"
 #include "distributed/backend.h"
@@ -44,6 +46,8 @@ void Register(std::string cpu_plugin, std::string libtpu, int tpu_devices, std::
   dispatch::RegisterCopies();
   dispatch::RegisterLowerings();
   dispatch::RegisterComposites();
+  dispatch::RegisterPacking();
+  dispatch::RegisterRecurrentLayers();
   dispatch::RegisterTransformerOps();
   dispatch::RegisterFallback();
   dispatch::RegisterAutocast();

@@ -150,8 +150,14 @@ Value SliceAt(const Value& x, int64_t dim, const Value& start, const Axis& axis)
 
 Value UpdateAt(const Value& x, int64_t dim, const Value& start, const Value& part,
                const Axis& axis) {
-  if (axis.is_dynamic()) return UpdateAt(x, dim, start, part, RuntimeInt(axis.size()));
-  return DynamicUpdateSlice(x, part, StartsAlong(x, dim, start));
+  if (!axis.is_dynamic()) return DynamicUpdateSlice(x, part, StartsAlong(x, dim, start));
+  Value count = RuntimeInt(axis.size());
+  if (axis.bound() >= x.size(dim)) return UpdateAt(x, dim, start, part, count);
+  // Updating only the nearest window keeps the work in proportion to `part`.
+  Value nearest = Clamp(start, 0, x.size(dim) - axis.bound());
+  Value window = WindowAlong(x, dim, nearest, axis.bound());
+  return DynamicUpdateSlice(x, UpdateAt(window, dim, start - nearest, part, count),
+                            StartsAlong(x, dim, nearest));
 }
 
 Value UpdateAt(const Value& x, int64_t dim, const Value& start, const Value& part,

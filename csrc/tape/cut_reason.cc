@@ -29,6 +29,7 @@ CutRule RuleOf(CutReason reason) {
     case kCollective:     return {"a collective runs", kLaunched};
     case kBarrier:        return {"the ranks wait at a barrier", kFinished};
     case kMarkStep:       return {"the script calls sync or mark_step"};
+    case kLongList:       return {"the results of many programs are joined"};
 
     case kLoop:           return {"a long loop begins its next round", kUnderway, kOwn, kRunIfAlone};
     case kLength:         return {"many ops have piled up", kUnderway, kOwn, kRunIfAlone};

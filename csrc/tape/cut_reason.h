@@ -27,6 +27,7 @@ enum class CutReason : uint8_t {
   kCollective,
   kBarrier,
   kMarkStep,
+  kLongList,
   // The tape itself has grown, or holds memory.
   kLoop,
   kLength,

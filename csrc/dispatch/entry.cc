@@ -1,5 +1,6 @@
 #include "dispatch/entry.h"
 
+#include "dispatch/long_cat.h"
 #include "dispatch/record.h"
 
 namespace torch_tpu::dispatch {
@@ -11,6 +12,7 @@ class BoxedEntry final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/,
                   trace::Stack* stack) {
+    if (overload_->implementation->traits().joins_list) ShortenList(*overload_, *stack);
     Record(*overload_, *stack);
   }
 

@@ -82,6 +82,8 @@ struct Traits {
   // An out= tensor may have another dtype than the result, as it may for every pointwise op.
   bool casts_out = false;
   bool takes_complex32 = false;
+  // The op concatenates its list, so parts of a long list may be concatenated beforehand.
+  bool joins_list = false;
   // If the index is a single mask and the value is a scalar, the lowering gets the mask itself
   // rather than the positions where it is true.
   bool selects_by_mask = false;

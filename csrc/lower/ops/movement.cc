@@ -17,6 +17,11 @@ Value Cat(const Values& tensors, int64_t dim) {
   return Concat(parts, dim);
 }
 
+// One group of a long `cat`. Without the barrier, XLA would merge the groups again.
+Value JoinInto(const Value& self, const Values& parts, int64_t dim) {
+  return OptimizationBarrier(Concat(Narrowed(parts, self.dtype()), dim));
+}
+
 Value Flip(const Value& x, const Dims& dims) {
   return dims.empty() ? x : Reverse(x, ReducedDims(x, dims));
 }
@@ -86,7 +91,8 @@ const Table kOps = {
      kStorable,
      Assign,
      {.takes_complex32 = true}},
-    {"cat", kStorable, Cat, {.forbids_overlap = true, .casts_out = true}},
+    {"cat", kStorable, Cat, {.forbids_overlap = true, .casts_out = true, .joins_list = true}},
+    {"join_(Tensor(a!) self, Tensor[] parts, int dim) -> Tensor(a!)", kStorable, JoinInto},
     {"flip", kStorable, Flip, {.strides = Strides::kLikeFirst}},
     {"roll", kStorable, Roll, {.strides = Strides::kMemoryFormat}},
     {"repeat", kStorable, Repeat},

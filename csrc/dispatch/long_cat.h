@@ -1,0 +1,13 @@
+// The time that XLA takes to compile a concatenation grows with the square of its operands. So a
+// `cat` of many tensors is recorded in groups, and `stack` too, which calls `cat`.
+#pragma once
+
+#include "trace/overload.h"
+
+namespace torch_tpu::dispatch {
+
+// If the `cat` at the top of `stack` has a long list, replaces that by a short list which gives the
+// same result.
+void ShortenList(const trace::Overload& overload, trace::Stack& stack);
+
+}  // namespace torch_tpu::dispatch

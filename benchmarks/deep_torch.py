@@ -111,7 +111,7 @@ class Deep:
         losses = []
 
         def train_once() -> torch.Tensor:
-            loss = model(ids, labels=ids, use_cache=False, **mask).loss
+            loss = model(ids, labels=ids, use_cache=False).loss
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -178,7 +178,3 @@ class Deep:
 
     def peak_device_bytes(self, step: Step) -> None:
         return None
-
-
-def causal_mask(length: int, device: str) -> torch.Tensor:
-    return torch.ones(1, 1, length, length, dtype=torch.bool).tril().to(device)

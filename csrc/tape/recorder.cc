@@ -46,7 +46,7 @@ std::span<const DataRef> Recorder::AppendPart(Op op) {
 
   std::span<const DataRef> results = tape.Append(op);
   for (size_t i = 0; is_known_to_host && i < results.size(); ++i) {
-    results[i]->on_host.value = HostValue::OfResult(kernel, i, host_values);
+    results[i]->on_host.value = host_checks_.ValueOf(kernel, i, host_values);
   }
   return results;
 }

@@ -24,6 +24,22 @@ Value ComponentOf(std::string_view op, const Value& x) {
   return Map(op, {x}, c10::toRealValueType(x.dtype()));
 }
 
+// If `x` is a broadcast, returns it with a length of 1 in each dimension that only repeats
+// elements.
+Value WithoutRepeats(const Value& x) {
+  const Instruction* source = Function::Current().FindInstruction(x);
+  if (source && source->op == "stablehlo.convert") {
+    Value small = WithoutRepeats(Value(source->operands[0]));
+    return small.shape() == x.shape() ? x : Map("stablehlo.convert", {small}, x.dtype());
+  }
+  if (!source || source->op != "stablehlo.broadcast_in_dim") return x;
+  Value operand = source->operands[0];
+  auto dims = std::any_cast<Dims>(source->attributes.details);
+  Dims shape(x.rank(), 1);
+  for (int64_t i = 0; i < operand.rank(); ++i) shape[dims[i]] = operand.size(i);
+  return BroadcastInDim(operand, shape, dims);
+}
+
 }  // namespace
 
 bool IsFloat(const Value& x) { return c10::isFloatingType(x.dtype()); }
@@ -186,8 +202,11 @@ Value Clamp(const Value& x, const Operand& low, const Operand& high) {
 
 Value ExactDivide(const Value& a, const Value& b) {
   if (!IsFloat(a) || (a.rank() == 0 && b.rank() == 0)) return a / b;
-  // The divisor now depends on each element of `a`. Where that is NaN, so is the quotient anyway.
-  return a / Select(Equal(a, a), b, kNan);
+  // XLA would see that a select between broadcasts is a broadcast too, so the division goes first.
+  Value dividend = WithoutRepeats(a);
+  // The divisor now depends on each element of the dividend. Where that is NaN, so is the quotient.
+  Value divisor = Select(Equal(dividend, dividend), WithoutRepeats(b), kNan);
+  return BroadcastTo(dividend / divisor, BroadcastShapes(a.shape(), b.shape()));
 }
 
 }  // namespace torch_tpu::hlo

@@ -139,7 +139,10 @@ TPU_COMPARE(operator>=, "GE")
 #undef TPU_COMPARE
 
 // Returns the correctly rounded `a / b`. Newer releases of XLA turn a plain division by a broadcast
-// value into a product with its reciprocal, so that 41 * k / 41 can come out just below k.
+// value into a product with its reciprocal, so that 41 * k / 41 can come out just below k. They
+// still do so if `b` is a broadcast and an earlier kernel has made `a` by a broadcast. Only a
+// divisor that depends on an iota would prevent that, and an iota can make a division three times
+// as slow.
 Value ExactDivide(const Value& a, const Value& b);
 
 }  // namespace torch_tpu::hlo

@@ -48,6 +48,13 @@ const Parameter* Function::FindParameter(const Value& value) const {
   return found != parameters_.end() && found->id == value.id ? &found->parameter : nullptr;
 }
 
+const Instruction* Function::FindInstruction(const Value& value) const {
+  for (const Instruction& instruction : std::views::reverse(instructions_)) {
+    if (std::ranges::count(instruction.results, value.id, &Value::id) > 0) return &instruction;
+  }
+  return nullptr;
+}
+
 void Function::Alias(const Value& parameter, size_t result) {
   std::ranges::lower_bound(parameters_, parameter.id, {}, &Declared::id)->aliased_result = result;
 }

@@ -47,6 +47,8 @@ class Function {
 
   Value AddParameter(Parameter parameter);
   const Parameter* FindParameter(const Value& value) const;
+  // Returns the op that has computed `value`, or null. The next Emit invalidates the pointer.
+  const Instruction* FindInstruction(const Value& value) const;
   // Lets the result at index `result` reuse the memory of `parameter`.
   void Alias(const Value& parameter, size_t result);
 

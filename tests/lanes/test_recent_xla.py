@@ -31,6 +31,13 @@ def divide_by_scalars():
 
     assert_matches_cpu(quotients, torch.arange(1000.0), rtol=0, atol=0)
 
+    def of_broadcasts(x):
+        rows = x[:, None].expand(-1, 3)
+        integers = x.int()[:, None].expand(-1, 3)
+        return rows / 41, integers / 41, x[7] / rows, x[287].expand(5, 3) / 41, rows / x[:3]
+
+    assert_matches_cpu(of_broadcasts, torch.arange(1.0, 301), rtol=0, atol=0)
+
 
 def test_division_by_a_scalar_is_exact():
     fork(divide_by_scalars, **recent_xla.variables())

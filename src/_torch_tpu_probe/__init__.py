@@ -6,6 +6,7 @@ importing `torch_tpu` makes "tpu" the process's accelerator, ahead of CUDA.
 
 import importlib
 import os
+import warnings
 from pathlib import Path
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -57,4 +58,8 @@ def tpu_kind() -> str:
 def autoload() -> None:
     """Loads the backend if this is a TPU machine, or if the user has chosen a plugin."""
     if os.environ.get("TORCH_TPU_PLUGIN", "").strip() or count_tpu_devices() > 0:
-        importlib.import_module("torch_tpu")
+        try:
+            importlib.import_module("torch_tpu")
+        except ImportError as error:
+            # PyTorch would bury this message under its own, and `import torch` would fail.
+            warnings.warn(str(error), stacklevel=1)

@@ -99,10 +99,15 @@ def test_a_container_counts_only_the_chips_that_it_was_given(tmp_path, monkeypat
 
 def test_another_torch_gets_one_sentence():
     run_python("""
-        import pytest, torch
+        import os, pytest, torch
         built_for, torch.__version__ = torch.__version__.partition("+")[0], "2.99.0"
-        with pytest.raises(ImportError, match=f"built for torch {built_for} but torch 2.99.0 is"):
+        sentence = f"^torch_tpu was built for torch {built_for} but torch 2.99.0 is"
+        with pytest.raises(ImportError, match=sentence):
             import torch_tpu
+        # On a TPU host, or with a chosen plugin, `import torch` ends with this call.
+        os.environ["TORCH_TPU_PLUGIN"] = "cpu"
+        with pytest.warns(UserWarning, match=sentence):
+            torch._import_device_backends()
     """)
 
 

@@ -96,25 +96,62 @@ void SetBounds(const Job& job) {
   }
 }
 
-void RequireOneSlice(const Job& job) {
+// Returns the process's place within its own slice. Each slice has consecutive ranks.
+Job WithinSlice(const Job& job) {
+  int slices = ReadNumber("MEGASCALE_NUM_SLICES", 1, INT_MAX).value_or(1);
+  int ranks = job.ranks / slices;
+  TORCH_CHECK_VALUE(job.ranks % slices == 0 && ranks >= job.local_ranks, "MEGASCALE_NUM_SLICES is ",
+                    slices, ", but the job's hosts do not divide into that many slices");
+  int id = job.rank / ranks;
+  TORCH_CHECK_VALUE(slices == 1 || ReadNumber("MEGASCALE_SLICE_ID", 0, INT_MAX).value_or(id) == id,
+                    "rank ", job.rank, " belongs to slice ", id, ", but MEGASCALE_SLICE_ID is ",
+                    Variable("MEGASCALE_SLICE_ID"), ". Number the hosts slice by slice");
   size_t addresses = ListIn("TORCH_TPU_SLICEBUILDER_ADDRESSES").size();
-  TORCH_CHECK_NOT_IMPLEMENTED(ReadNumber("MEGASCALE_NUM_SLICES", 1, INT_MAX).value_or(1) == 1,
-                              "a job cannot span several slices, but MEGASCALE_NUM_SLICES is ",
-                              Variable("MEGASCALE_NUM_SLICES"));
-  TORCH_CHECK_VALUE(addresses == 0 || std::cmp_equal(addresses, job.ranks),
+  TORCH_CHECK_VALUE(addresses == 0 || std::cmp_equal(addresses, ranks),
                     "TORCH_TPU_SLICEBUILDER_ADDRESSES has ", addresses,
-                    " addresses, but the job has ", job.ranks, " ranks");
+                    " addresses, but the slice has ", ranks, " ranks");
+  return {job.rank % ranks, ranks, job.local_rank, job.local_ranks};
 }
 
-void ExchangeAddresses(const Job& job) {
+// Splits "host:port". The port is empty if there is none.
+std::pair<std::string, std::string> HostAndPort(const std::string& address) {
+  size_t colon = address.find_last_not_of("0123456789");
+  if (colon == std::string::npos || address[colon] != ':') return {address, ""};
+  return {address.substr(0, colon), address.substr(colon + 1)};
+}
+
+// Returns the addresses of all the job's ranks, of which libtpu gets those in this slice.
+std::vector<std::string> ExchangeAddresses(const Job& job, const Job& slice) {
   // Count from libtpu's usual port. If the system picked a free port, another process might take it
   // before libtpu binds it.
   constexpr int kFirstPort = 8476;
   int port = ReadNumber("TPU_PROCESS_PORT", 1, UINT16_MAX).value_or(kFirstPort) + job.local_rank;
   std::vector<std::string> given = ListIn("TORCH_TPU_SLICEBUILDER_ADDRESSES");
-  std::string own = given.empty() ? c10::str(OwnHost(), ":", port) : given[job.rank];
-  Set("TPU_PROCESS_PORT", own.substr(own.rfind(':') + 1));
-  Set("TPU_PROCESS_ADDRESSES", c10::Join(",", GatherThroughStore(job, "address", own)));
+  std::string own = given.empty() ? c10::str(OwnHost(), ":", port) : given[slice.rank];
+  std::vector<std::string> all = GatherThroughStore(job, "address", own);
+  Set("TPU_PROCESS_PORT", HostAndPort(own).second);
+  Set("TPU_PROCESS_ADDRESSES",
+      c10::Join(",", c10::ArrayRef(all).slice(job.rank - slice.rank, slice.ranks)));
+  return all;
+}
+
+// MegaScale is the part of libtpu that connects slices. Rank 0 is its coordinator.
+void SetUpMegascale(const Job& job, const Job& slice, const std::string& host_of_rank_0) {
+  // With one slice, MegaScale would look for the other slices for ever.
+  if (slice.ranks == job.ranks) return Set("SKIP_MEGASCALE_PJRT_CLIENT", "true");
+  unsetenv("SKIP_MEGASCALE_PJRT_CLIENT");
+  Set("MEGASCALE_SLICE_ID", std::to_string(job.rank / slice.ranks));
+
+  // The coordinator's port takes precedence, because Ray gives each rank another MEGASCALE_PORT.
+  constexpr int kUsualPort = 8080;
+  auto [host, port] = HostAndPort(Variable("MEGASCALE_COORDINATOR_ADDRESS"));
+  if (!port.empty()) Set("MEGASCALE_PORT", port);
+  int first_port = ReadNumber("MEGASCALE_PORT", 1, UINT16_MAX).value_or(kUsualPort);
+  // Given no port for the coordinator, each rank would assume its own.
+  Set("MEGASCALE_COORDINATOR_ADDRESS",
+      c10::str(host.empty() ? host_of_rank_0 : host, ":", first_port));
+  Set("MEGASCALE_PORT", std::to_string(first_port + 2 * job.local_rank));
+  Set("MEGASCALE_DEBUG_PORT", std::to_string(first_port + 2 * job.local_rank + 1));
 }
 
 void RequireOwnChip(const Job& job) {
@@ -153,20 +190,19 @@ std::unique_ptr<pjrt::KeyValueStore> PrepareLibtpu() {
   if (!job) return nullptr;
 
   // Platforms preset these variables for one process per host, so each rank overwrites them.
-  RequireOneSlice(*job);
-  SetBounds(*job);
+  Job slice = WithinSlice(*job);
+  SetBounds(slice);
   ChooseChip(*job);
-  Set("CLOUD_TPU_TASK_ID", std::to_string(job->rank));
+  Set("CLOUD_TPU_TASK_ID", std::to_string(slice.rank));
   Set("ALLOW_MULTIPLE_LIBTPU_LOAD", "1");
-  // The client for several slices would look for the other slices for ever.
-  Set("SKIP_MEGASCALE_PJRT_CLIENT", "true");
   // The ranks' handshake with credentials hangs on Google Cloud. Older releases lack this flag.
   const std::string insecure = "slicebuilder_use_insecure_grpc";
   AddFlag(insecure, "--" + insecure + "=true --undefok=" + insecure);
 
   ConnectJob(*job);
   RequireOwnChip(*job);
-  ExchangeAddresses(*job);
+  std::vector<std::string> addresses = ExchangeAddresses(*job, slice);
+  SetUpMegascale(*job, slice, HostAndPort(addresses[0]).first);
   return ForPlugin(job->store);
 }
 

@@ -133,9 +133,30 @@ def test_rays_variables_and_the_users_flags_stay(mock):
     ray = {
         "TORCH_TPU_TOPOLOGY": "1,8,1",
         "TORCH_TPU_SLICEBUILDER_ADDRESSES": ",".join(f"pod:{9000 + rank}" for rank in range(8)),
+        "MEGASCALE_NUM_SLICES": 2,
+        "MEGASCALE_COORDINATOR_ADDRESS": "pod:8081",
+        # Ray adds the local rank to the coordinator's port.
+        "MEGASCALE_PORT": 8082,
     }
-    assert start_rank_five(mock, "v6e", 8, IMPORTS_JAX=1, **chosen | ray) == "pod:9005"
+    assert start_rank_five(mock, "v6e", 16, IMPORTS_JAX=1, **chosen | ray) == "pod:9005"
     assert_started_with(mock, 5, TPU_PROCESS_BOUNDS="1,8,1", TPU_PROCESS_PORT="9005", **chosen)
+    assert_started_with(mock, 5, MEGASCALE_COORDINATOR_ADDRESS="pod:8081", MEGASCALE_PORT="8083")
+
+
+def test_a_rank_of_the_second_slice_gets_its_place_there(mock):
+    start_rank_five(mock, "v6e", 8, MEGASCALE_NUM_SLICES=2, SKIP_MEGASCALE_PJRT_CLIENT="true")
+    assert_started_with(
+        mock,
+        5,
+        CLOUD_TPU_TASK_ID="1",
+        TPU_PROCESS_BOUNDS="2,2,1",
+        TPU_PROCESS_ADDRESSES=f"host1:8476,{HOST}:8477,host1:8478,host1:8479",
+        MEGASCALE_SLICE_ID="1",
+        MEGASCALE_COORDINATOR_ADDRESS="host0:8080",
+        MEGASCALE_PORT="8082",
+        MEGASCALE_DEBUG_PORT="8083",
+        SKIP_MEGASCALE_PJRT_CLIENT=None,
+    )
 
 
 def test_one_process_gets_its_listed_chips_and_no_launch_barrier_from_jax(mock):
@@ -160,7 +181,7 @@ def test_ranks_that_are_started_without_torchrun_train_together(mock, method):
     [
         (8, {}, "--nproc-per-node 8"),
         (4, {"TPU_VISIBLE_CHIPS": "0,1"}, "lists 2 chips, but this host has 4 processes"),
-        (4, {"MEGASCALE_NUM_SLICES": 2}, "cannot span several slices"),
+        (4, {"MEGASCALE_NUM_SLICES": 2, "MEGASCALE_SLICE_ID": 0}, "rank 5 belongs to slice 1"),
     ],
 )
 def test_a_start_that_would_hang_is_refused(mock, chips, variables, message):

@@ -19,13 +19,13 @@ class EchoTransport final : public Transport {
 
   Completion Send(const Tensor& vector, int /*to*/, int /*tag*/) override {
     if (!vector.is_cpu()) Launched(vector);
-    return nullptr;
+    return {};
   }
 
-  Completion Receive(const Tensor& like, int /*from*/, int /*tag*/,
+  Completion Receive(const Tensor& like, int from, int /*tag*/,
                      std::function<void(const Tensor&)> deliver) override {
     deliver(Run({.kind = Collective::kSend}, like));
-    return nullptr;
+    return {.finish = [from] { return from; }};
   }
 
  private:

@@ -1,7 +1,6 @@
 #include "distributed/exchange.h"
 
 #include <bit>
-#include <random>
 
 #include "base/settings.h"
 #include "device/runtime.h"
@@ -14,11 +13,8 @@ namespace {
 using Op = c10d::ReduceOp;
 
 bool AreInOneProcess(const Hosts& hosts) {
-  static const std::string process = c10::str(std::random_device()(), "-", std::random_device()());
-  hosts.Publish("process", process);
-  return std::ranges::all_of(Range(0, hosts.size()), [&](int64_t rank) {
-    return hosts.Lookup("process", rank) == process;
-  });
+  std::vector<std::string> processes = hosts.Processes();
+  return std::ranges::count(processes, processes[0]) == hosts.size();
 }
 
 bool UsesXla(const Hosts& hosts) {
@@ -136,6 +132,7 @@ Exchange::Exchange(Hosts hosts)
 Transport& Exchange::TransportFor(const Tensor& tensor) const {
   TORCH_CHECK(!device::IsPlanning() || hosts_.AreSimulated(),
               "a plan cannot use a real process group. Give it a world_size instead");
+  hosts_.RequireNotAborted();
   return xla_ && !tensor.is_cpu() ? *xla_ : *gloo_;
 }
 
@@ -224,14 +221,16 @@ int64_t Exchange::AgreeOnCounts(const Dims& out_counts, const Dims& in_counts) c
   return is_even ? most : static_cast<int64_t>(std::bit_ceil<uint64_t>(most));
 }
 
-Transport::Completion Exchange::Send(const Tensor& tensor, int to, int tag) {
+Completion Exchange::Send(const Tensor& tensor, int to, int tag) {
   return TransportFor(tensor).Send(AsVector(tensor), to, tag);
 }
 
-Transport::Completion Exchange::Receive(const Tensor& tensor, int from, int tag) {
+Completion Exchange::Receive(const Tensor& tensor, int from, int tag) {
   return TransportFor(tensor).Receive(AsVector(tensor), from, tag,
                                       [tensor](const Tensor& vector) { Fill(tensor, vector); });
 }
+
+Completion Exchange::TakeLatest() { return xla_ ? xla_->TakeLatest() : Completion(); }
 
 // `dtype` is the dtype of the user's tensor, which may differ from the vector's.
 Tensor Exchange::Reduce(Collective collective, Tensor vector, DType dtype, const Op& op) {

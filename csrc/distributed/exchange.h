@@ -26,8 +26,10 @@ class Exchange {
   void Scatter(const Tensor& out, const Tensors& ins, int root);
   // The counts are rows per rank. Empty counts mean an even split.
   void AllToAll(const Tensor& out, const Tensor& in, Dims out_counts, Dims in_counts);
-  Transport::Completion Send(const Tensor& tensor, int to, int tag);
-  Transport::Completion Receive(const Tensor& tensor, int from, int tag);
+  Completion Send(const Tensor& tensor, int to, int tag);
+  Completion Receive(const Tensor& tensor, int from, int tag);
+  // Returns what is left of the collectives since the last call of this method.
+  Completion TakeLatest();
 
   const Hosts& hosts() const { return hosts_; }
 

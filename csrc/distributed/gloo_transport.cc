@@ -1,3 +1,5 @@
+#include <future>
+
 #include "base/hash.h"
 #include "distributed/transport.h"
 
@@ -5,7 +7,6 @@ namespace torch_tpu::distributed {
 namespace {
 
 using at::Tensor;
-using GlooWork = c10::intrusive_ptr<c10d::Work>;
 
 c10d::ReduceOp ReduceOpOf(Collective::Reduction reduction) {
   using Op = c10d::ReduceOp;
@@ -15,6 +16,39 @@ c10d::ReduceOp ReduceOpOf(Collective::Reduction reduction) {
 Tensor HostCopy(const Tensor& vector) {
   return at::empty({vector.numel()}, vector.scalar_type()).copy_(vector);
 }
+
+// Gloo can wait for a send or a receive, but cannot tell whether it has ended. So the first such
+// question starts a thread that does the waiting.
+class GlooWait {
+ public:
+  // `wait` waits for `works`, and returns the sender's rank.
+  GlooWait(std::vector<WorkRef> works, std::function<int()> wait)
+      : works_(std::move(works)), sender_(std::async(std::launch::deferred, std::move(wait))) {}
+  GlooWait(const GlooWait&) = delete;
+  GlooWait& operator=(const GlooWait&) = delete;
+  // Aborting the works lets the thread end, which `thread_` waits for.
+  ~GlooWait() {
+    for (const WorkRef& work : works_) work->abort();
+  }
+
+  void StartThread() {
+    if (!thread_.valid())
+      thread_ = std::async(std::launch::async, [sender = sender_] { sender.wait(); });
+  }
+
+  bool HasEnded() {
+    if (sender_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) return true;
+    StartThread();
+    return false;
+  }
+
+  int Finish() const { return sender_.get(); }
+
+ private:
+  std::vector<WorkRef> works_;
+  std::shared_future<int> sender_;
+  std::future<void> thread_;
+};
 
 class GlooTransport final : public Transport {
  public:
@@ -39,28 +73,44 @@ class GlooTransport final : public Transport {
   // A header with the length and dtype goes first, so that the receiver can detect a mismatch.
   Completion Send(const Tensor& vector, int to, int tag) override {
     std::vector<Tensor> type = {Header(vector)}, bytes = {HostCopy(vector).view(at::kByte)};
-    std::array works = {hosts_.gloo->send(type, to, HeaderTag(tag)),
-                        hosts_.gloo->send(bytes, to, TagFor(vector, tag))};
-    return [hosts = hosts_, works] {
-      for (const GlooWork& work : works) hosts.Await("send", [&] { return work; });
-    };
+    std::vector works = {hosts_.gloo->send(type, to, HeaderTag(tag)),
+                         hosts_.gloo->send(bytes, to, TagFor(vector, tag))};
+    auto wait = std::make_shared<GlooWait>(works, [hosts = hosts_, works] {
+      for (const WorkRef& work : works) hosts.Await("send", [&] { return work; });
+      return hosts.rank();
+    });
+    return {[wait] { return wait->HasEnded(); }, [wait] { return wait->Finish(); }};
   }
 
   Completion Receive(const Tensor& like, int from, int tag,
                      std::function<void(const Tensor&)> deliver) override {
     Tensor host = at::empty({like.numel()}, like.scalar_type());
-    std::vector<Tensor> type = {Header(like)}, bytes = {host.view(at::kByte)};
-    std::array works = {hosts_.gloo->recv(type, from, HeaderTag(tag)),
-                        hosts_.gloo->recv(bytes, from, TagFor(like, tag))};
-    return [=, hosts = hosts_] {
-      hosts.Await("recv", [&] { return works[0]; });
-      TORCH_CHECK_WITH(DistBackendError, type[0].equal(Header(like)), "recv on rank ", hosts.rank(),
-                       " expects ", like.numel(), " elements of ", like.scalar_type(),
-                       ", but rank ", from, " sent ", type[0][0].item<int64_t>(), " of ",
-                       static_cast<DType>(type[0][1].item<int64_t>()));
-      hosts.Await("recv", [&] { return works[1]; });
-      deliver(host.to(like.device()));
+    auto receive_bytes = [gloo = hosts_.gloo, host, tag](int sender) {
+      std::vector<Tensor> bytes = {host.view(at::kByte)};
+      return gloo->recv(bytes, sender, TagFor(host, tag));
     };
+    std::vector<Tensor> type = {Header(host)};
+    std::vector works =
+        from == kAnyRank
+            ? std::vector{hosts_.gloo->recvAnysource(type, HeaderTag(tag))}
+            : std::vector{hosts_.gloo->recv(type, from, HeaderTag(tag)), receive_bytes(from)};
+    auto wait = std::make_shared<GlooWait>(works, [=, hosts = hosts_] {
+      int sender = hosts.Await("recv", [&] { return works[0]; })->sourceRank();
+      TORCH_CHECK_WITH(DistBackendError, type[0].equal(Header(host)), "recv on rank ", hosts.rank(),
+                       " expects ", host.numel(), " elements of ", host.scalar_type(),
+                       ", but rank ", sender, " sent ", type[0][0].item<int64_t>(), " of ",
+                       static_cast<DType>(type[0][1].item<int64_t>()));
+      hosts.Await("recv", [&] { return from == kAnyRank ? receive_bytes(sender) : works[1]; });
+      return sender;
+    });
+    // A sender is blocked until its bytes are asked for, which must not wait for this thread.
+    if (from == kAnyRank) wait->StartThread();
+    return {[wait] { return wait->HasEnded(); },
+            [=, device = like.device()] {
+              int sender = wait->Finish();
+              deliver(host.to(device));
+              return sender;
+            }};
   }
 
  private:
@@ -77,7 +127,7 @@ class GlooTransport final : public Transport {
            1;
   }
 
-  GlooWork Start(const Collective& collective, const Tensor& input, const Tensor& result) const {
+  WorkRef Start(const Collective& collective, const Tensor& input, const Tensor& result) const {
     // Gloo supports few dtypes, so collectives that only move data send raw bytes.
     Tensor from = input.view(at::kByte), to = result.view(at::kByte);
     std::vector<Tensor> numbers = {input}, bytes = {from};

@@ -1,12 +1,22 @@
 #include "distributed/hosts.h"
 
+#include <c10/util/ScopeExit.h>
+#include <unistd.h>
+
+#include <climits>
+#include <map>
+#include <random>
+#include <set>
+
 #include "base/hash.h"
+#include "base/interpreter.h"
 
 namespace torch_tpu::distributed {
 namespace {
 
-constexpr int kGroupTag = 0, kPeerTag = 1;
+constexpr int kGroupTag = 0, kPeerTag = 1, kRollCallTag = 2;
 constexpr int64_t kLongestCall = 200;
+constexpr const char* kAborted = "the process group has been aborted";
 
 at::Tensor AsTensor(std::string text) {
   text.resize(kLongestCall, '\0');
@@ -22,7 +32,7 @@ std::string AsText(const at::Tensor& bytes) {
 at::Tensor Swap(const Hosts& hosts, const std::string& call, const at::Tensor& ours, int to,
                 int from, int tag) {
   std::vector<at::Tensor> sent = {ours}, received = {at::empty_like(ours)};
-  c10::intrusive_ptr<c10d::Work> sending;
+  WorkRef sending;
   hosts.Await(call, [&] {
     sending = hosts.gloo->send(sent, to, tag);
     return hosts.gloo->recv(received, from, tag);
@@ -48,7 +58,41 @@ at::Tensor Swap(const Hosts& hosts, const std::string& call, const at::Tensor& o
   ThrowMismatch(hosts.rank(), call, static_cast<int>(other - calls.begin()), AsText(*other));
 }
 
+// Gloo throws both for a rank that is late and for one that has died.
+bool Succeeds(const std::function<void()>& use_gloo) {
+  try {
+    use_gloo();
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+// Two containers can have the same host name and process id, so the name has a random part too.
+std::string ProcessName() {
+  static const std::string random = c10::str(std::random_device()(), "-", std::random_device()());
+  return c10::str(HostName(), ":", getpid(), ":", random);
+}
+
 }  // namespace
+
+struct Hosts::State {
+  std::atomic<std::chrono::milliseconds> timeout;
+  std::atomic<bool> is_aborted = false;
+
+  // Guards the members below.
+  std::mutex mutex;
+  // The sends and receives that threads are waiting for.
+  std::set<c10d::Work*> awaited;
+  // The calls that FindPeer has heard and that are still unanswered, by peer.
+  std::map<int, std::string> unanswered;
+};
+
+Hosts::Hosts(c10::intrusive_ptr<c10d::Backend> gloo, c10::intrusive_ptr<c10d::Store> store,
+             std::chrono::milliseconds timeout)
+    : gloo(std::move(gloo)), store(std::move(store)), state_(std::make_shared<State>(timeout)) {
+  if (!AreSimulated()) Publish("process", ProcessName());
+}
 
 int64_t Hosts::Rendezvous(const std::string& call, int64_t number) const {
   if (AreSimulated()) return number;
@@ -67,14 +111,68 @@ int64_t Hosts::Rendezvous(const std::string& call, int64_t number) const {
 }
 
 void Hosts::RendezvousWith(const std::string& call, int peer) const {
-  std::string theirs = AsText(Swap(*this, call, AsTensor(call), peer, peer, kPeerTag));
+  std::vector<at::Tensor> ours = {AsTensor(call)};
+  std::unique_lock lock(state_->mutex);
+  auto heard = state_->unanswered.extract(peer);
+  lock.unlock();
+  if (heard) Await(call, [&] { return gloo->send(ours, peer, kPeerTag); });
+  std::string theirs =
+      heard ? heard.mapped() : AsText(Swap(*this, call, ours[0], peer, peer, kPeerTag));
   if (theirs != call) ThrowMismatch(rank(), call, peer, theirs);
 }
 
-void Hosts::Await(const std::string& call,
-                  const std::function<c10::intrusive_ptr<c10d::Work>()>& start) const {
+int Hosts::FindPeer(const std::function<bool(int, const std::string&)>& is_wanted) const {
+  std::unique_lock lock(state_->mutex);
+  while (true) {
+    for (const auto& [peer, call] : state_->unanswered) {
+      if (is_wanted(peer, call)) return peer;
+    }
+    lock.unlock();
+    std::vector<at::Tensor> call = {AsTensor("")};
+    int peer = Await("recv", [&] { return gloo->recvAnysource(call, kPeerTag); })->sourceRank();
+    lock.lock();
+    state_->unanswered[peer] = AsText(call[0]);
+  }
+}
+
+// Gloo's own monitored barrier takes its tags from a counter, so they would collide with ours.
+void Hosts::RollCall(std::chrono::milliseconds patience) const {
+  if (AreSimulated()) return;
+  const std::string call = "monitored_barrier";
+  std::vector<at::Tensor> token = {at::zeros({1})};
+  if (rank() != 0) {
+    Swap(*this, call, token[0], 0, 0, kRollCallTag);
+    return;
+  }
+
+  // The first timeout closes all of Gloo's connections, so every receive starts before any wait.
+  std::vector<WorkRef> arrivals(size());
+  for (int other = 1; other < size(); ++other) {
+    Succeeds([&] { arrivals[other] = gloo->recv(token, other, kRollCallTag); });
+  }
+  auto deadline = Clock::now() + patience;
+  Dims absent;
+  for (int other = 1; other < size(); ++other) {
+    // Gloo takes a timeout of zero for no timeout.
+    auto left = std::max(std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()),
+                         std::chrono::milliseconds(1));
+    if (!arrivals[other] || !Succeeds([&] { WaitUnlessAborted(arrivals[other], left); }))
+      absent.push_back(other);
+  }
+  RequireNotAborted();
+  TORCH_CHECK_WITH(DistBackendError, absent.empty(), call, ": the ranks ", c10::IntArrayRef(absent),
+                   " have died or did not come in ", patience.count(), " ms");
+  for (int other = 1; other < size(); ++other) {
+    Await(call, [&] { return gloo->send(token, other, kRollCallTag); });
+  }
+}
+
+WorkRef Hosts::Await(const std::string& call, const std::function<WorkRef()>& start) const {
   try {
-    start()->wait();
+    RequireNotAborted();
+    WorkRef work = start();
+    WaitUnlessAborted(work, timeout());
+    return work;
   } catch (const c10::Error& error) {
     C10_THROW_ERROR(DistBackendError,
                     c10::str(call, " failed on rank ", rank(), ": ", error.msg()));
@@ -86,12 +184,57 @@ void Hosts::Await(const std::string& call,
   }
 }
 
+// Gloo cannot abort a collective. But each follows a rendezvous, so no rank waits there for long.
+void Hosts::WaitUnlessAborted(const WorkRef& work, std::chrono::milliseconds timeout) const {
+  auto forget = c10::make_scope_exit([&] {
+    std::scoped_lock lock(state_->mutex);
+    state_->awaited.erase(work.get());
+  });
+  if (c10d::isP2POp(work->retrieveOpType())) {
+    std::scoped_lock lock(state_->mutex);
+    state_->awaited.insert(work.get());
+  }
+  RequireNotAborted();
+  bool has_ended = work->wait(timeout);
+  TORCH_CHECK_WITH(DistBackendError, has_ended, kAborted);
+}
+
+void Hosts::Abort() const {
+  state_->is_aborted = true;
+  std::scoped_lock lock(state_->mutex);
+  for (c10d::Work* work : state_->awaited) work->abort();
+}
+
+void Hosts::RequireNotAborted() const {
+  TORCH_CHECK_WITH(DistBackendError, !state_->is_aborted, kAborted);
+}
+
+std::chrono::milliseconds Hosts::timeout() const { return state_->timeout; }
+
+void Hosts::SetTimeout(std::chrono::milliseconds timeout) const {
+  state_->timeout = timeout;
+  if (!AreSimulated()) gloo->setTimeout(timeout);
+}
+
 void Hosts::Publish(const std::string& topic, const std::string& value) const {
   store->set(c10::str(topic, "/", rank()), value);
 }
 
 std::string Hosts::Lookup(const std::string& topic, int of_rank) const {
   return store->get_to_str(c10::str(topic, "/", of_rank));
+}
+
+std::vector<std::string> Hosts::Processes() const {
+  std::vector<std::string> names;
+  names.reserve(size());
+  for (int other = 0; other < size(); ++other) names.push_back(Lookup("process", other));
+  return names;
+}
+
+std::string HostName() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  gethostname(name.data(), HOST_NAME_MAX);
+  return name.data();
 }
 
 }  // namespace torch_tpu::distributed

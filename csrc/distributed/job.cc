@@ -1,7 +1,5 @@
 #include "distributed/job.h"
 
-#include <unistd.h>
-
 #include <climits>
 #include <set>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -43,12 +41,6 @@ std::optional<Job>& InferredJob() {
 
 }  // namespace
 
-std::string HostName() {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  gethostname(name.data(), HOST_NAME_MAX);
-  return name.data();
-}
-
 std::vector<std::string> GatherThroughStore(const Job& job, const std::string& topic,
                                             const std::string& own) {
   job.store->set(KeyOf(topic, job.rank), own);
@@ -60,19 +52,17 @@ std::vector<std::string> GatherThroughStore(const Job& job, const std::string& t
   return all;
 }
 
-void InferJob(const StoreRef& store, int rank, int ranks) {
-  if (ranks == 1) return;
-  Job job{
-      .rank = rank, .ranks = ranks, .store = c10::make_intrusive<c10d::PrefixStore>("job", store)};
-  std::string own = c10::str(HostName(), ":", getpid());
-  // A rank that knows its job still answers, because this may be another rank's first group.
-  if (!Variable("LOCAL_WORLD_SIZE").empty()) return job.store->set(KeyOf("process", rank), own);
-  std::vector<std::string> processes = GatherThroughStore(job, "process", own);
+void InferJob(const Hosts& hosts) {
+  if (hosts.size() == 1 || !Variable("LOCAL_WORLD_SIZE").empty()) return;
+  std::vector<std::string> processes = hosts.Processes();
   bool are_threads = std::set(processes.begin(), processes.end()).size() < processes.size();
   if (are_threads) return;
 
+  Job job{.rank = hosts.rank(),
+          .ranks = hosts.size(),
+          .store = c10::make_intrusive<c10d::PrefixStore>("job", hosts.store)};
   auto is_local = [](const std::string& process) { return process.starts_with(HostName() + ":"); };
-  job.local_rank = std::count_if(processes.begin(), processes.begin() + rank, is_local);
+  job.local_rank = std::count_if(processes.begin(), processes.begin() + job.rank, is_local);
   job.local_ranks = std::ranges::count_if(processes, is_local);
   // With this variable, "tpu:0" to "tpu:N" all name the process's one chip, as under torchrun.
   setenv("LOCAL_WORLD_SIZE", std::to_string(job.local_ranks).c_str(), /*replace=*/1);

@@ -1,10 +1,11 @@
 #pragma once
 
+#include "distributed/hosts.h"
 #include "distributed/store.h"
 
 namespace torch_tpu::distributed {
 
-// This process's place among the processes that share a slice.
+// This process's place among the processes that work together.
 struct Job {
   int rank;
   int ranks;
@@ -17,7 +18,7 @@ struct Job {
 
 // A launcher such as torchrun describes the job in environment variables, but `mp.spawn` does not.
 // So every rank calls this when it joins a process group, and the first group then defines the job.
-void InferJob(const StoreRef& store, int rank, int ranks);
+void InferJob(const Hosts& hosts);
 
 // Returns null if this process is alone.
 std::optional<Job> FindJob();
@@ -26,7 +27,5 @@ void ConnectJob(Job& job);
 // Returns each rank's text, given this rank's own.
 std::vector<std::string> GatherThroughStore(const Job& job, const std::string& topic,
                                             const std::string& own);
-
-std::string HostName();
 
 }  // namespace torch_tpu::distributed

@@ -20,6 +20,10 @@ using at::Tensor;
 using device::DeviceState;
 using tape::DataRef;
 
+// This suffix makes the ranks' calls differ if one passes a CPU tensor, which goes over Gloo, and
+// another a tpu tensor. The ranks then raise instead of hanging.
+constexpr const char* kOnDevice = " on the device";
+
 DataRef Launch(const DeviceState::Access& state, const pjrt::Executable& executable,
                const DataRef& input, const Type& result_type,
                const execute::Peers* peers = nullptr) {
@@ -48,6 +52,12 @@ DataRef Materialize(const Tensor& vector) {
   return Launch(state, *flatten, data, TypeOf(vector));
 }
 
+bool HasEnded(c10::DeviceIndex device, tape::Ticket ticket, const execute::Deadline& deadline) {
+  if (DeviceState::Lock(device)->executor().HasFinished(tape::Work::Of(ticket))) return true;
+  TORCH_CHECK_WITH(DistBackendError, Clock::now() < deadline.time, deadline.message);
+  return false;
+}
+
 class XlaTransport final : public Transport {
  public:
   explicit XlaTransport(Hosts hosts) : hosts_(std::move(hosts)), members_(hosts_.size()) {}
@@ -57,15 +67,18 @@ class XlaTransport final : public Transport {
                     [&](const std::string& call) { hosts_.Rendezvous(call); });
   }
 
+  Completion TakeLatest() override { return std::exchange(latest_, {}); }
+
   Completion Send(const Tensor& vector, int to, int tag) override {
     Pass(vector, hosts_.rank(), to, tag);
-    return nullptr;
+    return TakeLatest();
   }
 
   Completion Receive(const Tensor& like, int from, int tag,
                      std::function<void(const Tensor&)> deliver) override {
+    if (from == kAnyRank) from = FindSender(tag);
     deliver(Pass(at::zeros_like(like), from, hosts_.rank(), tag));
-    return nullptr;
+    return {TakeLatest().has_ended, [from] { return from; }};
   }
 
  private:
@@ -76,20 +89,29 @@ class XlaTransport final : public Transport {
     uint64_t nonce;
   };
 
-  Tensor Pass(const Tensor& vector, int from, int to, int tag) {
-    Collective send{
+  static Collective SendFrom(int from, int tag) {
+    return {
         .name = c10::str("send or recv with tag ", tag), .kind = Collective::kSend, .root = from};
+  }
+
+  // A send of the wrong size is found too, so that the rendezvous reports the mismatch.
+  int FindSender(int tag) const {
+    return hosts_.FindPeer([tag](int peer, const std::string& call) {
+      return call.starts_with(SendFrom(peer, tag).name + " ") &&
+             call.ends_with(c10::str(" from rank ", peer, kOnDevice));
+    });
+  }
+
+  Tensor Pass(const Tensor& vector, int from, int to, int tag) {
     int peer = from == hosts_.rank() ? to : from;
-    return RunAmong({from, to}, send, vector,
+    return RunAmong({from, to}, SendFrom(from, tag), vector,
                     [&](const std::string& call) { hosts_.RendezvousWith(call, peer); });
   }
 
   Tensor RunAmong(const Dims& ranks, const Collective& collective, const Tensor& vector,
                   const std::function<void(const std::string&)>& rendezvous) {
     Type type = TypeOf(vector);
-    // The suffix makes the ranks' hashes differ if one passes a CPU tensor, which goes over Gloo,
-    // and another a tpu tensor. They then raise instead of hanging.
-    std::string call = collective.Describe(type) + " on the device";
+    std::string call = collective.Describe(type) + kOnDevice;
     Announce(vector.device().index());
     // This precedes the rendezvous, so that no device waits while another rank compiles its own
     // work.
@@ -102,11 +124,15 @@ class XlaTransport final : public Transport {
     Type result_type = collective.ResultType(type, std::ssize(ranks));
     Tensor result = vector.new_empty(result_type.shape);
     peers.deadline = {
-        Clock::now() + hosts_.timeout,
-        c10::str(call, " on rank ", hosts_.rank(), " has not finished in ", hosts_.timeout.count(),
+        Clock::now() + hosts_.timeout(),
+        c10::str(call, " on rank ", hosts_.rank(), " has not finished in ",
+                 hosts_.timeout().count(),
                  " ms. Another rank may have died, and the device is waiting for it")};
     DeviceState::Access state = DeviceState::Lock(vector.device().index());
-    device::StateOf(result).data = Launch(state, *executable, input, result_type, &peers);
+    DataRef output = Launch(state, *executable, input, result_type, &peers);
+    latest_.has_ended =
+        std::bind_front(HasEnded, vector.device().index(), output->ticket(), peers.deadline);
+    device::StateOf(result).data = std::move(output);
     return result;
   }
 
@@ -157,6 +183,8 @@ class XlaTransport final : public Transport {
   std::vector<std::optional<Member>> members_;
   // How many collectives each set of ranks has launched.
   std::map<std::set<int64_t>, uint64_t> launches_;
+  // The device runs its programs in order, so the latest one stands for all.
+  Completion latest_;
 };
 
 }  // namespace

@@ -158,7 +158,7 @@ void Define(py::module_& module) {
   module.def("unused_part", waiting(distributed::FreshPrefixStore));
   module.def("new_backend", waiting(NewBackend));
   module.def("new_simulated_backend", [](c10::intrusive_ptr<c10d::Backend> ranks) {
-    return distributed::NewBackend({std::move(ranks)});
+    return distributed::NewBackend({std::move(ranks), {}, {}});
   });
 
   module.def("save_programs_in", SaveProgramsIn);

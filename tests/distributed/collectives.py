@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import time
 
 import pytest
 import torch
@@ -222,12 +223,40 @@ def check_subgroups():
             assert_equal(x, data(members[-1]))
 
 
+def poll(work):
+    while not work.is_completed():
+        time.sleep(0.001)
+
+
 def check_async_work():
     work = dist.all_reduce(x := own(), async_op=True)
     doubled = work.get_future().then(lambda future: future.value()[0] * 2)
-    assert work.wait() and work.is_completed()
+    assert work.wait()
+    poll(work)
     assert_equal([x, doubled.wait()], [sum(of_all()), sum(of_all()) * 2])
     dist.barrier(async_op=True).wait()
+
+    # Polling alone completes a send and a receive.
+    if get_rank() == 0:
+        poll(dist.isend(own(), 1))
+    elif get_rank() == 1:
+        poll(dist.irecv(x := own(), 0))
+        assert_equal(x, data(0))
+
+
+def check_receiving_from_any_rank():
+    """Rank 0 answers only when it has heard all ranks, so some ranks already wait to receive."""
+    others = list(range(1, get_world_size()))
+    if get_rank() == 0:
+        received = {dist.recv(x := own(), tag=3): x for _ in others}
+        assert_equal(received, {other: data(other) for other in others})
+        for other in others:
+            dist.send(received[other] + 1, other)
+    else:
+        dist.send(own(), 0, tag=3)
+        source = dist.recv(x := own())
+        assert source == 0
+        assert_equal(x, data(get_rank()) + 1)
 
 
 def exchange_functionally(x):

@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,13 +12,14 @@ import pytest
 import strategies
 import torch
 import torch.distributed as dist
-from collectives import assert_equal, of_all, own
+from collectives import assert_equal, data, of_all, own, poll
 from torch.distributed import get_rank
 from torch.nn.parallel import DistributedDataParallel
 
 from support import buckets
 
 PATIENCE = 2
+MOMENT = timedelta(milliseconds=100)
 TRIAL_ROUNDS = 10**8
 # A program that keeps one core busy for as many rounds as its argument says.
 BUSY_LOOP = """
@@ -55,6 +57,55 @@ def check_an_absent_rank():
             with pytest.raises(dist.DistBackendError, match=f"{name}.* did not come in time"):
                 call(group)
             assert time.monotonic() - start < 30
+    dist.all_reduce(x := own())
+    assert_equal(x, sum(of_all()))
+
+
+def check_a_late_sender():
+    if get_rank() == 0:
+        work = dist.irecv(x := own(), 1)
+        dropped = dist.irecv(own(), tag=1)
+        assert not work.is_completed() and not dropped.is_completed()
+        # Dropping a receive cancels it, and does not wait for its timeout.
+        del dropped
+    dist.barrier()
+    if get_rank() == 0:
+        poll(work)
+        assert_equal(x, data(1))
+    elif get_rank() == 1:
+        dist.send(own(), 0)
+
+
+def check_a_new_timeout():
+    group = dist.new_group()
+    group.set_timeout(MOMENT)
+    if get_rank() == 0:
+        with pytest.raises(dist.DistBackendError, match=r"did not come in time.* 100ms"):
+            dist.all_reduce(own(), group=group)
+    dist.barrier()
+
+
+def check_a_monitored_barrier():
+    group = dist.new_group()
+    group.monitored_barrier(timedelta(minutes=3))
+    if get_rank() == 0:
+        with pytest.raises(
+            dist.DistBackendError, match=r"ranks \[1, 2\] have died or did not come"
+        ):
+            group.monitored_barrier(MOMENT)
+    dist.barrier()
+
+
+def check_an_abort():
+    group = dist.new_group()
+    if get_rank() == 0:
+        with ThreadPoolExecutor(2) as pool:
+            waits = pool.submit(group.barrier), pool.submit(group.recv_anysource([own()], 0).wait)
+            time.sleep(MOMENT.total_seconds())
+            group.abort()
+            for wait in (*(wait.result for wait in waits), lambda: dist.isend(own(), 1, group)):
+                with pytest.raises(dist.DistBackendError, match="has been aborted"):
+                    wait()
     dist.all_reduce(x := own())
     assert_equal(x, sum(of_all()))
 
@@ -107,18 +158,20 @@ def check_a_device_that_does_not_come():
         rounds_per_second = TRIAL_ROUNDS / (time.process_time() - start)
         busy = start_counting(int(3 * PATIENCE * rounds_per_second))
     dist.all_reduce(torch.zeros(1))
-    dist.all_reduce(large, group=group)
+    work = dist.all_reduce(large, group=group, async_op=True)
     if get_rank() == 0:
+        assert work.wait() and not work.is_completed()
         event = torch.tpu.Event()
         event.record()
         waits = large.cpu, event.synchronize, torch.tpu.synchronize, lambda: large.to("tpu:1")
-        for wait in (*waits, lambda: large.sum().item()):
+        for wait in (*waits, lambda: large.sum().item(), work.is_completed):
             with pytest.raises(dist.DistBackendError, match=r"all_reduce.* has not finished"):
                 wait()
     # Rank 1 waits on the host meanwhile, so that it cannot hold up the thread of rank 0.
     dist.all_reduce(torch.zeros(1))
     while not torch.tpu.current_stream().query():
         time.sleep(0.1)
+    assert work.is_completed()
     assert_equal(large, sum(of_all(1 << 16)))
     assert get_rank() == 0 or busy.item() > 0
 

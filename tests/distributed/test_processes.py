@@ -70,6 +70,11 @@ def test_faults(check):
     on_processes(2, check, TORCH_DISTRIBUTED_DEBUG="DETAIL")
 
 
+def test_polling_timeouts_monitored_barriers_and_aborts():
+    checks = faults.check_a_late_sender, faults.check_a_new_timeout
+    on_processes(3, *checks, faults.check_a_monitored_barrier, faults.check_an_abort)
+
+
 def test_a_killed_run_resumes_to_the_same_result(tmp_path):
     script = [ranks.__file__, "faults:check_a_restart"]
     tests = Path(__file__).parents[1]

@@ -27,6 +27,7 @@
 #include "python/interpreter.h"
 #include "python/tools.h"
 #include "tools/profiler.h"
+#include "trace/call.h"
 #include "trace/overload.h"
 #include "trace/trace.h"
 
@@ -141,6 +142,10 @@ void Define(py::module_& module) {
   module.def("default_generator", device::DefaultGenerator);
   module.def("seed_all_devices", device::SeedAllDevices);
   module.def("require_intact", waiting(dispatch::RequireIntact));
+
+  module.def("set_thread_precision", [](std::optional<uint8_t> level) {
+    trace::SetThreadPrecision(level ? std::optional(lower::Precision{*level}) : std::nullopt);
+  });
 
   module.def("metrics", ReadMetrics);
   module.def("reset_metrics", [] { metrics().Reset(); });

@@ -12,6 +12,8 @@
 namespace torch_tpu::trace {
 namespace {
 
+thread_local std::optional<lower::Precision> thread_precision;
+
 // What kind of leaf comes next in a key.
 enum Tag : uint8_t { kNone, kList, kTensor, kHostTensor, kScalar, kString };
 
@@ -68,7 +70,10 @@ c10::Scalar ScalarIn(const c10::IValue& leaf) {
   return leaf.isTensor() ? at::native::_local_scalar_dense_cpu(leaf.toTensor()) : leaf.toScalar();
 }
 
+void SetThreadPrecision(std::optional<lower::Precision> precision) { thread_precision = precision; }
+
 lower::Precision MatmulPrecision() {
+  if (thread_precision) return *thread_precision;
   // Of the backends that torch.set_float32_matmul_precision sets, this one has all three levels.
   switch (at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL)) {
     case at::Float32Precision::BF16:

@@ -24,7 +24,9 @@ bool IsRuntimeScalar(const Overload& overload, size_t index, const c10::IValue& 
 // Returns a Python number, or the element of a 0-dim CPU tensor.
 c10::Scalar ScalarIn(const c10::IValue& leaf);
 
+// Returns the calling thread's own precision, or else the one that PyTorch has for the process.
 lower::Precision MatmulPrecision();
+void SetThreadPrecision(std::optional<lower::Precision> precision);
 
 // The arguments of one call, sorted by how they reach the device.
 struct Call {

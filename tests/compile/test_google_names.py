@@ -174,30 +174,32 @@ def test_blocks_nest_and_an_exception_ends_them():
         assert torch.tpu.precision(Precision.DEFAULT)(passes_of_a_product)() == "DEFAULT"
         assert passes_of_a_product() == "HIGH"
         raise KeyError
-    assert torch.get_float32_matmul_precision() == "highest"
+    assert passes_of_a_product() == "HIGHEST"
     with pytest.raises(TypeError, match="Precision, but got 'high'"):
         torch.tpu.precision("high")
 
 
-def test_threads_may_close_their_blocks_in_any_order():
+def test_a_block_holds_only_for_its_own_thread():
     theirs = torch.tpu.precision(Precision.DEFAULT)
     with ThreadPoolExecutor(1) as pool:
         with torch.tpu.precision(Precision.HIGH):
-            assert pool.submit(passes_of_a_product).result() == "HIGH"
+            assert pool.submit(passes_of_a_product).result() == "HIGHEST"
             pool.submit(theirs.__enter__).result()
+            assert passes_of_a_product() == "HIGH"
         assert pool.submit(passes_of_a_product).result() == "DEFAULT"
         pool.submit(theirs.__exit__).result()
     assert passes_of_a_product() == "HIGHEST"
 
 
-def test_a_backend_keeps_its_own_setting():
-    torch.backends.mkldnn.matmul.fp32_precision = "tf32"
+def test_a_block_overrides_the_setting_of_the_process_and_leaves_it_alone():
+    torch.set_float32_matmul_precision("high")
     try:
         with torch.tpu.precision(Precision.DEFAULT):
             assert passes_of_a_product() == "DEFAULT"
+            assert torch.get_float32_matmul_precision() == "high"
         assert passes_of_a_product() == "HIGH"
     finally:
-        torch.backends.mkldnn.matmul.fp32_precision = "none"
+        torch.set_float32_matmul_precision("highest")
 
 
 def multiply_at_each_level():

@@ -3,64 +3,26 @@
 import contextlib
 import enum
 import threading
-from typing import Any
 
-import torch
 from torch._compile import _disable_dynamo
 
-# torch.set_float32_matmul_precision also overwrites these backends' own settings.
-_BACKENDS: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+from torch_tpu import _C
 
 
 class Precision(enum.Enum):
     """How many bfloat16 passes make up a float32 matrix product or convolution."""
 
     #: One pass. The name is XLA's: this package's default is ``HIGHEST``.
-    DEFAULT = "medium"
+    DEFAULT = 0
     #: Three passes.
-    HIGH = "high"
+    HIGH = 1
     #: Six passes.
-    HIGHEST = "highest"
+    HIGHEST = 2
 
 
-class _Settings:
-    """A snapshot of PyTorch's settings for the precision of matrix products."""
-
+class _OpenBlocks(threading.local):
     def __init__(self) -> None:
-        self.of_backends = [backend.fp32_precision for backend in _BACKENDS]
-        try:
-            self.level = torch.get_float32_matmul_precision()
-        except RuntimeError:
-            # PyTorch refuses to name one level once a backend's own setting contradicts it.
-            self.level = "highest"
-
-    def restore(self) -> None:
-        torch.set_float32_matmul_precision(self.level)
-        for backend, setting in zip(_BACKENDS, self.of_backends, strict=True):
-            backend.fp32_precision = setting
-
-
-class _OpenBlocks:
-    """The newest open block sets the level, even if threads close their blocks out of order."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._blocks: list[precision] = []
-
-    def open(self, block: "precision") -> None:
-        with self._lock:
-            if not self._blocks:
-                self._outside = _Settings()
-            self._blocks.insert(0, block)
-            torch.set_float32_matmul_precision(block.level.value)
-
-    def close(self, block: "precision") -> None:
-        with self._lock:
-            self._blocks.remove(block)
-            if self._blocks:
-                torch.set_float32_matmul_precision(self._blocks[0].level.value)
-            else:
-                self._outside.restore()
+        self.levels: list[int | None] = [None]
 
 
 _open_blocks = _OpenBlocks()
@@ -69,8 +31,8 @@ _open_blocks = _OpenBlocks()
 class precision(contextlib.ContextDecorator):
     """A context manager that sets the precision of float32 matrix products and convolutions.
 
-    It calls ``torch.set_float32_matmul_precision``, so the level holds for all threads while the
-    block is open. Inside a compiled function it causes a graph break.
+    Within the block, the level overrides ``torch.set_float32_matmul_precision`` for the "tpu" ops
+    of the calling thread. Inside a compiled function it causes a graph break.
 
     Example::
 
@@ -85,8 +47,10 @@ class precision(contextlib.ContextDecorator):
 
     @_disable_dynamo
     def __enter__(self) -> None:
-        _open_blocks.open(self)
+        _open_blocks.levels.append(self.level.value)
+        _C.set_thread_precision(self.level.value)
 
     @_disable_dynamo
     def __exit__(self, *exception: object) -> None:
-        _open_blocks.close(self)
+        _open_blocks.levels.pop()
+        _C.set_thread_precision(_open_blocks.levels[-1])

@@ -4,11 +4,13 @@ import re
 from contextlib import contextmanager
 
 import collectives
+import demo
+import lora
 import pytest
 import torch
 import tpu_compiler
 from ranks import on_threads
-from test_examples import SHORT_RUNS, run_briefly, short_flags, text  # noqa: F401
+from test_examples import SHORT_RUNS, run, run_briefly, save_decoder, short_flags, text  # noqa: F401
 
 from torch_tpu import _C
 
@@ -55,4 +57,16 @@ def saving_programs_in(folder):
 def test_an_example_compiles(name, short_flags, tmp_path):  # noqa: F811
     with saving_programs_in(tmp_path / "programs"):
         run_briefly(name, f"{short_flags} --steps 1 --batch-size 8")
+    assert_compile(sorted((tmp_path / "programs").glob("*.mlir")))
+
+
+@pytest.mark.parametrize(
+    ("example", "flags"),
+    [(demo, "--length 12 --new-tokens 2"), (lora, "--batch-size 1 --checkpoint {folder}/run")],
+    ids=["demo", "lora"],
+)
+def test_fine_tuning_compiles(example, flags, text, tmp_path, fresh_accelerate):  # noqa: F811
+    save_decoder(tmp_path, "llama")
+    with saving_programs_in(tmp_path / "programs"):
+        run(example, f"--model {tmp_path} --text {text} --steps 1 {flags.format(folder=tmp_path)}")
     assert_compile(sorted((tmp_path / "programs").glob("*.mlir")))

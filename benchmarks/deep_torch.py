@@ -152,7 +152,7 @@ class Deep:
 
         @torch.no_grad()
         def advance(inputs: torch.Tensor) -> None:
-            token.copy_(model(inputs, past_key_values=cache).logits[:, -1:].argmax(-1))
+            token.copy_(model(inputs, cache=cache).logits[:, -1:].argmax(-1))
 
         prefill, decode = torch.tpu.TPUGraph(), torch.tpu.TPUGraph()
 

@@ -28,7 +28,8 @@ def measure(runs: list[Run], options: Any, rounds: int) -> dict[Run, Result]:
     """Starts each run with an empty cache, and then times the runs in alternating rounds."""
     with tempfile.TemporaryDirectory() as folder:
         processes = {
-            run: Process(run[1], run[0], Path(folder, "".join(run)), options.timeout) for run in runs
+            run: Process(run[1], run[0], Path(folder, "".join(run)), options.timeout)
+            for run in runs
         }
         results = {run: p.first_steps | {"round_seconds": []} for run, p in processes.items()}
         for _ in range(rounds):
@@ -106,7 +107,9 @@ def warm_rows(options: Any) -> list[list[str]]:
         jax = results[workload, JAX]
         for run in runs:
             seconds = (statistics.median(r["round_seconds"]) for r in (results[run], jax))
-            rows.append(row(f"Warm: {run[0]}, {run[1]} / JAX", *seconds, report.ratio(results[run], jax)))
+            rows.append(
+                row(f"Warm: {run[0]}, {run[1]} / JAX", *seconds, report.ratio(results[run], jax))
+            )
     return rows
 
 

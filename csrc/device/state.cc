@@ -75,7 +75,7 @@ void DeviceState::FinishOp() {
 }
 
 tape::DataRef DeviceState::Upload(const Type& type, const tape::HostArray& host) {
-  recorder_.ReportUpload(type, runner().MemoryBytes());
+  recorder_.ReportUpload(type);
   try {
     return runner().Upload(type, host);
   } catch (const c10::OutOfMemoryError&) {
@@ -127,6 +127,9 @@ bool DeviceState::Query(const Work& work) {
 
 void DeviceState::EndPhase(CutReason reason, tape::ThreadId thread) {
   recorder_.Report(reason, thread);
+  if (executor_.faults().FirstOf(thread) || runner().AwaitsOutcome(Work::OfThread(thread))) {
+    recorder_.Report(CutReason::kStepMayFail, thread);
+  }
   Work own = Work::OfThread(thread);
   if (runner().AwaitsOutcome(own)) runner().Await(own, Progress::kFinished);
   RaiseIfTrainingStops(thread);

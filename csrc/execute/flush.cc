@@ -5,6 +5,7 @@
 #include <set>
 
 #include "execute/discarded.h"
+#include "tape/step_joiner.h"
 
 namespace torch_tpu::execute {
 
@@ -50,6 +51,12 @@ void Flush::Prepare() {
   Liveness& liveness = values_.liveness;
   ++shared_.running_flushes;
   liveness.Start(recording);
+  // A whole step donates the weights, so it must not be the program that runs out of memory.
+  constexpr int kRoomPerStep = 8;
+  if (recording.backward_end > 0 &&
+      shared_.memory.RoughlyFreeBytes() < kRoomPerStep * BytesOf(recording)) {
+    recording.ends = {recording.backward_end, recording.node_count()};
+  }
   if (has_checks_) {
     values_.outcomes.SetGated(shared_.gates.Add(recording, liveness));
     liveness.Update(recording);
@@ -220,6 +227,10 @@ void Flush::EndPiece() {
       if (!values_.liveness.IsWanted(slot)) values_[slot].DropBuffer();
     }
   }
+  // An optimizer donates the weights only after the pieces that compute its gradients have ended.
+  bool has_optimizer = values_.recording.nodes.back().phase == Phase::kOptimizer;
+  if (has_optimizer && piece.nodes[0].phase != Phase::kOptimizer)
+    values_.earlier_executions.reset();
   step_ = nullptr;
   ++next_;
 }

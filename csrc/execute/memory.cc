@@ -25,6 +25,11 @@ int64_t DeviceMemory::total_bytes() const {
   return total_bytes_;
 }
 
+int64_t DeviceMemory::RoughlyFreeBytes() const {
+  auto stats = pjrt::client().Memory(handle());
+  return stats ? stats->limit - stats->in_use : total_bytes() - buffer_bytes_.current();
+}
+
 void DeviceMemory::Attach(tape::Data& data, pjrt::Buffer buffer) {
   data.Become(tape::Data::Resident{std::make_shared<tape::CountedBuffer>(
       std::move(buffer), buffer_bytes_, data.buffer_type().bytes())});

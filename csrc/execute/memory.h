@@ -16,6 +16,8 @@ class DeviceMemory {
   MemoryInfo Info() const;
   // The total of `Info`, as it was at the first call.
   int64_t total_bytes() const;
+  // The free bytes of `Info`. Where the plugin keeps no statistics, it is a quick estimate.
+  int64_t RoughlyFreeBytes() const;
   // The bytes in the device's buffers. The peak includes the scratch memory of programs.
   Gauge& buffer_bytes() { return buffer_bytes_; }
 

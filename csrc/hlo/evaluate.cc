@@ -1,6 +1,7 @@
 #include "hlo/evaluate.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <unordered_map>
 #include <unordered_set>
@@ -189,6 +190,25 @@ Step StepOf(const Instruction& instruction) {
   return instruction.regions.empty() || CombinerOf(instruction) ? found->second : nullptr;
 }
 
+Hash IdOf(const Region& function, const Derivation& derivation) {
+  std::unordered_map<int, Hash> ids;
+  auto with_type = [](Hash id, const Value& value) {
+    return id.Add(value.shape()).Add(static_cast<uint64_t>(value.dtype()));
+  };
+  for (size_t i = 0; size_t index : derivation.arguments) {
+    const Value& argument = function.arguments[index];
+    ids[argument.id] = with_type(Hash().Add(i++), argument);
+  }
+  for (size_t index : derivation.instructions) {
+    const Instruction& instruction = function.instructions[index];
+    Hash id = Hash().Add(instruction.op).Add(instruction.attributes.text);
+    for (const Value& operand : instruction.operands) id.Add(ids.at(operand.id));
+    if (!instruction.regions.empty()) id.Add(std::bit_cast<uintptr_t>(CombinerOf(instruction)));
+    ids[instruction.results[0].id] = with_type(id, instruction.results[0]);
+  }
+  return ids.at(function.results[derivation.result].id);
+}
+
 }  // namespace
 
 std::optional<Derivation> Derive(const Region& function, size_t result) {
@@ -216,6 +236,7 @@ std::optional<Derivation> Derive(const Region& function, size_t result) {
   for (size_t i = 0; i < function.arguments.size(); ++i) {
     if (is_needed(function.arguments[i])) derivation.arguments.push_back(i);
   }
+  derivation.id = IdOf(function, derivation);
   return derivation;
 }
 

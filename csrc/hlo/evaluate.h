@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 
+#include "base/hash.h"
 #include "hlo/int_array.h"
 
 // Runs the integer arithmetic of a function on the host, so that a check on indices can raise at
@@ -15,6 +16,8 @@ struct Derivation {
   size_t result;
   std::vector<size_t> arguments;
   std::vector<size_t> instructions;
+  // Equal for derivations that compute the same from their arguments, in whatever function.
+  Hash id;
 };
 
 // Finds the derivation of a result. Returns null if that needs a float, a very large array, or an

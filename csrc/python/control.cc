@@ -41,6 +41,7 @@ void Report(CutReason reason, uint64_t graph) {
 void BeginStep(bool is_first) {
   if (is_first) {
     OnOwnDevices([](const DeviceState::Access& state) {
+      state->recorder().Report(CutReason::kStepMayFail);
       state->runner().Await(Work::OfThread(tape::CurrentThread()), Progress::kFinished);
       state->RaiseIfTrainingStops(tape::CurrentThread());
     });

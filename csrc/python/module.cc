@@ -31,6 +31,7 @@
 #include "python/interpreter.h"
 #include "python/tools.h"
 #include "tools/profiler.h"
+#include "trace/call.h"
 #include "trace/overload.h"
 #include "trace/trace.h"
 
@@ -154,6 +155,10 @@ void Define(py::module_& module) {
   module.def("seed_all_devices", device::SeedAllDevices);
   module.def("require_intact", waiting(dispatch::RequireIntact));
 
+  module.def("set_thread_precision", [](std::optional<uint8_t> level) {
+    trace::SetThreadPrecision(level ? std::optional(lower::Precision{*level}) : std::nullopt);
+  });
+
   module.def("metrics", ReadMetrics);
   module.def("reset_metrics", [] { metrics().Reset(); });
 
@@ -171,7 +176,7 @@ void Define(py::module_& module) {
   module.def("unused_part", waiting(distributed::FreshPrefixStore));
   module.def("new_backend", waiting(NewBackend));
   module.def("new_simulated_backend", [](c10::intrusive_ptr<c10d::Backend> ranks) {
-    return distributed::NewBackend({std::move(ranks)});
+    return distributed::NewBackend({std::move(ranks), {}, {}});
   });
 
   module.def("save_programs_in", SaveProgramsIn);

@@ -20,11 +20,17 @@ int64_t BucketedBytes(Type type) {
 
 std::optional<CutPolicy::Cut> CutPolicy::OnOp(const Recording& recording) {
   int earlier_ops = recording.node_count() - 1;
+  Phase phase = recording.nodes.back().phase;
+  bool is_second_backward = joiner_.backward_end() > 0 && joiner_.step_end() == 0 &&
+                            (phase == Phase::kBackward || phase == Phase::kRecomputation);
+  if (is_second_backward) joiner_.OnSecondBackward();
+  if (is_second_backward || joiner_.step_end() > 0) return PutOffCut();
   if (earlier_ops < kLoopOps) return std::nullopt;
   auto before_this_op = [&](CutReason reason) { return std::optional(Cut{earlier_ops, reason}); };
-  if (recording.nodes.back().phase == Phase::kOptimizer) {
+  if (phase == Phase::kOptimizer) {
     return earlier_ops >= kMostOptimizerOps ? before_this_op(CutReason::kLength) : std::nullopt;
   }
+  if (std::optional<Cut> cut = PutOffCut()) return cut;
   if (earlier_ops >= searched_ops_ + kLoopOps) {
     searched_ops_ = earlier_ops;
     if (int count = divider_.FindBoundary(recording)) return Cut{count, CutReason::kBlock};
@@ -58,31 +64,53 @@ bool CutPolicy::BeginsRound(const Recording& recording, int index) {
   return false;
 }
 
-bool CutPolicy::OnUpload(const Recording& recording, const Type& type, int64_t memory_bytes) {
-  // Moving a model to the device records nothing, and so must not cut its first step.
-  if (recording.nodes.empty()) return false;
-  if (uploaded_bytes_ > memory_bytes / kUploadsPerMemory) return true;
-  uploaded_bytes_ += BucketedBytes(type);
-  return false;
+std::optional<CutPolicy::Cut> CutPolicy::PutOffCut() const {
+  if (joiner_.step_end() > 0) return Cut{joiner_.step_end(), CutReason::kOptimizerSteps};
+  if (joiner_.backward_end() > 0) return Cut{joiner_.backward_end(), CutReason::kBackwardEnds};
+  return std::nullopt;
 }
 
-bool CutPolicy::OnEvent(const CutEvent& event) {
+std::optional<CutPolicy::Cut> CutPolicy::OnUpload(const Recording& recording, const Type& type,
+                                                  int64_t memory_bytes) {
+  // Moving a model to the device records nothing, and so must not cut its first step.
+  if (recording.nodes.empty()) return std::nullopt;
+  if (std::optional<Cut> cut = PutOffCut()) return cut;
+  if (uploaded_bytes_ > memory_bytes / kUploadsPerMemory) {
+    return Cut{recording.node_count(), CutReason::kUploads};
+  }
+  uploaded_bytes_ += BucketedBytes(type);
+  return std::nullopt;
+}
+
+std::optional<int> CutPolicy::OnEvent(const CutEvent& event, const Recording& recording,
+                                      int64_t memory_bytes) {
+  auto all_unless = [&](bool is_ignored) {
+    return is_ignored ? std::nullopt : std::optional(recording.node_count());
+  };
   switch (event.reason) {
+    case CutReason::kBackwardEnds:
+      return all_unless(!PutOffCut() && joiner_.OnBackwardEnd(recording, memory_bytes));
+    case CutReason::kOptimizerSteps:
+      return all_unless(joiner_.OnStepEnd(recording));
+    case CutReason::kStepMayFail:
+      if (std::optional<Cut> cut = PutOffCut()) return cut->count;
+      return std::nullopt;
     case CutReason::kForwardGraphEnds:
       forward_graph_ = event.graph;
-      return false;
+      return std::nullopt;
     case CutReason::kBackwardGraphBegins:
-      return forward_graph_ != event.graph;
+      return all_unless(forward_graph_ == event.graph);
     case CutReason::kGraphEnds:
       forward_graph_.reset();
-      return true;
+      return recording.node_count();
     default:
-      return true;
+      return recording.node_count();
   }
 }
 
 void CutPolicy::OnCut(Recording& recording) {
-  divider_.Divide(recording);
+  divider_.Divide(recording, joiner_.backward_end());
+  joiner_.OnCut(recording);
   searched_ops_ = 0;
   seen_ops_ = 0;
   first_reader_.clear();

@@ -5,15 +5,16 @@
 
 #include "tape/cut_reason.h"
 #include "tape/divider.h"
+#include "tape/step_joiner.h"
 
 namespace torch_tpu::tape {
 
-// Decides where one tape is cut. It sees only its own thread's ops and events, and of a shape only
-// its bucket. It never looks at the time, at free memory or at which tensors are alive. So a loop
-// is cut in the same places in every round, and finds its programs in the cache.
+// Decides where one tape is cut. It sees only its own thread's ops and events, and never looks at
+// the time or at free memory. So a loop is cut in the same places in every round, and finds its
+// programs in the cache.
 class CutPolicy {
  public:
-  // A cut that the tape's own length calls for.
+  // A cut that takes this many ops off the tape.
   struct Cut {
     int count;
     CutReason reason;
@@ -31,20 +32,24 @@ class CutPolicy {
 
   // Call it after every op.
   std::optional<Cut> OnOp(const Recording& recording);
-  // Returns whether to cut before the upload.
-  bool OnUpload(const Recording& recording, const Type& type, int64_t memory_bytes);
-  // Returns whether to cut.
-  bool OnEvent(const CutEvent& event);
+  // Call it before every upload.
+  std::optional<Cut> OnUpload(const Recording& recording, const Type& type, int64_t memory_bytes);
+  // Returns how many ops to cut, which may be zero. Null means that the event is to be ignored.
+  std::optional<int> OnEvent(const CutEvent& event, const Recording& recording,
+                             int64_t memory_bytes);
   // Call it after every cut, with the ops that have left the tape. It divides them into pieces.
   void OnCut(Recording& recording);
 
  private:
   static constexpr int kNone = std::numeric_limits<int>::max();
 
+  // Returns the cut that has been put off to join a step, if there is one.
+  std::optional<Cut> PutOffCut() const;
   // Notes which inputs the node is the first to read, and returns whether it begins a loop's round.
   bool BeginsRound(const Recording& recording, int index);
 
   Divider divider_;
+  StepJoiner joiner_;
   // How long the tape was at the latest search for blocks, and at the latest one for a loop.
   int searched_ops_ = 0;
   int seen_ops_ = 0;

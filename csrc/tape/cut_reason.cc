@@ -21,6 +21,7 @@ CutRule RuleOf(CutReason reason) {
 
     case kBackwardEnds:   return {"a backward pass ends"};
     case kOptimizerSteps: return {"an optimizer steps"};
+    case kStepMayFail:    return {"the gradients have to be checked before the optimizer uses them"};
     case kGraphBegins:
     case kGraphEnds:
     case kForwardGraphEnds:

@@ -20,6 +20,8 @@ enum class CutReason : uint8_t {
   // A part of a step begins or ends.
   kBackwardEnds,
   kOptimizerSteps,
+  // Makes the cuts that have been put off to join a step into one program.
+  kStepMayFail,
   kGraphBegins,
   kGraphEnds,
   kForwardGraphEnds,

@@ -1,6 +1,7 @@
 #include "tape/divider.h"
 
 #include <algorithm>
+#include <set>
 
 #include "tape/update_order.h"
 
@@ -27,21 +28,20 @@ std::vector<Item> ItemsOf(const Recording& recording) {
   return items;
 }
 
-// Returns the places at which a program has to end, the last of which is the recording's end.
+// Adds the further places at which a program has to end, the last of which is the recording's end.
 //
 // Activation checkpointing saves memory only if XLA neither reuses the forward pass's results, nor
 // recomputes them early. So each recomputation begins a new program.
-std::vector<int> RequiredEnds(const Recording& recording, int begin) {
-  std::vector<int> ends;
-  if (begin > 0) ends.push_back(begin);
-  for (int i = begin + 1; i < recording.node_count(); ++i) {
-    if (recording.nodes[i].recomputes() && !recording.nodes[i - 1].recomputes()) ends.push_back(i);
+std::set<int> RequiredEnds(const Recording& recording, std::set<int> ends = {}) {
+  for (int i = 1; i < recording.node_count(); ++i) {
+    if (recording.nodes[i].recomputes() && !recording.nodes[i - 1].recomputes()) ends.insert(i);
   }
-  ends.push_back(recording.node_count());
+  ends.erase(0);
+  ends.insert(recording.node_count());
   return ends;
 }
 
-std::vector<Segment> FindPieces(const Recording& recording, const std::vector<int>& required_ends,
+std::vector<Segment> FindPieces(const Recording& recording, const std::set<int>& required_ends,
                                 std::vector<Round>& known) {
   BlockFinder finder(ItemsOf(recording));
   std::vector<Segment> pieces;
@@ -68,7 +68,7 @@ bool IsSmall(const Recording& recording) {
 
 int Divider::FindBoundary(const Recording& recording) {
   std::vector<Round> known = known_;
-  std::vector<Segment> pieces = FindPieces(recording, RequiredEnds(recording, 0), known);
+  std::vector<Segment> pieces = FindPieces(recording, RequiredEnds(recording), known);
   // The last block stays on the tape. Python may still hold its temporary tensors, which would be
   // further outputs of its program.
   while (!pieces.empty() && !pieces.back().repeats) pieces.pop_back();
@@ -82,16 +82,17 @@ int Divider::FindBoundary(const Recording& recording) {
   return planned_ends_.back();
 }
 
-void Divider::Divide(Recording& recording) {
+void Divider::Divide(Recording& recording, int required_end) {
   if (!planned_ends_.empty()) {
     recording.ends = std::exchange(planned_ends_, {});
     return;
   }
   std::vector<Round> known = std::exchange(known_, {});
   int initial_states = OrderUpdatesByParameter(recording);
-  if (initial_states == 0 && known.empty() && IsSmall(recording)) return;
-  for (const Segment& piece :
-       FindPieces(recording, RequiredEnds(recording, initial_states), known)) {
+  if (initial_states == 0 && required_end == 0 && known.empty() && IsSmall(recording)) return;
+  std::set<int> ends = {initial_states,
+                        initial_states + std::min(required_end, recording.node_count())};
+  for (const Segment& piece : FindPieces(recording, RequiredEnds(recording, ends), known)) {
     recording.ends.push_back(piece.end);
   }
 }

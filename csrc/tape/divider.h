@@ -12,8 +12,9 @@ class Divider {
   // For a tape that is still growing: returns the number of ops up to a boundary between two
   // blocks, or zero. The caller has to cut there.
   int FindBoundary(const Recording& recording);
-  // Call it for every cut. It sets the recording's `ends`, and may reorder its nodes.
-  void Divide(Recording& recording);
+  // Call it for every cut. It sets the recording's `ends`, and may reorder its nodes. Unless
+  // `required_end` is zero, a piece ends there.
+  void Divide(Recording& recording, int required_end);
 
   // Whether the latest cut was made between two blocks.
   bool is_within_blocks() const { return !known_.empty(); }

@@ -22,9 +22,14 @@ HostValueRef HostValue::OfUpload(const Type& type, const void* host) {
   if (!hlo::IntArray::Supports(type.dtype) || count == 0 || count > most) return nullptr;
   static std::atomic<uint64_t> uploads = 0;
   auto value = std::make_shared<HostValue>();
-  value->id_.Add(++uploads);
   value->type_ = type;
   const auto* bytes = static_cast<const char*>(host);
+  // Equal numbers have equal ids, so that what follows from them is computed only once.
+  if (count == 1) {
+    value->id_.Add(Spelling(type)).Add(std::string_view(bytes, type.bytes()));
+  } else {
+    value->id_.Add(++uploads);
+  }
   value->bytes_.assign(bytes, bytes + type.bytes());
   return value;
 }
@@ -39,7 +44,7 @@ HostValueRef HostValue::OfResult(const KernelRef& kernel, size_t result,
   auto value = std::make_shared<HostValue>();
   value->kernel_ = kernel;
   value->derivation_ = &*derivation;
-  value->id_.Add(kernel->id).Add(result);
+  value->id_ = derivation->id;
   for (size_t argument : derivation->arguments) {
     value->arguments_.push_back(operands[argument]);
     value->id_.Add(operands[argument]->id_);

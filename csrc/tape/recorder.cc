@@ -67,19 +67,21 @@ void Recorder::Report(const CutEvent& event, ThreadId thread) {
   std::optional<Span> span;
   for (Lane& lane : lanes_) {
     if (!is_for_all && lane.tape.thread() != thread) continue;
-    if (!lane.policy.OnEvent(event)) return;
-    if (lane.tape.size() == 0) continue;
+    std::optional<int> count =
+        lane.policy.OnEvent(event, lane.tape.recording(), runner_->MemoryBytes());
+    if (!count) return;
+    if (*count == 0) continue;
     if (!span) span.emplace("tpu::cut", [&] { return Note{rule.description}; });
-    Submit(lane, lane.tape.size(), event.reason);
+    Submit(lane, *count, event.reason);
   }
   runner_->Await(is_for_all ? Work::All() : Work::OfThread(thread), rule.progress);
 }
 
-void Recorder::ReportUpload(const Type& type, int64_t memory_bytes) {
+void Recorder::ReportUpload(const Type& type) {
   Lane* lane = FindLane(CurrentThread());
-  if (lane && lane->policy.OnUpload(lane->tape.recording(), type, memory_bytes)) {
-    Report(CutReason::kUploads);
-  }
+  if (!lane) return;
+  auto cut = lane->policy.OnUpload(lane->tape.recording(), type, runner_->MemoryBytes());
+  if (cut) Cut(*lane, cut->count, cut->reason);
 }
 
 void Recorder::Need(const Data& data, CutReason reason) {

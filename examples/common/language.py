@@ -1,7 +1,7 @@
 """Generating from a decoder, and fine-tuning it."""
 
 from argparse import ArgumentParser
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,17 @@ def _rounded(length: int) -> int:
     return -(-length // BLOCK) * BLOCK
 
 
+def _captured(function: Callable[[], None]) -> Callable[[], None]:
+    """Returns a function that repeats the ops of `function` without running its Python."""
+    graph = torch.accelerator.Graph()
+    graph.capture_begin()
+    try:
+        function()
+    finally:
+        graph.capture_end()
+    return graph.replay
+
+
 def greedy_tokens(
     model: Decoder, prompts: list[list[int]], count: int, device: torch.device
 ) -> Iterator[list[int]]:
@@ -29,10 +40,24 @@ def greedy_tokens(
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts]).to(device)
     starts = torch.tensor([width - len(prompt) for prompt in prompts]).to(device)
     cache = Cache({}, torch.arange(width).to(device), starts, _rounded(width + count))
-    for slot in range(width, width + count):
-        with torch.no_grad():
-            ids = model(ids, cache).argmax(-1, keepdim=True)
-        cache = cache._replace(slots=torch.tensor([slot]).to(device))
+
+    @torch.no_grad()
+    def predict(ids: Tensor, cache: Cache) -> Tensor:
+        return model(ids, cache).argmax(-1, keepdim=True)
+
+    ids = predict(ids, cache)
+    cache = cache._replace(slots=torch.tensor([width]).to(device))
+
+    def advance() -> None:
+        ids.copy_(predict(ids, cache))
+        cache.slots.add_(1)
+
+    yield ids.flatten().tolist()
+    # A graph cannot hold collectives.
+    can_replay = device.type == "tpu" and not torch.distributed.is_initialized()
+    next_token = _captured(advance) if can_replay and count > 1 else advance
+    for _ in range(count - 1):
+        next_token()
         yield ids.flatten().tolist()
 
 

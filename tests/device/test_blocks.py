@@ -158,7 +158,9 @@ class Stack(nn.Module):
         super().__init__()
         self.drops = drops
         self.weights = nn.ParameterList(torch.randint(2, (4, 4)).float() for _ in range(depth))
-        self.caches = nn.ParameterList(torch.zeros(6, 4) for _ in range(depth)).requires_grad_(False)
+        self.caches = nn.ParameterList(torch.zeros(6, 4) for _ in range(depth)).requires_grad_(
+            False
+        )
 
     def layer(self, x, weight, cache, slot):
         if self.drops:

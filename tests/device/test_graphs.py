@@ -138,7 +138,7 @@ def test_a_deep_decoder_replays_its_tokens_in_a_few_launches():
 
     @torch.no_grad()
     def next_token(ids):
-        return model(ids, past_key_values=cache).logits[:, -1:].argmax(-1)
+        return model(ids, cache=cache).logits[:, -1:].argmax(-1)
 
     token = next_token(prompt.to("tpu"))
     tokens = [token.item()]

@@ -207,6 +207,36 @@ def weights_survive_a_backward_pass_that_fails_late():
     numbers.delay_microseconds = usual
 
 
+def a_deep_model_survives_a_block_that_fails_late():
+    # These weights are large enough to be donated.
+    layers = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256)) for _ in range(24)]
+    model = nn.Sequential(*layers).to("tpu", torch.bfloat16)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    x = torch.randn(2, 256).to("tpu", torch.bfloat16)
+
+    def compute_gradients():
+        optimizer.zero_grad()
+        model(x).sin().sum().backward()
+
+    for _ in range(3):
+        torch.tpu.reset_metrics()
+        compute_gradients()
+        torch.tpu.synchronize()
+        launches = torch.tpu.metrics()["executions"]
+        optimizer.step()
+        torch.tpu.synchronize()
+    before = [weight.cpu() for weight in model.parameters()]
+    assert launches > 8
+    for nth in (1, launches // 2, launches - 1, launches):
+        strict_plugin.fail("late_execution", nth)
+        with pytest.raises(RuntimeError, match="injected"):
+            compute_gradients()
+            optimizer.step()
+            torch.tpu.synchronize()
+        settle()
+        assert_close([weight.cpu() for weight in model.parameters()], before, rtol=0, atol=0)
+
+
 def a_first_run_that_fails_late_goes_on_in_parts():
     x = torch.ones(7).to("tpu")
     strict_plugin.fail("late_execution", 1)
@@ -335,6 +365,28 @@ def a_smaller_batch_is_found():
     step(start, 512)
     assert sizes == [4096, 512]
     assert_close(found, [*start.parameters(), start[1].running_var])
+
+
+def a_step_stays_in_two_programs_when_memory_is_short():
+    model = nn.Linear(256, 256).to("tpu")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def launches_of_a_step():
+        torch.tpu.reset_metrics()
+        model(torch.ones(2, 256).to("tpu")).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.tpu.synchronize()
+        return torch.tpu.metrics()["executions"]
+
+    assert [launches_of_a_step() for _ in range(3)] == [2, 1, 1]
+    before = model.weight.cpu()
+    with room_for(2 * MIB):
+        strict_plugin.fail("late_execution", 1)
+        with pytest.raises(RuntimeError, match="injected"):
+            launches_of_a_step()
+        settle()
+    assert model.weight.cpu().equal(before)
 
 
 def optional_calls_are_missing():

@@ -35,6 +35,7 @@ def test_a_failure_at_every_call_of_a_training_run(tmp_path):
         "a_late_failure_spares_what_it_did_not_write",
         "a_runtime_scalar_whose_upload_failed_is_uploaded_again",
         "weights_survive_a_backward_pass_that_fails_late",
+        "a_deep_model_survives_a_block_that_fails_late",
         "a_first_run_that_fails_late_goes_on_in_parts",
         "a_failed_compilation_is_not_repeated",
         "an_op_whose_padded_form_fails_runs_exact",
@@ -53,6 +54,7 @@ def test_a_failure_does_not_spread(scenario):
         "memory_runs_out_while_running",
         "a_growing_cache_is_right_or_lost",
         "a_smaller_batch_is_found",
+        "a_step_stays_in_two_programs_when_memory_is_short",
     ],
 )
 def test_running_out_of_memory(scenario):

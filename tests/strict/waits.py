@@ -4,9 +4,10 @@ A call that waited would never return, so a watchdog ends the process with every
 """
 
 import faulthandler
+import io
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 
 import strict_plugin
 import torch
@@ -108,3 +109,42 @@ def a_held_update_is_launched_without_another_call():
         assert executions() == launched + 1
     wait_until(lambda: executions() == launched + 2)
     assert weight[0].item() == 1
+
+
+def blocks_compile_side_by_side_while_the_host_records():
+    x = torch.ones(4).to("tpu")
+    strict_plugin.fail("Client_Compile", FOREVER)
+    with stalled("compile_microseconds"):
+        for function in (torch.cumsum, torch.cumprod):
+            for _ in range(700):
+                x = function(x, 0).sign()
+        wait_until(lambda: strict_plugin.numbers().calls_until_fault <= FOREVER - 2)
+        assert executions() == 0
+    assert x.tolist() == [1] * 4
+
+
+class Screen(io.StringIO):
+    """Ends the compiler's pause as soon as anything is shown."""
+
+    def isatty(self):
+        return True
+
+    def write(self, text):
+        strict_plugin.numbers().compile_microseconds = 0
+        return super().write(text)
+
+
+def a_long_compilation_shows_at_a_terminal_and_not_in_a_log():
+    x = torch.ones(4).to("tpu")
+    with redirect_stderr(Screen()) as quick:
+        x.exp().cpu()
+    with redirect_stderr(Screen()) as screen, stalled("compile_microseconds"):
+        x.sin().cpu()
+    # This wait follows the last one closely, so a terminal would show it at once.
+    strict_plugin.numbers().compile_microseconds = 300_000
+    with redirect_stderr(io.StringIO()) as log:
+        x.cos().cpu()
+    assert quick.getvalue() == log.getvalue() == ""
+    _, shown, *_, erased, rest = screen.getvalue().split("\r")
+    assert shown == "torch_tpu: compiling, 1 program left (3 s)"
+    assert erased == " " * len(shown) and rest == ""

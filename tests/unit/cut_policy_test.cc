@@ -5,41 +5,52 @@
 namespace torch_tpu::unit {
 namespace {
 
+constexpr int64_t kMemoryBytes = int64_t{16} << 30;
+
 // Records ops as the recorder does, and notes the lengths of the recordings that are cut.
 struct Stream {
   DataRef Record(const KernelRef& kernel, const std::vector<DataRef>& arguments,
                  Phase phase = Phase::kOther) {
     DataRef result = Call(tape, kernel, arguments, phase);
-    if (policy.OnOp(tape.recording())) Cut(tape.size() - 1);
+    if (auto cut = policy.OnOp(tape.recording())) Cut(cut->count);
     return result;
   }
 
   DataRef Upload(const Dims& shape) {
-    if (policy.OnUpload(tape.recording(), {shape})) Cut(tape.size());
+    if (auto cut = policy.OnUpload(tape.recording(), {shape}, kMemoryBytes)) Cut(cut->count);
     return Input(shape);
   }
 
-  void Cut(int count) {
-    cuts.push_back(tape.Cut(count).node_count());
-    policy.Restart();
+  // Returns whether the event has been heeded.
+  bool Report(const CutEvent& event) {
+    std::optional<int> count = policy.OnEvent(event, tape.recording(), kMemoryBytes);
+    if (count > 0) Cut(count.value_or(0));
+    return count.has_value();
   }
 
+  void Cut(int count) {
+    latest = tape.Cut(count);
+    policy.OnCut(latest);
+    cuts.push_back(count);
+  }
+
+  Recording latest;
   Tape tape{1};
   CutPolicy policy;
   std::vector<int> cuts;
 };
 
-// Each round has 300 ops, in 100 layers with weights of their own.
+// Each round has 300 different ops, on 100 weights, and costs too little to be a block.
 std::vector<int> CutsOfALoop(const std::vector<int64_t>& lengths) {
   Stream stream;
   std::vector<DataRef> weights(100);
   std::ranges::generate(weights, [] { return Input(); });
   for (int64_t length : lengths) {
     DataRef x = Input({length});
-    for (const DataRef& weight : weights) {
+    for (int layer = 0; const DataRef& weight : weights) {
       x = stream.Record(FakeKernel("mm", {length}), {x, weight});
       x = stream.Record(FakeKernel("relu", {length}), {x});
-      x = stream.Record(FakeKernel("norm", {length}), {x});
+      x = stream.Record(FakeKernel(std::to_string(layer++), {length}), {x});
     }
   }
   return stream.cuts;
@@ -59,7 +70,9 @@ TEST(CutPolicy, TakesNeitherLayersNorABackwardPassForALoop) {
   std::ranges::generate(weights, [] { return Input(); });
   DataRef x = Input();
   for (Phase phase : {Phase::kOther, Phase::kBackward}) {
-    for (const DataRef& weight : weights) x = stream.Record(FakeKernel("mm"), {x, weight}, phase);
+    for (int64_t width = 1; const DataRef& weight : weights) {
+      x = stream.Record(FakeKernel("mm", {width++}), {x, weight}, phase);
+    }
   }
   EXPECT_TRUE(stream.cuts.empty());
 }
@@ -67,10 +80,71 @@ TEST(CutPolicy, TakesNeitherLayersNorABackwardPassForALoop) {
 TEST(CutPolicy, CutsALoopWithoutWeightsAtItsFirstOp) {
   Stream stream;
   DataRef x = Input();
-  for (int round = 0; round < 1400; ++round) {
-    for (const char* name : {"sin", "cos", "abs"}) x = stream.Record(FakeKernel(name), {x});
+  for (int64_t round = 0; round < 1400; ++round) {
+    for (const char* name : {"sin", "cos", "abs"}) x = stream.Record(FakeKernel(name, {round}), {x});
   }
   EXPECT_EQ(stream.cuts, std::vector{4098});
+}
+
+TEST(CutPolicy, CutsADeepModelOnlyBetweenItsLayers) {
+  for (int64_t length : {900, 1000}) {
+    Stream stream;
+    DataRef mask = Input();
+    DataRef x = stream.Record(FakeKernel("embedding", {length}), {Input()});
+    for (int layer = 0; layer < 60; ++layer) {
+      DataRef y = x;
+      for (int op = 0; op < 49; ++op) {
+        y = stream.Record(FakeKernel(std::to_string(op), {length}, -1, 5), {y, mask});
+      }
+      x = stream.Record(FakeKernel("add", {length}), {x, y});
+    }
+    EXPECT_EQ(stream.cuts, (std::vector{951, 950, 950}));
+    EXPECT_EQ(stream.latest.ends.size(), 19);
+  }
+}
+
+TEST(CutPolicy, FinishesOneParameterOfAnOptimizerBeforeTheNext) {
+  Stream stream;
+  std::vector<DataRef> states(2000);
+  std::ranges::generate(states, [] { return Input(); });
+  std::vector terms = {FakeKernel("lerp"), FakeKernel("sqrt"), FakeKernel("addcdiv")};
+  for (const KernelRef& term : terms) {
+    for (DataRef& state : states) state = stream.Record(term, {state}, Phase::kOptimizer);
+  }
+  stream.Report(CutReason::kOptimizerSteps);
+  ASSERT_EQ(stream.cuts, std::vector{6000});
+  for (int i = 0; i < 6000; ++i) ASSERT_EQ(stream.latest.nodes[i].kernel, terms[i % 3]);
+}
+
+// Each step has one op in each of its three phases.
+std::vector<int> CutsOfSteps(const std::vector<int64_t>& lengths, bool keeps_gradients) {
+  Stream stream;
+  DataRef weight = Input();
+  DataRef kept;
+  for (int64_t length : lengths) {
+    DataRef loss = stream.Record(FakeKernel("mm", {length}), {stream.Upload({length}), weight});
+    DataRef gradient = stream.Record(FakeKernel("grad"), {loss}, Phase::kBackward);
+    stream.Report(CutReason::kBackwardEnds);
+    weight = stream.Record(FakeKernel("update"), {weight, gradient}, Phase::kOptimizer);
+    stream.Report(CutReason::kOptimizerSteps);
+    if (keeps_gradients) kept = gradient;
+  }
+  return stream.cuts;
+}
+
+TEST(CutPolicy, JoinsASmallStepFromItsSecondRun) {
+  // The fourth step has a smaller batch, and the sixth is still on the tape.
+  EXPECT_EQ(CutsOfSteps({8, 8, 8, 5, 8, 8}, false), (std::vector{2, 1, 3, 3, 2, 1, 3}));
+}
+
+TEST(CutPolicy, JoinsNoStepsThatAreLargeOrKeepChanging) {
+  const std::vector expected{2, 1, 2, 1, 2, 1};
+  EXPECT_EQ(CutsOfSteps({8, 9, 8}, false), expected);
+  EXPECT_EQ(CutsOfSteps(std::vector<int64_t>(3, kMemoryBytes / 16), false), expected);
+}
+
+TEST(CutPolicy, StopsPuttingOffCutsIfTheGradientsOutliveTheStep) {
+  EXPECT_EQ(CutsOfSteps({8, 8, 8}, true), (std::vector{2, 1, 3, 2, 1}));
 }
 
 TEST(CutPolicy, CutsOpsThatNeverRepeatAtTheLimit) {
@@ -111,12 +185,12 @@ TEST(CutPolicy, DoesNotCountAModelThatIsUploadedBeforeItsFirstOp) {
 }
 
 TEST(CutPolicy, JoinsABackwardGraphOnlyToItsOwnForwardGraph) {
-  CutPolicy policy;
-  EXPECT_FALSE(policy.OnEvent({CutReason::kForwardGraphEnds, 1}));
-  EXPECT_TRUE(policy.OnEvent({CutReason::kBackwardGraphBegins, 2}));
-  EXPECT_FALSE(policy.OnEvent({CutReason::kBackwardGraphBegins, 1}));
-  EXPECT_TRUE(policy.OnEvent({CutReason::kGraphEnds, 1}));
-  EXPECT_TRUE(policy.OnEvent({CutReason::kBackwardGraphBegins, 1}));
+  Stream stream;
+  EXPECT_FALSE(stream.Report({CutReason::kForwardGraphEnds, 1}));
+  EXPECT_TRUE(stream.Report({CutReason::kBackwardGraphBegins, 2}));
+  EXPECT_FALSE(stream.Report({CutReason::kBackwardGraphBegins, 1}));
+  EXPECT_TRUE(stream.Report({CutReason::kGraphEnds, 1}));
+  EXPECT_TRUE(stream.Report({CutReason::kBackwardGraphBegins, 1}));
 }
 
 }  // namespace

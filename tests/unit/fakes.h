@@ -10,10 +10,12 @@ namespace torch_tpu::unit {
 using namespace tape;  // NOLINT(google-build-using-namespace)
 
 // Kernels of one name are the same op. Their ids also depend on the shape.
-inline KernelRef FakeKernel(std::string_view name, const Dims& shape = {4}, int reuses = -1) {
+inline KernelRef FakeKernel(std::string_view name, const Dims& shape = {4}, int reuses = -1,
+                            int cost = 1) {
   return std::make_shared<Kernel>(Kernel{.results = {{std::make_shared<Type>(shape), reuses}},
                                          .id = Hash().Add(name).Add(shape),
-                                         .op = Hash().Add(name)});
+                                         .op = Hash().Add(name),
+                                         .cost = cost});
 }
 
 inline DataRef Input(const Dims& shape = {4}) { return Data::New({shape}); }

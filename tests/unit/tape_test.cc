@@ -19,7 +19,7 @@ TEST(Tape, LeavesTheOpsAfterACutAsIfTheyWereRecordedAnew) {
   Tape fresh(2);
   DataRef earlier = Input();
   Call(fresh, FakeKernel("c"), {Call(fresh, FakeKernel("b"), {earlier, weight}), earlier});
-  EXPECT_EQ(Piece(tape.recording()).key, Piece(fresh.recording()).key);
+  EXPECT_EQ(Piece(tape.recording(), 0, 2).key, Piece(fresh.recording(), 0, 2).key);
 }
 
 TEST(Liveness, FixesWhichResultsAreLiveAtTheCut) {
@@ -40,7 +40,7 @@ std::vector<int> AliasesOfTwoUpdates(int64_t size, std::vector<bool> demanded) {
   Tape tape(1);
   KernelRef update = FakeKernel("add_", {size}, /*reuses=*/0);
   Call(tape, update, {Call(tape, update, {Input({size})})});
-  return execute::ChooseAliases(Piece(tape.recording()), {std::move(demanded), {false, false}});
+  return execute::ChooseAliases(Piece(tape.recording(), 0, 2), {std::move(demanded), {false, false}});
 }
 
 TEST(Donation, GivesAnInputsBufferToItsLastDemandedUpdate) {

@@ -60,7 +60,9 @@ def _run(module: GraphModule, arguments: Sequence[Any]) -> Any:
     return interpreter.run(*arguments)
 
 
-def _capture(module: GraphModule, places: Sequence[Sequence[int]], reduces_overhead: bool) -> _C.Function:
+def _capture(
+    module: GraphModule, places: Sequence[Sequence[int]], reduces_overhead: bool
+) -> _C.Function:
     def body(*groups: list[Any]) -> list[Any]:
         arguments: dict[int, Any] = {}
         for positions, group in zip(places, groups, strict=True):

@@ -1,0 +1,89 @@
+#include "tape/step_joiner.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace torch_tpu::tape {
+namespace {
+
+bool KeepsGradients(const Recording& recording) {
+  auto is_live = [&](int slot) { return recording.slots[slot].use_count() > 1; };
+  return std::ranges::any_of(recording.nodes, [&](const Node& node) {
+    return node.phase == Phase::kBackward && std::ranges::any_of(node.results(), is_live);
+  });
+}
+
+// `backward()` has to raise the errors that follow from bad values.
+bool MayFail(const Recording& recording) {
+  auto is_spoiled = [&](const DataRef& data) {
+    return data->FaultFor(recording.thread) != nullptr;
+  };
+  return recording.HasChecksOnDevice() || std::ranges::any_of(recording.slots, is_spoiled);
+}
+
+}  // namespace
+
+int64_t BytesOf(const Recording& recording) {
+  int64_t bytes = 0;
+  for (const DataRef& data : recording.slots) bytes += data->type().bytes();
+  return bytes;
+}
+
+bool StepJoiner::OnBackwardEnd(const Recording& recording, int64_t memory_bytes) {
+  using enum Kind::State;
+  latest_.reset();
+  // The forward pass has to be on the tape too.
+  if (recording.nodes.empty() || recording.nodes[0].phase != Phase::kOther) return false;
+  Hash ops;
+  Hash sizes;
+  for (const Node& node : recording.nodes) {
+    ops.Add(node.kernel->op);
+    for (const Kernel::Result& result : node.kernel->results)
+      sizes.Add(Product(result.type->shape));
+  }
+  Kind& kind = kinds_[ops];
+  if (kind.state == kNew) kind.sizes = sizes;
+  // Shapes that change would compile the optimizer again for every bucket. But a job that has had
+  // fixed shapes may end each epoch with a smaller batch.
+  if (kind.sizes != sizes && kind.state != kJoined) kind.state = kNever;
+  if (kind.state == kNever || kind.sizes != sizes) return false;
+  if (MayFail(recording) || BytesOf(recording) > memory_bytes / kStepsPerMemory) return false;
+
+  latest_ = ops;
+  ends_backward_ = kind.state == kNew;
+  if (!ends_backward_) backward_end_ = recording.node_count();
+  return !ends_backward_;
+}
+
+bool StepJoiner::OnStepEnd(const Recording& recording) {
+  ends_step_ = !recording.nodes.empty();
+  if (backward_end_ == 0 || recording.HasChecksOnDevice()) return false;
+  step_end_ = recording.node_count();
+  return true;
+}
+
+void StepJoiner::OnSecondBackward() {
+  if (Kind* kind = LatestKind()) kind->state = Kind::State::kNever;
+}
+
+void StepJoiner::OnCut(Recording& recording) {
+  using enum Kind::State;
+  Kind* kind = LatestKind();
+  bool was_put_off = std::exchange(backward_end_, 0) > 0;
+  bool is_whole_step = std::exchange(step_end_, 0) == recording.node_count();
+  bool ends_step = std::exchange(ends_step_, false);
+  if (std::exchange(ends_backward_, false) && recording.ends.size() <= 1) return;
+  latest_.reset();
+  if (!kind) return;
+
+  if (ends_step && !was_put_off && kind->state == kNew) kind->state = kJoinable;
+  if (!is_whole_step) return;
+  bool joins = recording.ends.size() == 2 && !KeepsGradients(recording);
+  // A loop that only now and then looks at its gradients goes on being joined.
+  if (joins || kind->state != kJoined) kind->state = joins ? kJoined : kNever;
+  if (!joins) return;
+  recording.backward_end = recording.ends[0];
+  recording.ends.clear();
+}
+
+}  // namespace torch_tpu::tape

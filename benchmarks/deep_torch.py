@@ -91,7 +91,7 @@ class Deep:
         torch.manual_seed(0)
         kind, _, count = workload.partition("-")
         if kind in LOOPS:
-            # The compiler's own start would be the same at every size, and so would hide the growth.
+            # The compiler's own start is the same at every size, and would hide the growth.
             (torch.ones(1, device="tpu") + 1).item()
             return LOOPS[kind](int(count))
         job, layers, size = parse(workload)

@@ -55,7 +55,6 @@ class Cpu:
 
         def step(index: int) -> float:
             *inputs, targets = (tensor.to(self.device) for tensor in batches[index % BATCHES])
-            optimizer.zero_grad()
             is_mixed = training.in_bfloat16
             with torch.autocast(self.device, torch.bfloat16) if is_mixed else nullcontext():
                 loss = training.loss(forward(*inputs), targets)
@@ -63,6 +62,7 @@ class Cpu:
             if training.max_grad_norm:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), training.max_grad_norm)
             optimizer.step()
+            optimizer.zero_grad()
             if training.has_schedule:
                 schedule.step()
             self.end_step()

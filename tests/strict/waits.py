@@ -101,14 +101,16 @@ def a_held_update_is_launched_without_another_call():
         weight.square().sum().backward()
         optimizer.step()
 
-    step()
-    torch.tpu.synchronize()
+    # The second step shows that this loop keeps its gradients, so its steps stay two programs.
+    for _ in range(2):
+        step()
+        torch.tpu.synchronize()
     launched = executions()
     with stalled("delay_microseconds"):
         step()
         assert executions() == launched + 1
     wait_until(lambda: executions() == launched + 2)
-    assert weight[0].item() == 1
+    assert weight[0].item() == -1
 
 
 def blocks_compile_side_by_side_while_the_host_records():
@@ -138,7 +140,7 @@ def a_long_compilation_shows_at_a_terminal_and_not_in_a_log():
     x = torch.ones(4).to("tpu")
     with redirect_stderr(Screen()) as quick:
         x.exp().cpu()
-    with redirect_stderr(Screen()) as screen, stalled("compile_microseconds"):
+    with stalled("compile_microseconds"), redirect_stderr(Screen()) as screen:
         x.sin().cpu()
     # This wait follows the last one closely, so a terminal would show it at once.
     strict_plugin.numbers().compile_microseconds = 300_000

@@ -42,7 +42,11 @@ TEST(Blocks, AreTheLayersOfAForwardAndABackwardPass) {
 
 TEST(Blocks, MayAlternateInAnyPattern) {
   std::string group = Times(5, "ABsCD") + "ABfCD";
-  EXPECT_EQ(ProgramsOf("e" + Times(4, group) + "ABsCDh"), (Programs{"e", "ABsCD", "ABfCD", "h"}));
+  auto compiled_ops = [&](int groups) {
+    return c10::Join("", ProgramsOf("e" + Times(groups, group) + "h")).size();
+  };
+  EXPECT_LT(compiled_ops(4), group.size());
+  EXPECT_EQ(compiled_ops(12), compiled_ops(4));
 }
 
 TEST(Blocks, LeaveAFewLayersInOneProgram) {

@@ -53,9 +53,9 @@ void Flush::Prepare() {
   liveness.Start(recording);
   // A whole step donates the weights, so it must not be the program that runs out of memory.
   constexpr int kRoomPerStep = 8;
-  if (recording.backward_end > 0 &&
+  if (!recording.ends_if_apart.empty() &&
       shared_.memory.RoughlyFreeBytes() < kRoomPerStep * BytesOf(recording)) {
-    recording.ends = {recording.backward_end, recording.node_count()};
+    recording.ends = recording.ends_if_apart;
   }
   if (has_checks_) {
     values_.outcomes.SetGated(shared_.gates.Add(recording, liveness));

@@ -48,8 +48,8 @@ struct Recording {
   std::vector<int> previous;
   // Where each of the pieces ends that run as programs of their own. Empty means one piece.
   std::vector<int> ends;
-  // If the recording is a whole training step in one piece: where its backward pass ends.
-  int backward_end = 0;
+  // If the recording is a whole training step in one piece: the ends that it would otherwise have.
+  std::vector<int> ends_if_apart;
 
   int node_count() const { return static_cast<int>(nodes.size()); }
   bool HasChecksOnDevice() const { return std::ranges::any_of(nodes, &Node::checks_on_device); }

@@ -6,11 +6,32 @@
 namespace torch_tpu::tape {
 namespace {
 
-bool KeepsGradients(const Recording& recording) {
-  auto is_live = [&](int slot) { return recording.slots[slot].use_count() > 1; };
-  return std::ranges::any_of(recording.nodes, [&](const Node& node) {
-    return node.phase == Phase::kBackward && std::ranges::any_of(node.results(), is_live);
-  });
+// The bytes of the results of the backward pass that are still alive.
+int64_t GradientBytes(const Recording& recording) {
+  int64_t bytes = 0;
+  for (const Node& node : recording.nodes) {
+    if (node.phase != Phase::kBackward) continue;
+    for (int slot : node.results()) {
+      const DataRef& data = recording.slots[slot];
+      if (data.use_count() > 1) bytes += data->type().bytes();
+    }
+  }
+  return bytes;
+}
+
+// Whether a second compilation is quick, or else saves much memory and is not too slow.
+bool IsWorthJoining(const Recording& recording) {
+  // These are about two and eight layers of a transformer.
+  constexpr int kQuickCost = 2560;
+  constexpr int kMostCost = 8192;
+  constexpr int64_t kLargeGradientBytes = int64_t{16} << 20;
+  int64_t cost = 0;
+  for (const Node& node : recording.nodes) {
+    if (node.recomputes()) return false;
+    cost += node.kernel->cost;
+  }
+  return cost <= kQuickCost ||
+         (cost <= kMostCost && GradientBytes(recording) >= kLargeGradientBytes);
 }
 
 // `backward()` has to raise the errors that follow from bad values.
@@ -47,7 +68,8 @@ bool StepJoiner::OnBackwardEnd(const Recording& recording, int64_t memory_bytes)
   // fixed shapes may end each epoch with a smaller batch.
   if (kind.sizes != sizes && kind.state != kJoined) kind.state = kNever;
   if (kind.state == kNever || kind.sizes != sizes) return false;
-  if (MayFail(recording) || BytesOf(recording) > memory_bytes / kStepsPerMemory) return false;
+  if (!IsWorthJoining(recording) || MayFail(recording)) return false;
+  if (BytesOf(recording) > memory_bytes / kStepsPerMemory) return false;
 
   latest_ = ops;
   ends_backward_ = kind.state == kNew;
@@ -69,21 +91,22 @@ void StepJoiner::OnSecondBackward() {
 void StepJoiner::OnCut(Recording& recording) {
   using enum Kind::State;
   Kind* kind = LatestKind();
-  bool was_put_off = std::exchange(backward_end_, 0) > 0;
+  int backward_end = std::exchange(backward_end_, 0);
   bool is_whole_step = std::exchange(step_end_, 0) == recording.node_count();
   bool ends_step = std::exchange(ends_step_, false);
-  if (std::exchange(ends_backward_, false) && recording.ends.size() <= 1) return;
+  if (std::exchange(ends_backward_, false)) return;
   latest_.reset();
   if (!kind) return;
 
-  if (ends_step && !was_put_off && kind->state == kNew) kind->state = kJoinable;
+  if (ends_step && backward_end == 0 && kind->state == kNew) kind->state = kJoinable;
   if (!is_whole_step) return;
-  bool joins = recording.ends.size() == 2 && !KeepsGradients(recording);
+  // An optimizer's new state has moved to the front, and is a piece of its own.
+  bool makes_state = recording.nodes[0].phase == Phase::kOptimizer;
+  bool joins =
+      !makes_state && backward_end < recording.node_count() && GradientBytes(recording) == 0;
   // A loop that only now and then looks at its gradients goes on being joined.
   if (joins || kind->state != kJoined) kind->state = joins ? kJoined : kNever;
-  if (!joins) return;
-  recording.backward_end = recording.ends[0];
-  recording.ends.clear();
+  if (joins) recording.ends_if_apart = std::exchange(recording.ends, {});
 }
 
 }  // namespace torch_tpu::tape

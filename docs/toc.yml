@@ -7,6 +7,7 @@ subtrees:
       - file: docs/libraries
       - file: docs/shapes
       - file: docs/compile
+      - file: docs/graphs
       - file: docs/distributed
       - file: docs/platforms
       - file: docs/profiling

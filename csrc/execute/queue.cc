@@ -12,7 +12,7 @@ namespace {
 // at its launch, so there are more only while they take a small part of the device's memory.
 constexpr size_t kAlwaysInFlight = 2;
 constexpr int kInFlightPerMemory = 64;
-// Plugins block a launch when 32 executions are in flight.
+// The CPU plugin blocks a launch when 32 executions are in flight.
 constexpr size_t kMostInFlight = 30;
 
 int64_t NeededBytes(const pjrt::Executable& executable, const Request& request) {

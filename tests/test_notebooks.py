@@ -42,9 +42,9 @@ NOTEBOOKS = {
         r"fully_shard: loss 0\.1046, this rank holds \[8, 8\]",
     ],
     "08_planning_and_profiling": [
-        r"cut x3, .*: a backward pass ends",
+        r"cut x3, .*: an optimizer steps",
         r"went from 32 to 20",
-        r"tpu::execution +x2",
+        r"tpu::execution +x3",
     ],
     "09_custom_kernels": [
         r"\[ 1,  3,  8, 32\], device='tpu:0'",

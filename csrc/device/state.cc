@@ -127,10 +127,10 @@ bool DeviceState::Query(const Work& work) {
 
 void DeviceState::EndPhase(CutReason reason, tape::ThreadId thread) {
   recorder_.Report(reason, thread);
-  if (executor_.faults().FirstOf(thread) || runner().AwaitsOutcome(Work::OfThread(thread))) {
+  Work own = Work::OfThread(thread);
+  if (executor_.faults().FirstOf(thread) || runner().AwaitsOutcome(own)) {
     recorder_.Report(CutReason::kStepMayFail, thread);
   }
-  Work own = Work::OfThread(thread);
   if (runner().AwaitsOutcome(own)) runner().Await(own, Progress::kFinished);
   RaiseIfTrainingStops(thread);
 }

@@ -64,6 +64,14 @@ Tensor& Scale(Tensor& self, const c10::Scalar& factor) {
   return self.mul_(at::native::wrapped_scalar_tensor(factor));
 }
 
+// Stochastic depth gives each layer another probability. As a runtime scalar, it lets the layers
+// share their programs, but its range has to be checked here.
+Tensor& Bernoulli(Tensor& self, double p, std::optional<at::Generator> generator) {
+  TORCH_CHECK(0 <= p && p <= 1, "bernoulli_ expects p to be in [0, 1], but got p=", p);
+  Record("coin_", {self, p, std::move(generator)});
+  return self;
+}
+
 // Lengths change with every batch, so they go to the device as data and stay out of the program.
 Tensor Lengths(c10::IntArrayRef lengths, const Tensor& like) {
   return at::tensor(lengths).to(like.device());
@@ -193,6 +201,7 @@ void RegisterComposites() {
   });
 
   aten.impl("mul_.Scalar", Scale);
+  aten.impl("bernoulli_.float", Bernoulli);
   aten.impl("_ctc_loss", CtcLoss);
   aten.impl("_ctc_loss_backward", CtcLossBackward);
 

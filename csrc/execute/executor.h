@@ -21,6 +21,7 @@ class Executor final : public Runner {
 
   std::string DeviceName() const override;
   MemoryInfo Memory(int64_t /*allocated_bytes*/) const override { return memory_.Info(); }
+  bool JoinsSteps() const override { return true; }
   int64_t MemoryBytes() const override { return memory_.total_bytes(); }
   int64_t LargestTensorBytes() const override { return memory_.Info().total; }
 

@@ -57,6 +57,12 @@ class SeriesKeys {
   std::unordered_map<Hash, int, Hash::Bucket> counts_;
 };
 
+// Every optimizer makes its state by the same ops, which must not be taken for changing shapes.
+bool MakesOptimizerState(const Recording& recording, const Piece& piece) {
+  auto is_scalar = [&](int slot) { return recording.slots[slot]->on_host.scalar.has_value(); };
+  return piece.nodes[0].phase == Phase::kOptimizer && std::ranges::all_of(piece.inputs, is_scalar);
+}
+
 // A kernel that returns its one operand.
 Kernel Identity(const Type& type) {
   hlo::Function function;
@@ -117,6 +123,10 @@ Dynamisms Padder::Learn(const Recording& recording, const Liveness& liveness,
   std::unordered_set<Hash, Hash::Bucket> added;
   bool pads = false;
   for (const Piece& piece : pieces) {
+    if (MakesOptimizerState(recording, piece)) {
+      dynamisms.insert(dynamisms.end(), piece.nodes.size(), std::make_shared<Dynamism>());
+      continue;
+    }
     Series& series = series_[keys.Of(piece)];
     if (added.insert(piece.key).second || series.is_empty()) {
       pads |= series.Add(recording, liveness, piece, comparisons_);

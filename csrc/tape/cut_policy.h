@@ -35,6 +35,7 @@ class CutPolicy {
   // Call it before every upload.
   std::optional<Cut> OnUpload(const Recording& recording, const Type& type, int64_t memory_bytes);
   // Returns how many ops to cut, which may be zero. Null means that the event is to be ignored.
+  // With `memory_bytes` of zero, no step is small enough to be joined.
   std::optional<int> OnEvent(const CutEvent& event, const Recording& recording,
                              int64_t memory_bytes);
   // Call it after every cut, with the ops that have left the tape. It divides them into pieces.

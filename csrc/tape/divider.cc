@@ -34,7 +34,9 @@ std::vector<Item> ItemsOf(const Recording& recording) {
 // recomputes them early. So each recomputation begins a new program.
 std::set<int> RequiredEnds(const Recording& recording, std::set<int> ends = {}) {
   for (int i = 1; i < recording.node_count(); ++i) {
-    if (recording.nodes[i].recomputes() && !recording.nodes[i - 1].recomputes()) ends.insert(i);
+    const Node& before = recording.nodes[i - 1];
+    if (before.ends_piece || (recording.nodes[i].recomputes() && !before.recomputes()))
+      ends.insert(i);
   }
   ends.erase(0);
   ends.insert(recording.node_count());
@@ -58,7 +60,7 @@ std::vector<Segment> FindPieces(const Recording& recording, const std::set<int>&
 bool IsSmall(const Recording& recording) {
   int64_t cost = 0;
   for (const Node& node : recording.nodes) {
-    if (node.recomputes()) return false;
+    if (node.recomputes() || node.ends_piece) return false;
     cost += node.kernel->cost;
   }
   return cost < BlockFinder::kLeastSaving;

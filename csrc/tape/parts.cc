@@ -176,7 +176,12 @@ void ForEachPart(const Op& op, std::vector<Data*>& results,
     for (int index : part.results) {
       previous.push_back(index < 0 || op.previous.empty() ? nullptr : op.previous[index]);
     }
-    std::span<const DataRef> made = append({part.kernel, operands, previous, op.phase});
+    std::span<const DataRef> made =
+        append({.kernel = part.kernel,
+                .operands = operands,
+                .previous = previous,
+                .phase = op.phase,
+                .ends_piece = &part != &op.kernel->parts->parts.back()});
     for (size_t i = 0; i < made.size(); ++i) {
       values.push_back({made[i].get()});
       if (part.results[i] >= 0) results[part.results[i]] = made[i].get();

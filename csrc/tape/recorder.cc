@@ -67,8 +67,8 @@ void Recorder::Report(const CutEvent& event, ThreadId thread) {
   std::optional<Span> span;
   for (Lane& lane : lanes_) {
     if (!is_for_all && lane.tape.thread() != thread) continue;
-    std::optional<int> count =
-        lane.policy.OnEvent(event, lane.tape.recording(), runner_->MemoryBytes());
+    int64_t room_to_join = runner_->JoinsSteps() ? runner_->MemoryBytes() : 0;
+    std::optional<int> count = lane.policy.OnEvent(event, lane.tape.recording(), room_to_join);
     if (!count) return;
     if (*count == 0) continue;
     if (!span) span.emplace("tpu::cut", [&] { return Note{rule.description}; });

@@ -27,6 +27,8 @@ struct Node {
   Phase phase;
   // Whether the kernel has checks that the host could not make.
   bool checks_on_device;
+  // Set for a part of a long kernel that has been divided already.
+  bool ends_piece;
   // The user's line. It is null unless a report or a dump is being made.
   const Site* site;
 

@@ -76,6 +76,8 @@ class Runner {
   virtual std::string DeviceName() const = 0;
   // `allocated_bytes` are those of the device's live storages.
   virtual MemoryInfo Memory(int64_t allocated_bytes) const = 0;
+  // Whether the cuts within a small step may be put off, to make one program of the step.
+  virtual bool JoinsSteps() const = 0;
   // The size of the device's memory. Unlike `Memory`, it is quick.
   virtual int64_t MemoryBytes() const = 0;
   // A larger tensor raises an out-of-memory error as soon as it is allocated.

@@ -24,7 +24,8 @@ std::span<const DataRef> Tape::Append(const Op& op) {
     recording_.AddSlot(c10::make_intrusive<Data>(results[i].type, state), previous[i]);
   }
   recording_.nodes.push_back({op.kernel, first_operand, static_cast<int>(op.operands.size()),
-                              first_result, op.phase, op.checks_on_device, CurrentSite()});
+                              first_result, op.phase, op.checks_on_device, op.ends_piece,
+                              CurrentSite()});
   return std::span(recording_.slots).subspan(first_result);
 }
 

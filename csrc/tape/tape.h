@@ -28,6 +28,7 @@ struct Op {
   std::span<Data* const> previous;
   Phase phase = Phase::kOther;
   bool checks_on_device = false;
+  bool ends_piece = false;
 };
 
 // The ops that one thread has called on one device, and that have not been cut yet.

@@ -46,6 +46,8 @@ class Planner final : public tape::Runner, public std::enable_shared_from_this<P
 
   std::string DeviceName() const override { return "TPU " + chip_ + " (planned)"; }
   MemoryInfo Memory(int64_t allocated_bytes) const override;
+  // A plan counts the launches of each step when that step ends.
+  bool JoinsSteps() const override { return false; }
   int64_t MemoryBytes() const override { return capacity_bytes_; }
   // A plan has to get to its end, to report by how much the job is too large.
   int64_t LargestTensorBytes() const override { return std::numeric_limits<int64_t>::max(); }

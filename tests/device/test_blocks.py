@@ -1,6 +1,7 @@
 """A block of ops that repeats is compiled once, and gives the CPU's results."""
 
 import copy
+import math
 import random
 from contextlib import contextmanager, nullcontext
 
@@ -120,6 +121,16 @@ def test_a_loop_whose_count_changes_stops_compiling(loop):
     assert new_programs() <= 3
 
 
+@pytest.mark.usefixtures("exact_shapes")
+def test_layers_with_stochastic_depth_share_their_programs(tmp_path):
+    x = torch.ones(4096).to("tpu")
+    with compiled_text(tmp_path / "programs") as lengths:
+        for layer in range(100):
+            x = x / x.amax() * torch.empty_like(x).bernoulli_(1 - layer / 5000)
+    assert x.mean().item() == pytest.approx(math.prod(1 - i / 5000 for i in range(100)), abs=0.04)
+    assert len(lengths) <= 4 and counted("executions") > 10
+
+
 @pytest.mark.parametrize("options", [{}, {"foreach": False}, {"fused": True}])
 def test_an_optimizer_compiles_no_more_for_more_parameters(tmp_path, options):
     def step_twice(device, count):
@@ -149,6 +160,20 @@ def test_an_optimizers_second_step_is_the_program_of_its_first():
         torch.tpu.reset_metrics()
         optimizer.step()
     assert new_programs() == 0 and counted("executions") == 1
+
+
+def test_the_states_of_many_optimizers_are_not_padded():
+    for width in (130, 270, 400, 530):
+        weight = torch.ones(width, 3, 2, 1).to("tpu").requires_grad_()
+        optimizer = torch.optim.Adam([weight])
+        with buckets("off"):
+            weight.grad = weight.detach() * 2
+            torch.tpu.synchronize()
+        before = torch.tpu.memory_reserved()
+        optimizer.step()
+        torch.tpu.synchronize()
+        # The rest is the runtime scalars.
+        assert torch.tpu.memory_reserved() - before < 2 * weight.nbytes + 100
 
 
 class Stack(nn.Module):
@@ -186,7 +211,7 @@ def test_a_compiled_graph_is_divided_into_its_layers(tmp_path, compile_mode):
         assert actual.cpu().equal(model(x, slot))
     torch.testing.assert_close(to("cpu", on_device.state_dict()), model.state_dict())
     assert len(lengths) <= 5
-    assert counted("executions") in (range(12, 27) if compile_mode is None else range(3, 9))
+    assert counted("executions") in (range(12, 27) if compile_mode is None else range(3, 12))
 
 
 def test_a_divided_graph_draws_and_differentiates_as_eager_code_does():

@@ -136,7 +136,8 @@ def test_a_job_that_does_not_fit_is_an_answer():
         train(mlp(depth=2, width=32768), 8)
     assert not plan.fits and plan.excess_bytes == plan.peak_bytes - plan.hbm_bytes
     assert plan.peak_bytes == pytest.approx(32 << 30, rel=0.15)
-    assert plan.flops > 0 and str(plan).startswith("Does not fit on one v5e device, by 1")
+    verdict = f"Does not fit on one v5e device, by {plan.excess_bytes / 2**30:.2f} GiB"
+    assert plan.flops > 0 and str(plan).startswith(verdict)
 
 
 def test_a_program_whose_temporaries_do_not_fit_is_an_answer():

@@ -51,6 +51,10 @@ Value BernoulliMask(const Dims& shape, double p) {
   return DrawFraction(shape, DType::Float, Digits(DType::Float)) < p;
 }
 
+Value Coin(const Value& self, const RuntimeScalar& p) {
+  return DrawFraction(self.shape(), DType::Float, Digits(DType::Float)) < Convert(p, DType::Float);
+}
+
 Values Dropout(const Value& x, double p, std::optional<bool> training) {
   if (!training.value_or(true)) return {x, Constant(true, DType::Bool, x.shape())};
   Value kept = BernoulliMask(x.shape(), 1 - p);
@@ -148,8 +152,7 @@ const Table kOps = {
        return Convert(Ceil(Log(DrawOpenUniform(self.shape(), DType::Float)) / std::log1p(-p)),
                       self.dtype());
      }},
-    {"bernoulli_.float", kOrdered,
-     [](Value self, double p) { return BernoulliMask(self.shape(), p); }},
+    {"coin_(Tensor(a!) self, Scalar p, Generator? generator) -> Tensor(a!)", kOrdered, Coin},
     {"bernoulli_.Tensor", kOrdered, Bernoulli},
     {"bernoulli", kFloats, [](Value p) { return Bernoulli(p, p); }},
     {"native_dropout", kFloats, Dropout, {.strides = Strides::kLikeFirst}},

@@ -26,7 +26,9 @@ int64_t DeviceMemory::total_bytes() const {
 }
 
 int64_t DeviceMemory::RoughlyFreeBytes() const {
-  auto stats = pjrt::client().Memory(handle());
+  // Asking a plugin that has no statistics costs an exception.
+  auto stats = lacks_statistics_ ? std::nullopt : pjrt::client().Memory(handle());
+  lacks_statistics_ = !stats;
   return stats ? stats->limit - stats->in_use : total_bytes() - buffer_bytes_.current();
 }
 

@@ -33,6 +33,7 @@ class DeviceMemory {
  private:
   int device_;
   mutable std::atomic<int64_t> total_bytes_ = 0;
+  mutable std::atomic<bool> lacks_statistics_ = false;
   Gauge buffer_bytes_;
 };
 

@@ -21,8 +21,8 @@ int64_t GradientBytes(const Recording& recording) {
 
 // Whether a second compilation is quick, or else saves much memory and is not too slow.
 bool IsWorthJoining(const Recording& recording) {
-  // These are about two and eight layers of a transformer.
-  constexpr int kQuickCost = 2560;
+  // These are about one layer and eight layers of a transformer.
+  constexpr int kQuickCost = 1024;
   constexpr int kMostCost = 8192;
   constexpr int64_t kLargeGradientBytes = int64_t{16} << 20;
   int64_t cost = 0;
@@ -94,7 +94,8 @@ void StepJoiner::OnCut(Recording& recording) {
   int backward_end = std::exchange(backward_end_, 0);
   bool is_whole_step = std::exchange(step_end_, 0) == recording.node_count();
   bool ends_step = std::exchange(ends_step_, false);
-  if (std::exchange(ends_backward_, false)) return;
+  // A step that has blocks needs little memory and compile time as it is.
+  if (std::exchange(ends_backward_, false) && recording.ends.size() <= 1) return;
   latest_.reset();
   if (!kind) return;
 

@@ -136,7 +136,7 @@ std::vector<Segment> BlockFinder::FindRounds(int begin, int end, std::vector<Rou
   // Of the anchors that save about the most, take the one whose programs run fastest.
   int64_t most = std::ranges::max_element(anchors, {}, &Anchor::saving)->saving;
   const Anchor& best = *std::ranges::min_element(anchors, {}, [&](const Anchor& anchor) {
-    return std::tuple(anchor.saving < most - 2 * kLeastBlockCost, anchor.overhead,
+    return std::tuple(anchor.saving < most - int64_t{2} * kLeastBlockCost, anchor.overhead,
                       anchor.places[0]);
   });
   // What lies before, between and after these rounds may have rounds of its own.

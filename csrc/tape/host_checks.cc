@@ -20,8 +20,8 @@ HostValueRef HostChecks::ValueOf(const KernelRef& kernel, size_t result,
                                  std::span<const HostValueRef> operands) {
   HostValueRef value = HostValue::OfResult(kernel, result, operands);
   if (!value || Product(kernel->results[result].type->shape) != 1) return value;
-  // Each layer of a cache may count its tokens for itself. Only the first layer's check computes its
-  // count, so the others have to share that value, or else their histories would grow too long.
+  // Each layer of a cache may count its tokens for itself. Only the first layer's check computes
+  // its count, so the others have to share that value, or else their histories would grow too long.
   std::weak_ptr<HostValue>& known = numbers_[value->id()];
   if (HostValueRef equal = known.lock()) return equal;
   known = value;

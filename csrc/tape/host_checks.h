@@ -12,7 +12,8 @@ class HostChecks {
   // Throws if a check fails. Returns whether any are left for the device to make.
   bool Make(const KernelRef& kernel, std::span<const HostValueRef> operands);
   // Returns the value of one of the kernel's results, or null if the host cannot know it.
-  HostValueRef ValueOf(const KernelRef& kernel, size_t result, std::span<const HostValueRef> operands);
+  HostValueRef ValueOf(const KernelRef& kernel, size_t result,
+                       std::span<const HostValueRef> operands);
 
  private:
   // The verdicts that have passed lately, by their ids.

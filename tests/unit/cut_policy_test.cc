@@ -81,7 +81,8 @@ TEST(CutPolicy, CutsALoopWithoutWeightsAtItsFirstOp) {
   Stream stream;
   DataRef x = Input();
   for (int64_t round = 0; round < 1400; ++round) {
-    for (const char* name : {"sin", "cos", "abs"}) x = stream.Record(FakeKernel(name, {round}), {x});
+    for (const char* name : {"sin", "cos", "abs"})
+      x = stream.Record(FakeKernel(name, {round}), {x});
   }
   EXPECT_EQ(stream.cuts, std::vector{4098});
 }

@@ -40,7 +40,8 @@ std::vector<int> AliasesOfTwoUpdates(int64_t size, std::vector<bool> demanded) {
   Tape tape(1);
   KernelRef update = FakeKernel("add_", {size}, /*reuses=*/0);
   Call(tape, update, {Call(tape, update, {Input({size})})});
-  return execute::ChooseAliases(Piece(tape.recording(), 0, 2), {std::move(demanded), {false, false}});
+  return execute::ChooseAliases(Piece(tape.recording(), 0, 2),
+                                {std::move(demanded), {false, false}});
 }
 
 TEST(Donation, GivesAnInputsBufferToItsLastDemandedUpdate) {

@@ -105,7 +105,8 @@ class _Graphed:
         return [next(found) if source.requires_grad else None for source in sources]
 
     def __call__(self, *arguments: Any) -> Any:
-        outputs = _Replay.apply(self, *pytree.tree_leaves(arguments), *self.weights)
+        replay: Callable[..., tuple[Tensor, ...]] = _Replay.apply
+        outputs = replay(self, *pytree.tree_leaves(arguments), *self.weights)
         return pytree.tree_unflatten(outputs, self.structure)
 
 

@@ -6,6 +6,7 @@
 #include "hlo/compile_cost.h"
 #include "hlo/copier.h"
 #include "hlo/gate.h"
+#include "padding/dynamism.h"
 #include "tape/layer_order.h"
 
 namespace torch_tpu::tape {
@@ -122,6 +123,8 @@ class PartMaker {
       kernel.origin = std::make_shared<Origin>(Origin{whole_.origin->op,
                                                       hlo::TypesOf(definition.body.arguments),
                                                       hlo::TypesOf(definition.body.results)});
+      // Reports compare the programs of one op, and different parts are not comparable.
+      kernel.op.Add(padding::StructureOf(definition.body));
       kernel.body = std::move(definition.body);
       shared = Complete(std::move(kernel), std::nullopt);
     }

@@ -61,6 +61,17 @@ def test_tensors_that_were_equal_at_the_capture_may_differ_at_a_replay():
     assert difference.tolist() == [-4] * 4 and out.tolist() == [5] * 4
 
 
+def test_a_replay_donates_no_buffer_that_another_tensor_shares():
+    a, b = torch.ones(1 << 16, device="tpu"), torch.zeros(1 << 16, device="tpu")
+    graph, _ = captured(lambda: (a.add_(1), b.add_(a)))
+    shared = torch.ones(1 << 16).to("tpu")
+    a.copy_(shared), b.copy_(shared)
+    graph.replay()
+    kept = a.clone()
+    graph.replay()
+    assert [x[0].item() for x in (shared, kept, a, b)] == [1, 2, 3, 6]
+
+
 def test_what_the_capture_makes_is_made_anew_at_each_replay():
     x = torch.ones(2).to("tpu")
 
@@ -148,6 +159,23 @@ def test_a_deep_decoder_replays_its_tokens_in_a_few_launches():
         graph.replay()
         tokens.append(token.item())
     assert tokens == expected and counted("executions") <= 9 and new_programs() == 0
+
+
+def test_the_host_checks_the_position_in_a_cache_however_long_it_grows():
+    caches = [torch.zeros(100, device="tpu") for _ in range(3)]
+    positions = [torch.zeros(1, dtype=torch.long).to("tpu") for _ in caches]
+
+    def write():
+        for cache, position in zip(caches, positions, strict=True):
+            cache.index_fill_(0, position, 1)
+            position.add_(1)
+
+    graph, _ = captured(write)
+    for _ in range(100):
+        graph.replay()
+    with pytest.raises(IndexError, match="100"):
+        graph.replay()
+    assert torch.stack(caches).sum().item() == 300
 
 
 def test_a_compiled_function_can_be_captured():

@@ -8,12 +8,12 @@
 #include "device/generator.h"
 #include "device/state.h"
 #include "device/tensor.h"
+#include "dispatch/call_key.h"
 #include "dispatch/composites.h"
 #include "dispatch/fallback.h"
 #include "dispatch/phase.h"
 #include "dispatch/registry.h"
 #include "dispatch/transfer.h"
-#include "trace/geometry.h"
 #include "trace/signature.h"
 #include "trace/trace.h"
 
@@ -28,71 +28,6 @@ using trace::Overload;
 using trace::Signature;
 using Source = Signature::Source;
 using SignatureRef = std::shared_ptr<const Signature>;
-
-// Which views take their offset as a runtime scalar.
-enum class RuntimeOffsets : uint8_t {
-  // Slicing a dataset or writing a cache moves the offset at every step, so there it must stay out
-  // of the key. Within the results of one tape, offsets are fixed and better left as constants.
-  kIntoOldStorages,
-  // For a call that a loop makes at one offset after another, as in `out[i] = ...`.
-  kAll,
-};
-
-bool HasRuntimeOffset(const at::Tensor& tensor, const tape::Tape& tape, RuntimeOffsets which) {
-  const device::Storage& state = StateOf(tensor);
-  bool is_meant = state.data && (which == RuntimeOffsets::kAll || !tape.IsRecent(state.birth));
-  return is_meant && tensor.numel() > 0 && !device::FillsStorage(tensor);
-}
-
-// Returns null if an operand needs retyping first.
-std::optional<Hash> KeyOf(const Call& call, const tape::Tape& tape, RuntimeOffsets which) {
-  Hash key = call.key;
-  for (const Call::Operand& operand : call.operands) {
-    const at::Tensor& tensor = *operand.tensor;
-    device::Storage& state = StateOf(tensor);
-    TORCH_CHECK(!state.traced, "a placeholder has outlived the decomposition that it was made for");
-    if (!state.data) {
-      key.Add(~tensor.storage_offset());
-      continue;
-    }
-    if (state.data->on_host.is_untyped && NeedsRetyping(tensor)) return std::nullopt;
-    const Type& stored = state.data->type();
-    key.Add(static_cast<uint64_t>(stored.dtype)).Add(stored.shape);
-    if (HasRuntimeOffset(tensor, tape, which)) {
-      key.Add(-1).Add(trace::View(trace::GeometryOf(tensor), &stored).Solution());
-    } else {
-      key.Add(tensor.storage_offset());
-    }
-  }
-  return key;
-}
-
-// For a call whose `key` has no signature: if such calls have been lowered for several offsets
-// already, replaces the key by one without the offsets. The first few stay constants for good,
-// because a layer's parts, such as its queries, keys and values, are best cut out by constants.
-RuntimeOffsets ChooseOffsets(const Call& call, const DeviceState::Access& state, Hash& key) {
-  constexpr int kMostConstantOffsets = 4;
-  Hash general = KeyOf(call, state->recorder().OwnTape(), RuntimeOffsets::kAll).value_or(key);
-  if (general == key) return RuntimeOffsets::kIntoOldStorages;
-  int& count = state->offset_counts()[general];
-  if (count < kMostConstantOffsets) {
-    ++count;
-    return RuntimeOffsets::kIntoOldStorages;
-  }
-  key = general;
-  return RuntimeOffsets::kAll;
-}
-
-std::vector<trace::OperandState> StatesOf(const Call& call, const tape::Tape& tape,
-                                          RuntimeOffsets which) {
-  std::vector<trace::OperandState> states;
-  for (const Call::Operand& operand : call.operands) {
-    const tape::DataRef& data = StateOf(*operand.tensor).data;
-    states.push_back({data ? std::optional(data->type()) : std::nullopt,
-                      HasRuntimeOffset(*operand.tensor, tape, which)});
-  }
-  return states;
-}
 
 // A composite op such as one_hot makes its result by writing to a new tensor that Python has yet to
 // see. If that write fails, the result must be lost, and not go back to being zeros.

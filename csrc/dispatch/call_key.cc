@@ -1,0 +1,68 @@
+#include "dispatch/call_key.h"
+
+#include "device/tensor.h"
+#include "dispatch/transfer.h"
+#include "trace/geometry.h"
+
+namespace torch_tpu::dispatch {
+namespace {
+
+using device::DeviceState;
+using device::StateOf;
+using trace::Call;
+
+bool HasRuntimeOffset(const at::Tensor& tensor, const tape::Tape& tape, RuntimeOffsets which) {
+  const device::Storage& state = StateOf(tensor);
+  bool is_meant = state.data && (which == RuntimeOffsets::kAll || !tape.IsRecent(state.birth));
+  return is_meant && tensor.numel() > 0 && !device::FillsStorage(tensor);
+}
+
+}  // namespace
+
+std::optional<Hash> KeyOf(const Call& call, const tape::Tape& tape, RuntimeOffsets which) {
+  Hash key = call.key;
+  for (const Call::Operand& operand : call.operands) {
+    const at::Tensor& tensor = *operand.tensor;
+    device::Storage& state = StateOf(tensor);
+    TORCH_CHECK(!state.traced, "a placeholder has outlived the decomposition that it was made for");
+    if (!state.data) {
+      key.Add(~tensor.storage_offset());
+      continue;
+    }
+    if (state.data->on_host.is_untyped && NeedsRetyping(tensor)) return std::nullopt;
+    const Type& stored = state.data->type();
+    key.Add(static_cast<uint64_t>(stored.dtype)).Add(stored.shape);
+    if (HasRuntimeOffset(tensor, tape, which)) {
+      key.Add(-1).Add(trace::View(trace::GeometryOf(tensor), &stored).Solution());
+    } else {
+      key.Add(tensor.storage_offset());
+    }
+  }
+  return key;
+}
+
+RuntimeOffsets ChooseOffsets(const Call& call, const DeviceState::Access& state, Hash& key) {
+  constexpr int kMostConstantOffsets = 4;
+  Hash general = KeyOf(call, state->recorder().OwnTape(), RuntimeOffsets::kAll).value_or(key);
+  if (general == key) return RuntimeOffsets::kIntoOldStorages;
+  int& count = state->offset_counts()[general];
+  if (count < kMostConstantOffsets) {
+    ++count;
+    return RuntimeOffsets::kIntoOldStorages;
+  }
+  key = general;
+  return RuntimeOffsets::kAll;
+}
+
+std::vector<trace::OperandState> StatesOf(const Call& call, const tape::Tape& tape,
+                                          RuntimeOffsets which) {
+  std::vector<trace::OperandState> states;
+  for (const Call::Operand& operand : call.operands) {
+    const tape::DataRef& data = StateOf(*operand.tensor).data;
+    states.push_back({data ? std::optional(data->type()) : std::nullopt,
+                      HasRuntimeOffset(*operand.tensor, tape, which)});
+  }
+  return states;
+}
+
+}  // namespace torch_tpu::dispatch

@@ -170,3 +170,25 @@ def test_a_large_program_pads_its_inputs_without_any_download(source):
     assert counted("bytes_to_host") == 4 * len(lengths)
     # Two shapes run exact, and the rest share a program. Padding on the device takes a small one.
     assert new_programs() <= (3 if source == "uploaded" else 6)
+
+
+@pytest.mark.parametrize("source", ["uploaded", "computed"])
+def test_a_deep_model_pads_its_inputs_without_any_download(source):
+    batches = [torch.ones(length, 4, dtype=torch.bfloat16) for length in (70, 90, 80, 100, 110)]
+    on_device = [batch.to("tpu") for batch in batches]
+    if source == "computed":
+        on_device = [batch.abs().int() for batch in on_device]
+        torch.tpu.synchronize()
+
+    def model(x):
+        x = x.float()
+        for _ in range(60):
+            x = x.softmax(0) + 1
+        return x.amax()
+
+    for index, (batch, x) in enumerate(zip(batches, on_device, strict=True)):
+        torch.tpu.reset_metrics()
+        torch.testing.assert_close(model(x).cpu(), model(batch))
+        assert counted("bytes_to_host") == 4
+        # The third shape compiles the padded blocks. Padding on the device takes a small program.
+        assert index < 3 or new_programs() <= (0 if source == "uploaded" else 1)

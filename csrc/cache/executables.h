@@ -14,9 +14,9 @@ namespace torch_tpu::cache {
 using ExecutableRef = std::shared_ptr<const pjrt::Executable>;
 using Pending = std::shared_future<ExecutableRef>;
 
-// Returns the program's executable, with a replica on each of these devices: from memory, else from
-// disk, else from the compiler. Only the cache keeps executables alive between runs, so callers
-// remember them by `text_hash`.
+// Returns the program's executable, with a replica or a partition on each of these chips: from
+// memory, else from disk, else from the compiler. Only the cache keeps executables alive between
+// runs, so callers remember them by `text_hash`.
 ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash,
                            const Dims& device_ids, const Note& why);
 

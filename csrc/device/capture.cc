@@ -66,7 +66,7 @@ class Capture::Writer {
 
   void AddSection(Section& section) {
     tape::Recording& recording = section.recording;
-    Script::Section added{.phase = PhaseOf(recording)};
+    Script::Section added{.phase = PhaseOf(recording), .trains = recording.trains};
     tape::OrderUpdatesByParameter(recording);
     std::unordered_map<const Data*, int> slots;
     for (int slot = 0; const DataRef& data : recording.slots) slots[data.get()] = slot++;
@@ -191,7 +191,7 @@ void Capture::Append(const tape::Op& op, std::span<const at::Tensor* const> dest
   std::vector<tape::Op::Operand> operands;
   for (const tape::Op::Operand& operand : op.operands) operands.push_back({operand.data});
   std::vector<Data*> results;
-  tape::ForEachPart({op.kernel, operands, {}, op.phase}, results,
+  tape::ForEachPart({op.kernel, operands, {}, op.phase, op.trains}, results,
                     [&](const tape::Op& part) { return tape_.Append(part); });
 
   for (size_t i = 0; i < results.size(); ++i) {

@@ -164,9 +164,10 @@ c10::DeviceIndex DeviceCount() noexcept {
   try {
     static std::atomic<size_t> running_count = 0;
     if (running_count == 0) {
+      if (!pjrt::HasClient() && !RequestedMesh().empty()) return 1;
       std::optional<int> count = pjrt::HasClient() ? std::nullopt : ReadSettings().device_count;
       if (count) return static_cast<c10::DeviceIndex>(*count);
-      running_count = pjrt::client().devices().size();
+      running_count = pjrt::client().device_count();
     }
     return static_cast<c10::DeviceIndex>(running_count);
   } catch (const std::exception&) {
@@ -201,7 +202,7 @@ c10::DeviceIndex Claim(c10::DeviceIndex device) {
 bool IsPlanning() { return DeviceState::At(0).is_planning(); }
 
 void RequireDevice(c10::DeviceIndex device) {
-  int64_t count = std::ssize(pjrt::client().devices());
+  int64_t count = pjrt::client().device_count();
   TORCH_CHECK(device >= 0 && device < count, "there is no device tpu:", +device, "; found ", count);
 }
 

@@ -34,6 +34,7 @@ struct Script {
   struct Section {
     tape::KernelRef kernel;
     tape::Phase phase;
+    bool trains;
     std::vector<int> operands;
     std::vector<Result> results;
     // The arrays that no later section needs.

@@ -74,15 +74,16 @@ void DeviceState::FinishOp() {
   if (settings().mode == Mode::kBlocking) Raise(executor_.faults().FirstOf(tape::CurrentThread()));
 }
 
-tape::DataRef DeviceState::Upload(const Type& type, const tape::HostArray& host) {
+tape::DataRef DeviceState::Upload(const Type& type, const Sharding& sharding,
+                                  const tape::HostArray& host) {
   recorder_.ReportUpload(type);
   try {
-    return runner().Upload(type, host);
+    return runner().Upload(type, sharding, host);
   } catch (const c10::OutOfMemoryError&) {
     // Deleted tensors keep their memory until the ops that read them have run.
     recorder_.Report(CutReason::kOutOfMemory);
     cache::ReleaseIdleExecutables();
-    return runner().Upload(type, host);
+    return runner().Upload(type, sharding, host);
   }
 }
 

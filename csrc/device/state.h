@@ -61,7 +61,7 @@ class DeviceState {
 
   // Call it once a recorded op's results are in their storages.
   void FinishOp();
-  tape::DataRef Upload(const Type& type, const tape::HostArray& host);
+  tape::DataRef Upload(const Type& type, const Sharding& sharding, const tape::HostArray& host);
   // Waits for this array alone, and raises its fault. With an owner of the host's memory, it only
   // starts the copy.
   void Download(const tape::DataRef& data, const tape::HostArray& host);

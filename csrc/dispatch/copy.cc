@@ -33,6 +33,9 @@ bool ShareData(const at::Tensor& self, const at::Tensor& source) {
   // If the source may yet fail, the copy has to be an op, which a fault can leave undone.
   bool is_sound = !data || (data->is_upload() && !data->FaultFor(tape::CurrentThread()));
   if (storage.data && storage.data != data && !is_sound) return false;
+  // A storage keeps its sharding.
+  if (storage.sharding && storage.sharding != StateOf(source).sharding) return false;
+  storage.sharding = StateOf(source).sharding;
   if (!storage.data) storage.birth = state->recorder().OwnTape().latest();
   storage.data = data;
   return true;

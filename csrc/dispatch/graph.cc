@@ -99,11 +99,11 @@ class Replay {
       previous.push_back(old && !old->is_lost() && old->type() == type ? old : nullptr);
     }
 
-    std::span results =
-        state->recorder().Append({section.kernel, operands, previous, section.phase});
+    std::span results = state->recorder().Append(
+        {section.kernel, operands, previous, section.phase, section.trains});
     for (size_t i = 0; i < results.size(); ++i) {
       DataRef& array = arrays_[section.results[i].number] = DataRef::reclaim_copy(results[i]);
-      if (storages[i]) StateOf(storages[i]).data = array;
+      if (storages[i]) StateOf(storages[i]).Write(array);
     }
   }
 

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include "device/state.h"
+#include "dispatch/sharding.h"
 
 namespace torch_tpu::dispatch {
 
@@ -19,6 +20,7 @@ Phase EnterPhase(c10::DeviceIndex device) {
   thread_local std::pair<int, c10::DeviceIndex> arranged(-1, -1);
   if (arranged != std::pair(task, device)) {
     arranged = {task, device};
+    if (IsOnMesh()) SplitGradientsLikeParameters();
     torch::autograd::Engine::get_default_engine().queue_callback(
         [device, thread = tape::CurrentThread()] {
           device::DeviceState::Lock(device)->EndPhase(tape::CutReason::kBackwardEnds, thread);

@@ -13,6 +13,7 @@
 #include "dispatch/fallback.h"
 #include "dispatch/phase.h"
 #include "dispatch/registry.h"
+#include "dispatch/sharding.h"
 #include "dispatch/transfer.h"
 #include "trace/signature.h"
 #include "trace/trace.h"
@@ -113,20 +114,22 @@ Tensors Append(const Call& call, const Signature& signature, const DeviceState::
   for (auto [is_fresh, index] : signature.destinations) {
     destinations.push_back(is_fresh ? &fresh[index] : call.operands[index].tensor);
   }
+  auto is_trained_on = [](const Call::Operand& operand) { return IsTrainedOn(*operand.tensor); };
+  bool trains = IsOnMesh() && std::ranges::any_of(call.operands, is_trained_on);
   if (capture) {
     for (const at::Tensor& tensor : fresh) {
       if (tensor.defined()) StateOf(tensor).birth = tape.end();
     }
-    capture->Append({signature.kernel, operands.list, {}, phase}, destinations);
+    capture->Append({signature.kernel, operands.list, {}, phase, trains}, destinations);
     return fresh;
   }
 
   std::span results = state->recorder().Append(
-      {signature.kernel, operands.list, PreviousValues(call, signature, tape), phase});
+      {signature.kernel, operands.list, PreviousValues(call, signature, tape), phase, trains});
   for (size_t i = 0; i < results.size(); ++i) {
     device::Storage& storage = StateOf(*destinations[i]);
     if (!storage.data) storage.birth = tape.latest();
-    storage.data = tape::DataRef::reclaim_copy(results[i]);
+    storage.Write(tape::DataRef::reclaim_copy(results[i]));
   }
   state->FinishOp();
   return fresh;

@@ -7,6 +7,7 @@
 #include "device/state.h"
 #include "dispatch/record.h"
 #include "hlo/syntax.h"
+#include "sharding/defaults.h"
 #include "trace/geometry.h"
 #include "trace/trace.h"
 
@@ -33,7 +34,16 @@ void SetData(const at::Tensor& tensor, DataRef data) {
   DeviceState::Access state = DeviceState::Lock(tensor.device().index());
   device::Storage& storage = StateOf(tensor);
   storage.birth = {};
-  storage.data = std::move(data);
+  storage.Write(std::move(data));
+}
+
+// An upload into a tensor, as by `load_state_dict`, keeps that tensor's sharding.
+Sharding SettleSharding(const at::Tensor& tensor, const Dims& shape) {
+  if (!IsOnMesh()) return {};
+  DeviceState::Access state = DeviceState::Lock(tensor.device().index());
+  std::optional<Sharding>& settled = StateOf(tensor).SetShape(shape)->settled;
+  if (!settled) settled = sharding::DefaultFor(shape);
+  return settled->FittedTo(shape);
 }
 
 // Covers the time that the host spends on reading a tensor.
@@ -157,7 +167,8 @@ void Upload(const at::Tensor& self, const at::Tensor& source, bool non_blocking)
   c10::DeviceIndex index = self.device().index();
   tape::HostArray array{const_cast<void*>(bytes)};
   if (non_blocking) array.owner = device::LendPinned(bytes, index);
-  DataRef data = DeviceState::Lock(index)->Upload(type, array);
+  Sharding sharding = SettleSharding(self, type.shape);
+  DataRef data = DeviceState::Lock(index)->Upload(type, sharding, array);
   data->on_host.value = tape::HostValue::OfUpload(type, bytes);
   data->on_host.is_untyped = type.dtype == DType::Byte && type.shape.size() == 1;
   SetData(self, std::move(data));
@@ -215,7 +226,7 @@ void Retype(const at::Tensor& tensor) {
     type = trace::View(trace::GeometryOf(tensor), nullptr).DenseType();
   DataRef typed = state->runner().Retype(untyped, type);
   // Another thread may have written to the storage meanwhile.
-  if (StateOf(tensor).data == untyped) StateOf(tensor).data = std::move(typed);
+  if (StateOf(tensor).data == untyped) StateOf(tensor).Write(std::move(typed));
 }
 
 }  // namespace torch_tpu::dispatch

@@ -19,6 +19,11 @@ bool AreInOneProcess(const Hosts& hosts) {
 
 bool UsesXla(const Hosts& hosts) {
   bool are_connected = pjrt::client().platform() != "cpu" || AreInOneProcess(hosts);
+  // A script may make a group of one rank, which has nothing to exchange.
+  if (IsOnMesh()) {
+    RequireOneProcess(hosts.size() == 1);
+    return false;
+  }
   TransportChoice wanted = settings().transport;
   TORCH_CHECK(
       are_connected || wanted != TransportChoice::kXla,

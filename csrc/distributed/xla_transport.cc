@@ -46,7 +46,7 @@ DataRef Materialize(const Tensor& vector) {
   std::string text = "func.func @main" + function.Finish({flat}).text;
   cache::ExecutableRef flatten;
   state->mutex().Released([&] {
-    flatten = cache::GetOrCompile(text, Hash().Add(text), {state->memory().id()},
+    flatten = cache::GetOrCompile(text, Hash().Add(text), {state->memory().ids()[0]},
                                   {"flattening for a collective"});
   });
   return Launch(state, *flatten, data, TypeOf(vector));
@@ -137,7 +137,7 @@ class XlaTransport final : public Transport {
   }
 
   void Announce(c10::DeviceIndex device) {
-    int64_t id = DeviceState::At(device).memory().id();
+    int64_t id = DeviceState::At(device).memory().ids()[0];
     std::optional<Member>& own = members_[hosts_.rank()];
     if (!own) {
       own = {id, std::random_device()()};

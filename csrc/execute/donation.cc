@@ -33,6 +33,7 @@ std::vector<int> ChooseAliases(const Piece& piece, const Demand& demand) {
     int origin = origins[i];
     if (!demand.results[i] || origin < 0 || is_taken[origin] || bytes[i] <= kMostCopiedBytes)
       continue;
+    if (demand.partition && demand.partition->inputs[origin] != demand.shardings[i]) continue;
     is_taken[origin] = true;
     aliases[i] = origin;
   }

@@ -1,6 +1,7 @@
 #include "execute/executor.h"
 
 #include "pjrt/client.h"
+#include "sharding/defaults.h"
 
 namespace torch_tpu::execute {
 
@@ -33,8 +34,8 @@ bool Executor::HasFinished(const Work& work) {
   return has_run && !transfers_.Has(work);
 }
 
-DataRef Executor::Upload(const Type& type, const HostArray& host) {
-  DataRef data = uploads_.Upload(type, host);
+DataRef Executor::Upload(const Type& type, const Sharding& sharding, const HostArray& host) {
+  DataRef data = uploads_.Upload(type, sharding, host);
   if (host.owner) LeaveRestToBackground();
   return data;
 }
@@ -89,7 +90,7 @@ DataRef Executor::Receive(const Data& data) {
   DataRef copy = Data::New(data.type());
   copy->SetPadding(data.padding());
   memory_.Require(copy->buffer_type().bytes());
-  memory_.Attach(*copy, data.buffer()->CopyTo(memory_.handle()));
+  memory_.Attach(*copy, data.buffer()->CopyTo(memory_.chips()[0]));
   return copy;
 }
 
@@ -100,14 +101,16 @@ DataRef Executor::Retype(const DataRef& data, const Type& type) {
     if (FaultRef fault = Download(data, {downloaded.get()})) fault->Raise();
     bytes = std::move(downloaded);
   }
-  DataRef retyped = Upload(type, {const_cast<char*>(bytes.get())});
+  DataRef retyped =
+      Upload(type, sharding::DefaultFor(type.shape), {const_cast<char*>(bytes.get())});
   retyped->on_host.value = HostValue::OfUpload(type, bytes.get());
   return retyped;
 }
 
 std::string Executor::DeviceName() const {
   const pjrt::Client& client = pjrt::client();
-  return client.platform() == "cpu" ? "XLA CPU plugin (not a TPU)" : client.Kind(memory_.handle());
+  return client.platform() == "cpu" ? "XLA CPU plugin (not a TPU)"
+                                    : client.Kind(memory_.chips()[0]);
 }
 
 std::variant<DataRef, FaultRef> Executor::Launch(const pjrt::Executable& executable,
@@ -118,12 +121,12 @@ std::variant<DataRef, FaultRef> Executor::Launch(const pjrt::Executable& executa
   if (FaultRef fault = input->FaultFor(CurrentThread())) return fault;
 
   Span span("tpu::launch");
-  auto [buffers, execution] =
-      queue_.Launch(executable, {.ticket = NewTicket(),
-                                 .thread = CurrentThread(),
-                                 .arguments = {input->buffer()->get()},
-                                 .new_bytes = result_type.bytes(),
-                                 .launch_id = peers ? peers->launch_id : 0});
+  auto [buffers, execution] = queue_.Launch(
+      executable,
+      {.ticket = NewTicket(),
+       .thread = CurrentThread(),
+       .call = {.arguments = {input->buffer()}, .launch_id = peers ? peers->launch_id : 0},
+       .new_bytes = result_type.bytes()});
   DataRef result = Data::New(result_type);
   result->SetTicket(execution->ticket);
   memory_.Attach(*result, std::move(buffers[0]));

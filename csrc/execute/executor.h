@@ -14,7 +14,7 @@ class Executor final : public Runner {
   bool HasFinished(const Work& work) override;
   bool AwaitsOutcome(const Work& work) const override { return scheduler_.AwaitsOutcome(work); }
 
-  DataRef Upload(const Type& type, const HostArray& host) override;
+  DataRef Upload(const Type& type, const Sharding& sharding, const HostArray& host) override;
   FaultRef Download(const DataRef& data, const HostArray& host) override;
   DataRef Receive(const Data& data) override;
   DataRef Retype(const DataRef& data, const Type& type) override;
@@ -44,6 +44,7 @@ class Executor final : public Runner {
   Queue& queue() { return queue_; }
   Transfers& transfers() { return transfers_; }
   RuntimeScalars& scalars() { return shared_.scalars; }
+  Partitioner& partitioner() { return shared_.partitioner; }
   ProgramCache& programs() { return shared_.programs; }
 
  private:

@@ -23,10 +23,8 @@ std::optional<std::string> Change(const std::vector<Type>& from, const std::vect
                   *old_extent, " to ", *extent);
 }
 
-bool IsPadded(const Kernel& kernel) { return kernel.body.results.empty(); }
-
 const char* ShapeAdvice(const Kernel& kernel) {
-  if (IsPadded(kernel))
+  if (kernel.is_padded)
     return "it is padded, so nearby sizes should share this program. If they do not, pad the data "
            "to a few sizes";
   if (settings().buckets == Buckets::kOff)
@@ -56,7 +54,8 @@ std::optional<Note> Change(const Origin& then, const Kernel& kernel) {
 }  // namespace
 
 Note History::Add(const Piece& piece, const Demand& demand) {
-  auto entry = std::make_shared<Entry>(Entry{.key = piece.key, .results = demand.results});
+  auto entry = std::make_shared<Entry>(
+      Entry{.key = piece.key, .partition = demand.partition_key(), .results = demand.results});
   Hash ops, first_ops;
   for (const Node& node : piece.nodes) {
     entry->kernels.push_back(node.kernel);
@@ -107,6 +106,10 @@ Note History::Compare(const Entry& earlier, const Piece& piece, const Demand& de
   if (earlier.key != piece.key)
     return {"the same ops took their inputs from other places",
             "if this goes on, look for a tensor that is passed twice in only some steps"};
+  if (earlier.partition != demand.partition_key())
+    return {
+        "the same ops took inputs with other shardings",
+        "this is usual in a loop's first steps. If it goes on, use torch.tpu.shard on the inputs"};
   if (earlier.results != demand.results)
     return {"other results of the same ops were kept",
             "if this goes on, keep the same tensors alive in every step"};

@@ -15,6 +15,7 @@ class History {
   struct Entry {
     std::vector<KernelRef> kernels;
     Hash key;
+    Hash partition;
     std::vector<bool> results;
   };
   // Pieces that start with the same few ops.

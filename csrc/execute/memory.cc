@@ -5,15 +5,35 @@
 #include "pjrt/client.h"
 
 namespace torch_tpu::execute {
+namespace {
 
-PJRT_Device* DeviceMemory::handle() const { return pjrt::client().devices().at(device_); }
+std::string MeshAdvice() {
+  const pjrt::Client& client = pjrt::client();
+  if (IsOnMesh()) return c10::str(" That is the sum over its ", mesh().size(), " chips.");
+  if (client.ids().front() == client.ids().back() || settings().local_ranks > 1) return "";
+  return c10::str(" This host has ", client.device_count(),
+                  " chips, and TORCH_TPU_MESH=all makes them one device with all their memory.");
+}
 
-int64_t DeviceMemory::id() const { return pjrt::client().ids().at(device_); }
+}  // namespace
+
+pjrt::Chips DeviceMemory::chips() const { return pjrt::client().ChipsOf(device_); }
+
+std::span<const int64_t> DeviceMemory::ids() const { return pjrt::client().IdsOf(device_); }
+
+std::optional<MemoryInfo> DeviceMemory::PluginInfo() const {
+  MemoryInfo sum{0, 0};
+  for (PJRT_Device* chip : chips()) {
+    std::optional<pjrt::MemoryStats> stats = pjrt::client().Memory(chip);
+    if (!stats) return std::nullopt;
+    sum.free += stats->limit - stats->in_use;
+    sum.total += stats->limit;
+  }
+  return sum;
+}
 
 MemoryInfo DeviceMemory::Info() const {
-  if (auto stats = pjrt::client().Memory(handle())) {
-    return {stats->limit - stats->in_use, stats->limit};
-  }
+  if (std::optional<MemoryInfo> info = PluginInfo()) return *info;
   MemoryInfo host = HostMemory();
   // The system does not count a buffer until a program has written to it.
   host.free = std::min(host.free, host.total - buffer_bytes_.current());
@@ -27,20 +47,21 @@ int64_t DeviceMemory::total_bytes() const {
 
 int64_t DeviceMemory::RoughlyFreeBytes() const {
   // Asking a plugin that has no statistics costs an exception.
-  auto stats = lacks_statistics_ ? std::nullopt : pjrt::client().Memory(handle());
-  lacks_statistics_ = !stats;
-  return stats ? stats->limit - stats->in_use : total_bytes() - buffer_bytes_.current();
+  std::optional<MemoryInfo> info = lacks_statistics_ ? std::nullopt : PluginInfo();
+  lacks_statistics_ = !info;
+  return info ? info->free : total_bytes() - buffer_bytes_.current();
 }
 
 void DeviceMemory::Attach(tape::Data& data, pjrt::Buffer buffer) {
-  data.Become(tape::Data::Resident{std::make_shared<tape::CountedBuffer>(
-      std::move(buffer), buffer_bytes_, data.buffer_type().bytes())});
+  data.SetSharding(buffer.sharding());
+  data.Become(tape::Data::Resident{
+      std::make_shared<tape::CountedBuffer>(std::move(buffer), buffer_bytes_, data.held_bytes())});
 }
 
 void DeviceMemory::Require(int64_t bytes) const {
   // Smaller requests are not worth a look at the system's memory.
   constexpr int64_t kCheckedBytes = int64_t{64} << 20;
-  if (bytes < kCheckedBytes || pjrt::client().Memory(handle())) return;
+  if (bytes < kCheckedBytes || PluginInfo()) return;
   if (bytes > Info().free / 10 * 9) ThrowOutOfMemory(bytes);
 }
 
@@ -51,7 +72,7 @@ void DeviceMemory::ThrowOutOfMemory(int64_t bytes, const std::string& plugins_wo
       OutOfMemoryError,
       c10::str("TPU out of memory. Tried to allocate ", format_size(bytes), ". tpu:", device_,
                " has ", format_size(info.total), ", of which ", format_size(info.free), " is free.",
-               plugins_words.empty() ? "" : " The plugin says: ", plugins_words));
+               MeshAdvice(), plugins_words.empty() ? "" : " The plugin says: ", plugins_words));
 }
 
 }  // namespace torch_tpu::execute

@@ -1,18 +1,20 @@
 #pragma once
 
 #include "base/host_memory.h"
+#include "pjrt/executable.h"
 #include "tape/data.h"
 
 namespace torch_tpu::execute {
 
-// The memory of one device. Its methods need no lock.
+// The memory of one device, which on a mesh is that of all chips together. Its methods need no
+// lock.
 class DeviceMemory {
  public:
   explicit DeviceMemory(int device) : device_(device) {}
 
-  PJRT_Device* handle() const;
-  // The id by which programs are assigned to the device.
-  int64_t id() const;
+  pjrt::Chips chips() const;
+  // The ids by which programs are assigned to the chips.
+  std::span<const int64_t> ids() const;
   MemoryInfo Info() const;
   // The total of `Info`, as it was at the first call.
   int64_t total_bytes() const;
@@ -31,6 +33,9 @@ class DeviceMemory {
   [[noreturn]] void ThrowOutOfMemory(int64_t bytes, const std::string& plugins_words = "") const;
 
  private:
+  // Null if the plugin keeps no statistics.
+  std::optional<MemoryInfo> PluginInfo() const;
+
   int device_;
   mutable std::atomic<int64_t> total_bytes_ = 0;
   mutable std::atomic<bool> lacks_statistics_ = false;

@@ -6,6 +6,7 @@
 #include "hlo/elementwise.h"
 #include "hlo/function.h"
 #include "hlo/shape.h"
+#include "hlo/shardy.h"
 #include "hlo/syntax.h"
 
 namespace torch_tpu::execute {
@@ -23,12 +24,20 @@ class Assembler {
             std::ranges::any_of(piece.nodes, [](const Node& n) { return n.kernel->gate >= 0; })) {
     program_.provides = demand;
     for (int i = 0; i < std::ssize(piece.inputs); ++i) {
-      inputs_.push_back({main_.AddParameter({recording.slots[piece.inputs[i]]->buffer_type(), i})});
+      const Data& input = *recording.slots[piece.inputs[i]];
+      hlo::Parameter parameter{input.buffer_type(), i};
+      if (demand.partition) {
+        parameter.attribute =
+            hlo::ShardingAttribute(input.sharding(), std::ssize(parameter.type.shape));
+      }
+      inputs_.push_back({main_.AddParameter(std::move(parameter))});
     }
     std::span wiring(piece.wiring);
     for (size_t i = 0; i < piece.nodes.size(); ++i) {
       const Node& node = piece.nodes[i];
-      Call(node, wiring.first(node.operand_count), demand.checks[i]);
+      const Kernel& kernel =
+          demand.partition ? *demand.partition->kernels[i]->kernel : *node.kernel;
+      Call(node, kernel, wiring.first(node.operand_count), demand.checks[i]);
       wiring = wiring.subspan(node.operand_count);
     }
   }
@@ -48,7 +57,7 @@ class Assembler {
     program_.verdicts = static_cast<int>(checked_.size());
     if (!checked_.empty()) outputs.push_back(hlo::Concat(checked_, 0));
 
-    hlo::Function::Definition definition = main_.Finish(outputs);
+    hlo::Function::Definition definition = main_.Finish(outputs, AttributesOf(outputs));
     for (const hlo::Parameter& parameter : definition.parameters) {
       if (is_aliased[parameter.source]) {
         program_.aliased.push_back(static_cast<int>(program_.arguments.size()));
@@ -56,6 +65,7 @@ class Assembler {
       program_.arguments.push_back(parameter.source);
     }
     std::string text = "func.func @main" + definition.text + functions_;
+    if (program_.provides.partition) text = hlo::PartitionedModule(text);
     program_.text_hash.Add(text);
     return {std::move(program_), std::move(text)};
   }
@@ -69,8 +79,20 @@ class Assembler {
 
   Wire& WireOf(int code) { return code < 0 ? inputs_[~code] : results_[code]; }
 
-  void Call(const Node& node, std::span<const int> wiring, bool checks_wanted) {
-    const Kernel& kernel = *node.kernel;
+  // The verdicts, which come last, are replicated.
+  std::vector<std::string> AttributesOf(const hlo::Values& outputs) const {
+    const Demand& demand = program_.provides;
+    std::vector<std::string> attributes;
+    for (size_t i = 0; demand.partition && i < outputs.size(); ++i) {
+      Sharding sharding =
+          i < program_.outputs.size() ? demand.shardings[program_.outputs[i]] : Sharding();
+      attributes.push_back(hlo::ShardingAttribute(sharding, outputs[i].rank()));
+    }
+    return attributes;
+  }
+
+  void Call(const Node& node, const Kernel& kernel, std::span<const int> wiring,
+            bool checks_wanted) {
     hlo::Values operands;
     std::set<size_t> checks;
     for (int code : wiring) {

@@ -5,12 +5,30 @@
 #include <string>
 #include <vector>
 
+#include "sharding/propagate.h"
 #include "tape/liveness.h"
 #include "tape/piece.h"
 
 namespace torch_tpu::execute {
 
 using namespace tape;  // NOLINT(google-build-using-namespace)
+
+// A kernel for operands with certain shardings.
+struct ShardedKernel {
+  KernelRef kernel;
+  std::vector<Sharding> results;
+  std::vector<sharding::Resharding> reshardings;
+};
+
+// How a piece is divided among the chips of a mesh, given the shardings of its inputs.
+struct Partition {
+  Hash key;
+  // By input, by node and by result of the piece.
+  std::vector<Sharding> inputs;
+  std::vector<std::shared_ptr<const ShardedKernel>> kernels;
+  std::vector<Sharding> results;
+};
+using PartitionRef = std::shared_ptr<const Partition>;
 
 // What is asked of a piece: a flag per result, and a flag per node for its checks.
 struct Demand {
@@ -19,7 +37,11 @@ struct Demand {
 
   std::vector<bool> results;
   std::vector<bool> checks;
+  // Only a mesh has these two. The demanded results have to end up with these shardings.
+  PartitionRef partition;
+  std::vector<Sharding> shardings;
 
+  Hash partition_key() const { return partition ? partition->key : Hash(); }
   bool IsEmpty() const {
     return std::ranges::none_of(results, std::identity()) &&
            std::ranges::none_of(checks, std::identity());

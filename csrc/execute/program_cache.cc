@@ -14,8 +14,11 @@ constexpr int kMostRepeats = 10000;
 bool Satisfies(const Program& program, const Recording& recording, const Piece& piece,
                const Demand& demand) {
   if (program.provides.checks != demand.checks) return false;
+  if (program.provides.partition_key() != demand.partition_key()) return false;
   int64_t spare_bytes = 0;
   for (size_t i = 0; i < demand.results.size(); ++i) {
+    bool needs_sharding = demand.partition && demand.results[i];
+    if (needs_sharding && program.provides.shardings[i] != demand.shardings[i]) return false;
     if (demand.results[i] == program.provides.results[i]) continue;
     const Data& result = *recording.slots[piece.results[i]];
     if (demand.results[i] || result.is_lost()) return false;
@@ -33,7 +36,10 @@ bool HasArguments(const Program& program, const Recording& recording, const Piec
 
 Hash KeyOf(const Piece& piece, const Demand& demand) {
   std::hash<std::vector<bool>> hash;
-  return Hash(piece.key).Add(hash(demand.results)).Add(hash(demand.checks));
+  return Hash(piece.key)
+      .Add(hash(demand.results))
+      .Add(hash(demand.checks))
+      .Add(demand.partition_key());
 }
 
 }  // namespace
@@ -43,7 +49,7 @@ Compiled ProgramCache::Find(const Recording& recording, const Piece& piece, cons
     for (const ProgramRef& program : *programs) {
       if (!Satisfies(*program, recording, piece, demand)) continue;
       if (!HasArguments(*program, recording, piece)) continue;
-      if (auto executable = cache::Find(program->text_hash, std::array{device_.id()}))
+      if (auto executable = cache::Find(program->text_hash, device_.ids()))
         return {program, executable};
     }
   }
@@ -90,8 +96,9 @@ CompilationRef ProgramCache::FindUnfinished(const Recording& recording, const Pi
 
 CompilationRef ProgramCache::Begin(const Recording& recording, const Piece& piece,
                                    const Demand& demand) {
-  auto compilation =
-      std::make_shared<Compilation>(Assemble(recording, piece, demand), Dims{device_.id()});
+  std::span ids = device_.ids();
+  auto compilation = std::make_shared<Compilation>(Assemble(recording, piece, demand),
+                                                   Dims(ids.begin(), ids.end()));
   compilation->last_site = piece.nodes.back().site;
   compilation->outcome.executable =
       cache::Find(compilation->assembly.program.text_hash, compilation->device_ids);

@@ -16,7 +16,7 @@ constexpr int kInFlightPerMemory = 64;
 constexpr size_t kMostInFlight = 30;
 
 int64_t NeededBytes(const pjrt::Executable& executable, const Request& request) {
-  return request.new_bytes + executable.temporary_bytes();
+  return request.new_bytes + executable.temporary_bytes() * mesh().size();
 }
 
 }  // namespace
@@ -38,7 +38,8 @@ std::pair<std::vector<pjrt::Buffer>, ExecutionRef> Queue::Launch(const pjrt::Exe
     verdicts.resize(int64_t{2} * request.verdicts);
     const pjrt::Buffer& buffer = execution->verdict_buffer.emplace(std::move(results.back()));
     results.pop_back();
-    execution->done = buffer.StartDownload({{std::ssize(verdicts)}, DType::Long}, verdicts.data());
+    execution->done.Add(
+        buffer.StartDownload({{std::ssize(verdicts)}, DType::Long}, verdicts.data()));
     execution->done.TryOnReady([this] { background_.NoteProgress(); });
   }
   in_flight_.push_back(execution);
@@ -54,8 +55,7 @@ pjrt::Executable::Launch Queue::Execute(const pjrt::Executable& executable,
   };
   auto end_now = c10::make_scope_exit(on_end);
   try {
-    pjrt::Executable::Launch launch =
-        executable.Execute(memory_.handle(), request.arguments, request.kept, request.launch_id);
+    pjrt::Executable::Launch launch = executable.Execute(memory_.chips(), request.call);
     if (launch.done.TryOnReady(on_end)) end_now.release();
     return launch;
   } catch (const c10::OutOfMemoryError& error) {

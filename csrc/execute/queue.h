@@ -20,14 +20,11 @@ using namespace tape;  // NOLINT(google-build-using-namespace)
 struct Request {
   Ticket ticket;
   ThreadId thread;
-  std::vector<PJRT_Buffer*> arguments;
-  // The indices of arguments that the program could donate but must not, in ascending order.
-  std::vector<int64_t> kept;
+  pjrt::Executable::Call call;
   // How much more memory the outputs need.
   int64_t new_bytes = 0;
   // If this is above zero, the program's last output holds that many verdicts of checks.
   int verdicts = 0;
-  int launch_id = 0;
 };
 
 // A limit on the wait for an execution that needs other processes, which may never come.

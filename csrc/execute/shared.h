@@ -2,6 +2,7 @@
 
 #include "execute/gates.h"
 #include "execute/outcomes.h"
+#include "execute/partitioner.h"
 #include "execute/program_cache.h"
 #include "execute/queue.h"
 #include "padding_policy/padder.h"
@@ -19,6 +20,7 @@ struct Shared {
   Gates gates{scalars};
   padding_policy::Padder padder{scalars, upload};
   padding_policy::Splitter splitter;
+  Partitioner partitioner;
   ProgramCache programs{memory};
   // How many flushes have begun and not ended.
   int running_flushes = 0;

@@ -10,6 +10,7 @@ Step::Step(Shared& shared, FlushValues& values, const Piece& piece)
       piece_(piece),
       demand_(values.outcomes.DemandOf(piece_)),
       known_failures_(shared.queue.failures()) {
+  shared.partitioner.Place(values.recording, piece_, demand_);
   if (!demand_.IsEmpty()) compiled_ = shared.programs.Find(values.recording, piece_, demand_);
 }
 
@@ -60,16 +61,23 @@ void Step::Launch(Donation donation) {
   const Program& program = *compiled_.program;
   Request request{.ticket = values_.recording.ticket,
                   .thread = values_.recording.thread,
-                  .kept = std::move(donation.kept_arguments),
+                  .call = {.kept = std::move(donation.kept_arguments)},
                   .verdicts = program.verdicts};
-  request.arguments.reserve(program.arguments.size());
+  request.call.arguments.reserve(program.arguments.size());
   for (int input : program.arguments) {
-    request.arguments.push_back(values_[piece_.inputs[input]].buffer()->get());
+    request.call.arguments.push_back(values_[piece_.inputs[input]].buffer());
   }
   for (int output : program.outputs) {
-    request.new_bytes += values_[piece_.results[output]].buffer_type().bytes();
+    Data& result = values_[piece_.results[output]];
+    if (program.provides.partition) {
+      // The program may also have outputs that the demand has not placed.
+      result.SetSharding(program.provides.shardings[output]);
+      request.call.shardings.push_back(result.sharding());
+    }
+    request.new_bytes += result.held_bytes();
   }
-  for (int slot : donation.slots) request.new_bytes -= values_[slot].buffer_type().bytes();
+  for (int slot : donation.slots) request.new_bytes -= values_[slot].held_bytes();
+  ReportShardings(values_.recording, piece_, program);
 
   std::vector<pjrt::Buffer> buffers;
   std::tie(buffers, execution_) = shared_.queue.Launch(*compiled_.executable, request);

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "pjrt/client.h"
+#include "sharding/defaults.h"
 
 namespace torch_tpu::execute {
 namespace {
@@ -16,8 +17,9 @@ constexpr int64_t kLeastAsynchronousBytes = int64_t{256} << 10;
 
 }  // namespace
 
-DataRef Uploads::Upload(const Type& type, const HostArray& host) {
+DataRef Uploads::Upload(const Type& type, const Sharding& sharding, const HostArray& host) {
   DataRef data = Data::New(type);
+  data->SetSharding(sharding);
   if (type.bytes() > kMostBytesOfOneCopy) {
     std::optional<pjrt::Event> done;
     mutex_.Released([&] { done = Fill(*data, host.data, /*is_lasting=*/host.owner != nullptr); });
@@ -40,6 +42,7 @@ DataRef Uploads::Upload(const Type& type, const HostArray& host) {
 DataRef Uploads::UploadPadded(const Type& type, const void* host, const PaddingRef& padding) {
   DataRef data = Data::New(type);
   data->SetPadding(padding);
+  data->SetSharding(sharding::DefaultFor(data->buffer_type().shape));
   std::vector<char> padded(padding ? padding->buffer_type.bytes() : 0);
   if (padding) padding::PadOnHost(*padding, host, padded.data());
   Fill(*data, padding ? padded.data() : host, /*is_lasting=*/false);
@@ -48,13 +51,14 @@ DataRef Uploads::UploadPadded(const Type& type, const void* host, const PaddingR
 
 std::optional<pjrt::Event> Uploads::Fill(Data& data, const void* host, bool is_lasting) {
   const Type& type = data.buffer_type();
-  memory_.Require(type.bytes());
+  memory_.Require(data.held_bytes());
   try {
-    auto [buffer, done] = pjrt::client().Upload(memory_.handle(), type, host, is_lasting);
+    auto [buffer, done] =
+        pjrt::client().Upload(memory_.chips(), type, data.sharding(), host, is_lasting);
     memory_.Attach(data, std::move(buffer));
     return is_lasting ? std::optional(done) : std::nullopt;
   } catch (const c10::OutOfMemoryError& error) {
-    memory_.ThrowOutOfMemory(type.bytes(), error.msg());
+    memory_.ThrowOutOfMemory(data.held_bytes(), error.msg());
   }
 }
 

@@ -15,7 +15,7 @@ class Uploads {
       : mutex_(mutex), memory_(memory), transfers_(transfers) {}
 
   // For a tensor. It releases the device's lock while it copies.
-  DataRef Upload(const Type& type, const HostArray& host);
+  DataRef Upload(const Type& type, const Sharding& sharding, const HostArray& host);
   // For runtime scalars and padded copies. It keeps the lock, and keeps no bytes.
   DataRef UploadPadded(const Type& type, const void* host, const PaddingRef& padding);
 

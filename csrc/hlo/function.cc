@@ -1,5 +1,7 @@
 #include "hlo/function.h"
 
+#include <c10/util/StringUtil.h>
+
 #include <algorithm>
 #include <ranges>
 #include <utility>
@@ -15,6 +17,16 @@ thread_local Function* current = nullptr;
 
 void RequireDefined(const Values& values) {
   TORCH_CHECK(std::ranges::all_of(values, &Value::defined), "an operand is missing");
+}
+
+std::string ResultList(const Values& results, const std::vector<std::string>& attributes) {
+  if (attributes.empty()) return TypeList(results);
+  std::vector<std::string> declarations;
+  declarations.reserve(results.size());
+  for (size_t i = 0; i < results.size(); ++i) {
+    declarations.push_back(syntax::TypeName(results[i].type) + " {" + attributes[i] + "}");
+  }
+  return "(" + c10::Join(", ", declarations) + ")";
 }
 
 }  // namespace
@@ -77,7 +89,8 @@ Region Function::BuildRegion(const std::vector<Type>& arguments, const RegionBod
   return region;
 }
 
-Function::Definition Function::Finish(const Values& results) {
+Function::Definition Function::Finish(const Values& results,
+                                      const std::vector<std::string>& attributes) {
   RequireDefined(results);
   std::vector<bool> used(value_count_);
   auto is_needed = [&](const Instruction& instruction) {
@@ -100,15 +113,15 @@ Function::Definition Function::Finish(const Values& results) {
     parameters.push_back(parameter);
     body.arguments.push_back({id, parameter.type});
     text += Declaration(body.arguments.back());
-    std::vector<std::pair<std::string_view, std::string>> attributes;
-    if (aliased_result) {
-      attributes.emplace_back("tf.aliasing_output", std::to_string(*aliased_result) + " : i32");
-    }
-    if (!parameter.name.empty())
-      attributes.emplace_back("torch.name", syntax::String(parameter.name));
-    if (!attributes.empty()) text += " {" + syntax::Fields(attributes) + "}";
+    std::vector<std::string> fields;
+    if (aliased_result)
+      fields.push_back(c10::str("tf.aliasing_output = ", *aliased_result, " : i32"));
+    if (!parameter.name.empty()) fields.push_back("torch.name = " + syntax::String(parameter.name));
+    if (!parameter.attribute.empty()) fields.push_back(parameter.attribute);
+    if (!fields.empty()) text += " {" + c10::Join(", ", fields) + "}";
   }
-  text += ") -> " + TypeList(results) + " {\n" + Listing(Guarded(body), "func.return") + "}\n";
+  text += ") -> " + ResultList(results, attributes) + " {\n";
+  text += Listing(Guarded(body), "func.return") + "}\n";
   return definition;
 }
 

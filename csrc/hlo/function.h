@@ -22,6 +22,8 @@ struct Parameter {
   // Set for a runtime scalar whose value is already known, but must stay out of the function's text
   // so that other values can share the program.
   std::optional<ElementBytes> known_value;
+  // An attribute to declare the parameter with, as "name = value".
+  std::string attribute;
 };
 
 using RegionBody = std::function<Values(const Values&)>;
@@ -57,8 +59,8 @@ class Function {
   Region BuildRegion(const std::vector<Type>& arguments, const RegionBody& body);
 
   // Ends the function, and drops the ops and parameters that `results` do not depend on. Nothing
-  // may be called after it.
-  Definition Finish(const Values& results);
+  // may be called after it. `attributes` is empty, or has one for each result.
+  Definition Finish(const Values& results, const std::vector<std::string>& attributes = {});
 
  private:
   struct Declared {

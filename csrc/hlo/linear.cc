@@ -81,13 +81,6 @@ Value Convolve(const Value& x, const Value& kernel, const Convolution& convoluti
                std::pair(convolution, precision)});
 }
 
-Value RandomBits(const Value& seed, const Value& counter, const Type& type) {
-  Value state = Stack({seed, counter}, 0);
-  return Function::Current().Emit(
-      "stablehlo.rng_bit_generator", {state}, {state.type, type},
-      {Fields({{"rng_algorithm", syntax::Enum("rng_algorithm", "PHILOX")}})})[1];
-}
-
 Value OptimizationBarrier(const Value& x) {
   return Emit("stablehlo.optimization_barrier", {x}, x.type, {.details = Elementwise{}});
 }

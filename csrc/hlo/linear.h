@@ -2,7 +2,7 @@
 
 #include "hlo/reduce.h"
 
-// Matrix products, convolutions, random bits and optimization barriers.
+// Matrix products, convolutions and optimization barriers.
 namespace torch_tpu::hlo {
 
 // How many bf16 passes a TPU spends on a float32 product: 1, 3 or 6.
@@ -37,9 +37,6 @@ struct Convolution {
 
 Value Convolve(const Value& x, const Value& kernel, const Convolution& convolution, DType result,
                Precision precision);
-
-// Returns uniform bits from a Philox stream. `seed` and `counter` are uint64 scalars.
-Value RandomBits(const Value& seed, const Value& counter, const Type& type);
 
 // Returns `x`, but keeps XLA from merging or moving computations across this point.
 Value OptimizationBarrier(const Value& x);

@@ -52,10 +52,10 @@ const std::map<std::string_view, Arithmetic> kArithmetic = {
 };
 
 const std::set<std::string_view> kMoves = {
-    "stablehlo.broadcast_in_dim", "stablehlo.concatenate", "stablehlo.dynamic_slice",
-    "stablehlo.gather",           "stablehlo.pad",         "stablehlo.reshape",
-    "stablehlo.reverse",          "stablehlo.select",      "stablehlo.slice",
-    "stablehlo.transpose",
+    "stablehlo.broadcast_in_dim", "stablehlo.concatenate",   "stablehlo.dynamic_slice",
+    "stablehlo.gather",           "stablehlo.pad",           "stablehlo.reshape",
+    "stablehlo.reverse",          "stablehlo.select",        "stablehlo.slice",
+    "stablehlo.transpose",        "sdy.sharding_constraint",
 };
 
 // XLA can cancel these ops, or fold them into a fused multiply-add.

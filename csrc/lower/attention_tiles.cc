@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "hlo/random_bits.h"
 #include "lower/attention.h"
 
 namespace torch_tpu::lower {

@@ -1,5 +1,7 @@
 #include "lower/context.h"
 
+#include "hlo/random_bits.h"
+
 namespace torch_tpu::lower {
 
 Context*& Context::Current() {

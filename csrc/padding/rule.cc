@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "base/sharding.h"
+
 namespace torch_tpu::padding {
 namespace {
 
@@ -61,7 +63,8 @@ Rules::Rules(std::initializer_list<std::pair<std::string_view, Rule>> rules) {
 }
 
 Rule FindRule(const Instruction& instruction) {
-  if (instruction.attributes.details.type() == typeid(Elementwise)) return PadElementwise;
+  const std::type_info& details = instruction.attributes.details.type();
+  if (details == typeid(Elementwise) || details == typeid(Sharding)) return PadElementwise;
   auto found = AllRules().find(instruction.op);
   return found == AllRules().end() ? nullptr : found->second;
 }

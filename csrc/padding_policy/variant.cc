@@ -66,6 +66,8 @@ Variant Build(const Kernel& exact, const std::vector<PaddingRef>& paddings, Runt
                 .origin = exact.origin,
                 .exposure = hlo::ExposureOf(body)};
   kernel.id.Add(kernel.gate);
+  kernel.is_padded = true;
+  if (IsOnMesh()) kernel.body = std::move(body);
   for (size_t i = 0; i < exact.results.size(); ++i) {
     const Type& type = results[i].value.type;
     int reuses = Reused(exact.results[i], results[i], parameters);

@@ -1,10 +1,11 @@
 #include "pjrt/buffer.h"
 
 #include <algorithm>
-#include <chrono>
+#include <set>
 
 #include "base/activity.h"
 #include "base/metrics.h"
+#include "pjrt/shards.h"
 
 namespace torch_tpu::pjrt {
 
@@ -24,13 +25,42 @@ void Buffer::Download(const Type& type, void* host) const {
   try {
     done.Await();
   } catch (const Interruption&) {
-    done.OnReady([staged] {});
+    done.OnReady([staged, done] {});
     throw;
   }
   std::ranges::copy(*staged, static_cast<char*>(host));
 }
 
 Event Buffer::StartDownload(const Type& type, void* host) const {
+  if (sharding_.is_replicated()) return {plugin(), StartShardDownload(0, type, host)};
+
+  // A shard that is not contiguous in the whole array arrives in memory of its own first.
+  using Staged = std::vector<std::pair<ShardWindow, std::unique_ptr<char[]>>>;
+  auto staged = std::make_shared<Staged>();
+  auto* whole = static_cast<char*>(host);
+  std::set<int64_t> started;
+  Event done;
+  try {
+    for (int64_t chip = 0; chip < std::ssize(shards_); ++chip) {
+      ShardWindow window(type, sharding_, chip);
+      if (!started.insert(window.byte_offset()).second) continue;
+      char* target = whole + window.byte_offset();
+      if (!window.is_contiguous()) {
+        target = staged->emplace_back(window, new char[window.type().bytes()]).second.get();
+      }
+      done.Add(plugin(), StartShardDownload(chip, window.type(), target));
+    }
+  } catch (const std::exception&) {
+    done.AwaitToTheEnd();
+    throw;
+  }
+  done.FinishWith([staged, whole] {
+    for (const auto& [window, shard] : std::exchange(*staged, {})) window.Fill(whole, shard.get());
+  });
+  return done;
+}
+
+PJRT_Event* Buffer::StartShardDownload(size_t chip, const Type& type, void* host) const {
   // Without a layout a TPU would hand over its own, which is often not row-major.
   Dims minor_to_major = Range(0, std::ssize(type.shape));
   std::ranges::reverse(minor_to_major);
@@ -40,17 +70,18 @@ Event Buffer::StartDownload(const Type& type, void* host) const {
                 .minor_to_major = minor_to_major.data(),
                 .minor_to_major_size = minor_to_major.size()},
       .type = PJRT_Buffer_MemoryLayout_Type_Tiled};
-  const Plugin& plugin = buffer_.plugin();
-  auto copy = PJRT_CALL(plugin, Buffer_ToHostBuffer, .src = get(), .host_layout = &row_major,
-                        .dst = host, .dst_size = static_cast<size_t>(type.bytes()));
+  auto copy =
+      PJRT_CALL(plugin(), Buffer_ToHostBuffer, .src = shard(chip), .host_layout = &row_major,
+                .dst = host, .dst_size = static_cast<size_t>(type.bytes()));
   metrics().bytes_to_host += type.bytes();
-  return {plugin, copy.event};
+  return copy.event;
 }
 
 Buffer Buffer::CopyTo(PJRT_Device* device) const {
-  const Plugin& plugin = buffer_.plugin();
-  auto copy = PJRT_CALL(plugin, Buffer_CopyToDevice, .buffer = get(), .dst_device = device);
-  return {plugin, copy.dst_buffer};
+  auto call = PJRT_CALL(plugin(), Buffer_CopyToDevice, .buffer = shard(0), .dst_device = device);
+  Buffer copy;
+  copy.AddShard(plugin(), call.dst_buffer);
+  return copy;
 }
 
 std::exception_ptr Buffer::Failure() const {
@@ -59,11 +90,17 @@ std::exception_ptr Buffer::Failure() const {
 }
 
 Event Buffer::Ready() const {
-  return {buffer_.plugin(), PJRT_CALL(buffer_.plugin(), Buffer_ReadyEvent, .buffer = get()).event};
+  Event ready;
+  for (const Owned<PJRT_Buffer>& one : shards_) {
+    ready.Add(plugin(), PJRT_CALL(plugin(), Buffer_ReadyEvent, .buffer = one.get()).event);
+  }
+  return ready;
 }
 
 bool Buffer::IsDonated() const {
-  return PJRT_CALL(buffer_.plugin(), Buffer_IsDeleted, .buffer = get()).is_deleted;
+  return std::ranges::any_of(shards_, [&](const Owned<PJRT_Buffer>& one) {
+    return PJRT_CALL(plugin(), Buffer_IsDeleted, .buffer = one.get()).is_deleted;
+  });
 }
 
 }  // namespace torch_tpu::pjrt

@@ -1,6 +1,7 @@
 #include "pjrt/client.h"
 
 #include <atomic>
+#include <climits>
 #include <csignal>
 #include <cstdlib>
 #include <map>
@@ -11,6 +12,7 @@
 #include "base/settings.h"
 #include "pjrt/cpu_products.h"
 #include "pjrt/options.h"
+#include "pjrt/shards.h"
 
 namespace torch_tpu::pjrt {
 namespace {
@@ -67,7 +69,7 @@ PJRT_DeviceDescription* Describe(const Plugin& plugin, PJRT_Device* device) {
   return PJRT_CALL(plugin, Device_GetDescription, .device = device).device_description;
 }
 
-Dims IdsOf(const Plugin& plugin, std::span<PJRT_Device* const> devices) {
+Dims ReadIds(const Plugin& plugin, std::span<PJRT_Device* const> devices) {
   Dims ids;
   for (PJRT_Device* device : devices) {
     PJRT_DeviceDescription* description = Describe(plugin, device);
@@ -76,9 +78,17 @@ Dims IdsOf(const Plugin& plugin, std::span<PJRT_Device* const> devices) {
   return ids;
 }
 
+bool HasPeers() {
+  bool is_on_tpu = settings().plugin_path == installation().libtpu;
+  bool has_other_hosts =
+      is_on_tpu && Variable("TPU_WORKER_HOSTNAMES").find(',') != std::string::npos;
+  return has_other_hosts || settings().local_ranks > 1 || ReadNumber("WORLD_SIZE", 0, INT_MAX) > 1;
+}
+
 }  // namespace
 
-Client::Client(const Settings& settings, std::unique_ptr<KeyValueStore> store)
+Client::Client(const Settings& settings, Mesh::Axes mesh_request,
+               std::unique_ptr<KeyValueStore> store)
     : store_(std::move(store)), plugin_(settings.plugin_path), client_(plugin_, nullptr) {
   // Only a running client names its platform, and other platforms reject the CPU's option.
   Start({});
@@ -97,9 +107,15 @@ Client::Client(const Settings& settings, std::unique_ptr<KeyValueStore> store)
                   found.addressable_devices + found.num_addressable_devices);
   // Under torchrun a process has one chip, which scripts call either tpu:0 or tpu:LOCAL_RANK.
   if (devices_.size() == 1) devices_.resize(settings.local_ranks, devices_[0]);
-  ids_ = IdsOf(plugin_, devices_);
+  ids_ = ReadIds(plugin_, devices_);
   auto all = PJRT_CALL(plugin_, Client_Devices, .client = client_.get());
-  slice_ids_ = IdsOf(plugin_, {all.devices, all.num_devices});
+  slice_ids_ = ReadIds(plugin_, {all.devices, all.num_devices});
+  if (!mesh_request.empty()) mesh() = MeshFor(std::move(mesh_request));
+}
+
+Mesh Client::MeshFor(Mesh::Axes request) const {
+  RequireOneProcess(slice_ids_.size() == ids_.size());
+  return {std::move(request), std::ssize(devices_)};
 }
 
 void Client::Start(const std::vector<PJRT_NamedValue>& options) {
@@ -130,17 +146,34 @@ Executable Client::Deserialize(const std::string& bytes) const {
   return {plugin_, loaded.loaded_executable};
 }
 
-std::pair<Buffer, Event> Client::Upload(PJRT_Device* device, const Type& type, const void* host,
-                                        bool is_lasting) const {
+std::pair<Buffer, Event> Client::Upload(Chips chips, const Type& type, const Sharding& sharding,
+                                        const void* host, bool is_lasting) const {
   Span span("tpu::upload");
   auto semantics = is_lasting ? PJRT_HostBufferSemantics_kImmutableUntilTransferCompletes
                               : PJRT_HostBufferSemantics_kImmutableOnlyDuringCall;
-  auto upload = PJRT_CALL(plugin_, Client_BufferFromHostBuffer, .client = client_.get(),
-                          .data = host, .type = ElementType(type.dtype), .dims = type.shape.data(),
-                          .num_dims = type.shape.size(), .host_buffer_semantics = semantics,
-                          .device = device);
-  metrics().bytes_to_device += type.bytes();
-  return {Buffer(plugin_, upload.buffer), Event(plugin_, upload.done_with_host_buffer)};
+  Buffer buffer(sharding);
+  Event done;
+  try {
+    for (int64_t chip = 0; chip < std::ssize(chips); ++chip) {
+      ShardWindow window(type, sharding, chip);
+      const Dims& shape = window.type().shape;
+      auto upload =
+          PJRT_CALL(plugin_, Client_BufferFromHostBuffer, .client = client_.get(),
+                    .data = static_cast<const char*>(host) + window.byte_offset(),
+                    .type = ElementType(type.dtype), .dims = shape.data(), .num_dims = shape.size(),
+                    .byte_strides = window.is_contiguous() ? nullptr : window.byte_strides().data(),
+                    .num_byte_strides = window.is_contiguous() ? 0 : shape.size(),
+                    .host_buffer_semantics = semantics, .device = chips[chip]);
+      buffer.AddShard(plugin_, upload.buffer);
+      done.Add(plugin_, upload.done_with_host_buffer);
+      metrics().bytes_to_device += window.type().bytes();
+    }
+  } catch (const c10::Error&) {
+    // The earlier chips may still be reading the host's memory.
+    done.AwaitToTheEnd();
+    throw;
+  }
+  return {std::move(buffer), std::move(done)};
 }
 
 std::string Client::Kind(PJRT_Device* device) const {
@@ -184,7 +217,10 @@ const Client& client() {
   static const Client& instance = []() -> const Client& {
     setenv("TF_CPP_MIN_LOG_LEVEL", "3", /*replace=*/0);
     KeptSignals kept;
-    auto* created = new Client(settings(), BeforeStart() ? BeforeStart()() : nullptr);
+    Mesh::Axes mesh_request = RequestedMesh();
+    // The plugin would wait for the other processes before it could say that there are any.
+    if (!mesh_request.empty()) RequireOneProcess(!HasPeers());
+    auto* created = new Client(settings(), mesh_request, BeforeStart() ? BeforeStart()() : nullptr);
     WatchForForks();
     // Dumped programs name the user's lines.
     if (settings().dump_directory) ++site_watchers;

@@ -18,16 +18,16 @@ struct MemoryStats {
 // A running plugin and the devices that this process can address.
 class Client {
  public:
-  // `store` may be null.
-  Client(const Settings& settings, std::unique_ptr<KeyValueStore> store);
+  // `store` may be null. It also sets the process's mesh, if `mesh_request` has any axes.
+  Client(const Settings& settings, Mesh::Axes mesh_request, std::unique_ptr<KeyValueStore> store);
 
-  // The executable has a replica on each of these devices.
+  // The executable has a replica or a partition on each of these chips.
   Executable Compile(const std::string& stablehlo, const Dims& device_ids) const;
   Executable Deserialize(const std::string& bytes) const;
   // `host` is row-major. If `is_lasting`, the plugin may go on reading it until the returned event
   // is ready. Otherwise it is free to be reused on return.
-  std::pair<Buffer, Event> Upload(PJRT_Device* device, const Type& type, const void* host,
-                                  bool is_lasting) const;
+  std::pair<Buffer, Event> Upload(Chips chips, const Type& type, const Sharding& sharding,
+                                  const void* host, bool is_lasting) const;
 
   std::string Kind(PJRT_Device* device) const;
   // Not every plugin keeps statistics.
@@ -36,6 +36,14 @@ class Client {
   // Describes how the chips are connected. It is empty if the plugin does not say.
   std::string SerializedTopology() const;
 
+  // The devices that PyTorch sees, and the chips behind each. A mesh is one device.
+  int64_t device_count() const { return std::ssize(devices_) / mesh().size(); }
+  Chips ChipsOf(int device) const { return std::span(devices_).subspan(device, mesh().size()); }
+  std::span<const int64_t> IdsOf(int device) const {
+    return std::span(ids_).subspan(device, mesh().size());
+  }
+
+  // PJRT calls each chip a device.
   const std::vector<PJRT_Device*>& devices() const { return devices_; }
   // The ids of `devices`, and those of all processes' devices. Ids are unique within the slice.
   const Dims& ids() const { return ids_; }
@@ -44,6 +52,7 @@ class Client {
 
  private:
   void Start(const std::vector<PJRT_NamedValue>& options);
+  Mesh MeshFor(Mesh::Axes request) const;
 
   std::unique_ptr<KeyValueStore> store_;
   Plugin plugin_;

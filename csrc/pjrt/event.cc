@@ -2,6 +2,8 @@
 
 #include <c10/util/Exception.h>
 
+#include <algorithm>
+#include <atomic>
 #include <thread>
 
 namespace torch_tpu::pjrt {
@@ -18,10 +20,30 @@ void Notify(PJRT_Error* error, void* argument) {
   subscription->callback();
 }
 
+void Subscribe(const std::shared_ptr<const Owned<PJRT_Event>>& event,
+               std::function<void()> callback) {
+  auto subscription = std::make_unique<Subscription>(event, std::move(callback));
+  PJRT_CALL(event->plugin(), Event_OnReady, .event = event->get(), .callback = Notify,
+            .user_arg = subscription.get());
+  std::ignore = subscription.release();  // Notify now owns it.
+}
+
 }  // namespace
 
+void Event::Add(Plugin plugin, PJRT_Event* event) {
+  parts_.push_back(std::make_shared<Owned<PJRT_Event>>(plugin, event));
+}
+
+void Event::Add(const Event& other) { parts_.append(other.parts_); }
+
+void Event::FinishWith(std::function<void()> finish) {
+  finish_ = std::make_shared<Finish>(std::move(finish));
+}
+
 bool Event::IsReady() const {
-  return PJRT_CALL(event_->plugin(), Event_IsReady, .event = event_->get()).is_ready;
+  return std::ranges::all_of(parts_, [](const auto& part) {
+    return PJRT_CALL(part->plugin(), Event_IsReady, .event = part->get()).is_ready;
+  });
 }
 
 bool Event::IsReadyBy(Clock::time_point deadline) const {
@@ -45,14 +67,32 @@ void Event::Await() const {
 }
 
 void Event::AwaitToTheEnd() const {
-  PJRT_CALL(event_->plugin(), Event_Await, .event = event_->get());
+  // The other chips may still be using the host's memory when one has failed.
+  std::exception_ptr error;
+  for (const auto& part : parts_) {
+    try {
+      PJRT_CALL(part->plugin(), Event_Await, .event = part->get());
+    } catch (const c10::Error&) {
+      if (!error) error = std::current_exception();
+    }
+  }
+  if (error) std::rethrow_exception(error);
+  if (finish_) std::call_once(finish_->once, finish_->run);
 }
 
 void Event::OnReady(std::function<void()> callback) const {
-  auto subscription = std::make_unique<Subscription>(event_, std::move(callback));
-  PJRT_CALL(event_->plugin(), Event_OnReady, .event = event_->get(), .callback = Notify,
-            .user_arg = subscription.get());
-  std::ignore = subscription.release();  // Notify now owns it.
+  if (parts_.empty()) return callback();
+  if (parts_.size() == 1) return Subscribe(parts_[0], std::move(callback));
+  struct Countdown {
+    std::atomic<size_t> left;
+    std::function<void()> callback;
+  };
+  auto countdown = std::make_shared<Countdown>(parts_.size(), std::move(callback));
+  for (const auto& part : parts_) {
+    Subscribe(part, [countdown] {
+      if (--countdown->left == 0) countdown->callback();
+    });
+  }
 }
 
 bool Event::IsKnownReady() const {

@@ -1,17 +1,27 @@
 #pragma once
 
+#include <c10/util/SmallVector.h>
+
 #include <functional>
+#include <mutex>
 
 #include "base/interpreter.h"
 #include "pjrt/plugin.h"
 
 namespace torch_tpu::pjrt {
 
-// The completion of asynchronous work.
+// The completion of asynchronous work, on one chip or on several.
 class Event {
  public:
-  Event(Plugin plugin, PJRT_Event* event)
-      : event_(std::make_shared<Owned<PJRT_Event>>(plugin, event)) {}
+  // An event with no work is ready.
+  Event() = default;
+  Event(Plugin plugin, PJRT_Event* event) { Add(plugin, event); }
+
+  // Both make this event wait for more work.
+  void Add(Plugin plugin, PJRT_Event* event);
+  void Add(const Event& other);
+  // The first wait that sees the work succeed calls `finish` before it returns.
+  void FinishWith(std::function<void()> finish);
 
   bool IsReady() const;
   // Waits until the work has ended, in success or failure, or until the deadline. Returns whether
@@ -31,8 +41,14 @@ class Event {
   bool TryOnReady(std::function<void()> callback) const;
 
  private:
-  // Pending callbacks share ownership, which keeps the event alive until they have run.
-  std::shared_ptr<const Owned<PJRT_Event>> event_;
+  struct Finish {
+    std::function<void()> run;
+    std::once_flag once;
+  };
+
+  // Pending callbacks share ownership, which keeps a part alive until they have run.
+  c10::SmallVector<std::shared_ptr<const Owned<PJRT_Event>>, 1> parts_;
+  std::shared_ptr<Finish> finish_;
 };
 
 }  // namespace torch_tpu::pjrt

@@ -18,27 +18,39 @@ Executable::Executable(Plugin plugin, PJRT_LoadedExecutable* loaded) : loaded_(p
   }
 }
 
-Executable::Launch Executable::Execute(PJRT_Device* device,
-                                       const std::vector<PJRT_Buffer*>& arguments,
-                                       const std::vector<int64_t>& kept, int launch_id) const {
+Executable::Launch Executable::Execute(Chips chips, const Call& call) const {
   PJRT_ExecuteOptions options{.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE,
-                              .launch_id = launch_id,
-                              .non_donatable_input_indices = kept.data(),
-                              .num_non_donatable_input_indices = kept.size()};
-  std::vector<PJRT_Buffer*> results(result_count_);
-  PJRT_Buffer* const* argument_list = arguments.data();
-  PJRT_Buffer** result_list = results.data();
-  PJRT_Event* done = nullptr;
+                              .launch_id = call.launch_id,
+                              .non_donatable_input_indices = call.kept.data(),
+                              .num_non_donatable_input_indices = call.kept.size()};
+  // PJRT takes a list of arguments and a list of results for each chip.
+  size_t row_size = call.arguments.size() + result_count_;
+  std::vector<PJRT_Buffer*> table(chips.size() * row_size);
+  c10::SmallVector<PJRT_Buffer* const*, 8> argument_lists;
+  c10::SmallVector<PJRT_Buffer**, 8> result_lists;
+  for (size_t chip = 0; chip < chips.size(); ++chip) {
+    PJRT_Buffer** next = table.data() + chip * row_size;
+    argument_lists.push_back(next);
+    for (const Buffer* argument : call.arguments) *next++ = argument->shard(chip);
+    result_lists.push_back(next);
+  }
+  c10::SmallVector<PJRT_Event*, 8> events(chips.size());
   const Plugin& plugin = loaded_.plugin();
   PJRT_CALL(plugin, LoadedExecutable_Execute, .executable = loaded_.get(), .options = &options,
-            .argument_lists = &argument_list, .num_devices = 1, .num_args = arguments.size(),
-            .output_lists = &result_list, .device_complete_events = &done,
-            .execute_device = device);
+            .argument_lists = argument_lists.data(), .num_devices = chips.size(),
+            .num_args = call.arguments.size(), .output_lists = result_lists.data(),
+            .device_complete_events = events.data(),
+            .execute_device = chips.size() == 1 ? chips[0] : nullptr);
   ++metrics().executions;
 
-  Launch launch{.done = Event(plugin, done)};
-  launch.results.reserve(results.size());
-  for (PJRT_Buffer* result : results) launch.results.emplace_back(plugin, result);
+  Launch launch;
+  for (PJRT_Event* event : events) launch.done.Add(plugin, event);
+  launch.results.reserve(result_count_);
+  for (size_t i = 0; i < result_count_; ++i) {
+    Buffer& result =
+        launch.results.emplace_back(i < call.shardings.size() ? call.shardings[i] : Sharding());
+    for (PJRT_Buffer** list : result_lists) result.AddShard(plugin, list[i]);
+  }
   return launch;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -7,9 +8,21 @@
 
 namespace torch_tpu::pjrt {
 
+// The chips that make one device: a single one, or all of a mesh.
+using Chips = std::span<PJRT_Device* const>;
+
 // A compiled program, loaded on the devices that it was compiled for.
 class Executable {
  public:
+  struct Call {
+    std::vector<const Buffer*> arguments;
+    // Arguments that the program aliases to results are donated, except those with these indices,
+    // which are in ascending order.
+    std::vector<int64_t> kept;
+    // The shardings of the first results. The other results are replicated.
+    std::vector<Sharding> shardings;
+    int launch_id = 0;
+  };
   struct Launch {
     std::vector<Buffer> results;
     Event done;
@@ -17,13 +30,10 @@ class Executable {
 
   Executable(Plugin plugin, PJRT_LoadedExecutable* loaded);
 
-  // Starts the program on `device`. Arguments that the program aliases to results are donated,
-  // except those whose indices are in `kept`.
-  Launch Execute(PJRT_Device* device, const std::vector<PJRT_Buffer*>& arguments,
-                 const std::vector<int64_t>& kept, int launch_id) const;
+  Launch Execute(Chips chips, const Call& call) const;
   std::string Serialize() const;
 
-  // The scratch memory of one run, or 0 if the plugin does not say.
+  // The scratch memory of one run on one chip, or 0 if the plugin does not say.
   int64_t temporary_bytes() const { return temporary_bytes_; }
 
  private:

@@ -22,7 +22,8 @@ std::string BytesField(uint64_t field, const std::string& bytes) {
 
 // Field numbers in xla/pjrt/proto/compile_options.proto.
 constexpr int kTupled = 2, kBuildOptions = 3, kOverrides = 7;
-constexpr int kReplicas = 4, kPartitions = 5, kAssignment = 9, kOptimizationLevel = 24;
+constexpr int kReplicas = 4, kPartitions = 5, kUsesSpmd = 6, kAssignment = 9;
+constexpr int kUsesShardy = 19, kOptimizationLevel = 24;
 constexpr int kReplicaCount = 1, kPartitionCount = 2, kPartition = 3, kDeviceIds = 1;
 constexpr int kKey = 1, kValue = 2;
 constexpr int kBoolValue = 2;
@@ -32,7 +33,7 @@ std::string Override(const std::string& flag, bool value) {
                     BytesField(kKey, flag) + BytesField(kValue, NumberField(kBoolValue, value)));
 }
 
-std::string Placement(const Dims& device_ids) {
+std::string Replicated(const Dims& device_ids) {
   std::string counts = NumberField(kReplicas, device_ids.size()) + NumberField(kPartitions, 1);
   std::string packed;
   for (int64_t id : device_ids) packed += Varint(id);
@@ -40,6 +41,17 @@ std::string Placement(const Dims& device_ids) {
                            NumberField(kPartitionCount, 1) +
                            BytesField(kPartition, BytesField(kDeviceIds, packed));
   return counts + BytesField(kAssignment, assignment);
+}
+
+std::string Partitioned(const Dims& device_ids) {
+  std::string counts = NumberField(kReplicas, 1) + NumberField(kPartitions, device_ids.size());
+  std::string assignment =
+      NumberField(kReplicaCount, 1) + NumberField(kPartitionCount, device_ids.size());
+  for (int64_t id : device_ids) {
+    assignment += BytesField(kPartition, BytesField(kDeviceIds, Varint(id)));
+  }
+  return counts + NumberField(kUsesSpmd, 1) + BytesField(kAssignment, assignment) +
+         NumberField(kUsesShardy, 1);
 }
 
 // Our programs declare all their arguments on their first line.
@@ -51,7 +63,9 @@ int64_t ArgumentCount(std::string_view stablehlo) {
 
 std::string CompileOptions(std::string_view platform, std::string_view stablehlo,
                            const Dims& device_ids, int optimization_level) {
-  std::string build = Placement(device_ids);
+  bool is_for_mesh =
+      stablehlo.starts_with("module attributes {mhlo.num_partitions") && device_ids.size() > 1;
+  std::string build = is_for_mesh ? Partitioned(device_ids) : Replicated(device_ids);
   if (optimization_level > 0) build += NumberField(kOptimizationLevel, optimization_level);
   std::string options = BytesField(kBuildOptions, build);
   // A TPU has little room for a program's list of arguments, so a long list becomes one tuple. JAX

@@ -8,8 +8,9 @@
 
 namespace torch_tpu::pjrt {
 
-// Returns the serialized CompileOptionsProto of a program with one replica on each of `device_ids`.
-// An `optimization_level` of 0 leaves the level to the compiler.
+// Returns the serialized CompileOptionsProto of a program with one replica on each of `device_ids`,
+// or with one partition on each if the program is for a mesh. An `optimization_level` of 0 leaves
+// the level to the compiler.
 std::string CompileOptions(std::string_view platform, std::string_view stablehlo = {},
                            const Dims& device_ids = {0}, int optimization_level = 0);
 

@@ -20,6 +20,7 @@
 #include "dispatch/record.h"
 #include "dispatch/registry.h"
 #include "dispatch/rnn.h"
+#include "dispatch/sharding.h"
 #include "dispatch/transfer.h"
 #include "dispatch/transformer.h"
 #include "distributed/backend.h"
@@ -29,6 +30,7 @@
 #include "python/callback.h"
 #include "python/control.h"
 #include "python/interpreter.h"
+#include "python/mesh.h"
 #include "python/tools.h"
 #include "tools/profiler.h"
 #include "trace/call.h"
@@ -55,6 +57,7 @@ void Register(std::string cpu_plugin, std::string libtpu, int tpu_devices, std::
   dispatch::RegisterFallback();
   dispatch::RegisterAutocast();
   dispatch::RegisterGraph();
+  dispatch::RegisterShardingOps();
   tools::RegisterProfiler();
 }
 
@@ -111,7 +114,7 @@ void Validate(const std::string& stablehlo) {
   const lower::Context* context = lower::Context::Current();
   bool runs_here = !(context && context->is_exporting) && !device::IsPlanning();
   if (!runs_here) return;
-  int64_t id = device::DeviceState::At(device::CurrentDevice()).memory().id();
+  int64_t id = device::DeviceState::At(device::CurrentDevice()).memory().ids()[0];
   cache::GetOrCompile(stablehlo, Hash().Add(stablehlo), {id}, {"a custom op"});
 }
 
@@ -181,6 +184,7 @@ void Define(py::module_& module) {
 
   module.def("save_programs_in", SaveProgramsIn);
   DefineControl(module);
+  DefineMesh(module);
   DefineTools(module);
 }
 

@@ -26,6 +26,7 @@ bool Data::SharesBuffer() const {
 void Data::ShareContents(const Data& other) {
   state_ = other.state_;
   padding_ = other.padding_;
+  sharding_ = other.sharding_;
 }
 
 void Data::Lose(FaultRef fault) {

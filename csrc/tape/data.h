@@ -50,6 +50,14 @@ struct HostCopy {
   DataRef padded;
 };
 
+// The sharding that the successive values of a storage have in common, while their shape stays.
+struct StorageSharding {
+  Dims shape;
+  // The first value that gets a buffer sets this, unless the user has.
+  std::optional<Sharding> settled;
+  bool is_chosen = false;
+};
+
 // An immutable array. A tensor's storage points to one, and a write points the storage to another.
 // The device's lock guards all of it but the type.
 class Data : public c10::intrusive_ptr_target {
@@ -95,13 +103,23 @@ class Data : public c10::intrusive_ptr_target {
   void DropBuffer();
   // Whether another array or a transfer has the same buffer, which therefore must not be donated.
   bool SharesBuffer() const;
-  // Takes the buffer and the padding of another array of the same type.
+  // Takes the buffer, the padding and the sharding of another array of the same type.
   void ShareContents(const Data& other);
 
   // Only programs and transfers see the padding. It is set before the buffer is.
   const PaddingRef& padding() const { return padding_; }
   void SetPadding(PaddingRef padding) { padding_ = std::move(padding); }
   const Type& buffer_type() const { return padding_ ? padding_->buffer_type : *type_; }
+
+  // On a mesh, the buffer's sharding is known as soon as its program has been partitioned.
+  bool has_sharding() const { return sharding_.has_value(); }
+  Sharding sharding() const { return sharding_.value_or(Sharding()); }
+  void SetSharding(Sharding sharding) { sharding_ = sharding; }
+  Type shard_type() const { return sharding().ShardType(buffer_type()); }
+  // The buffer's bytes on all of the device's chips together.
+  int64_t held_bytes() const {
+    return IsOnMesh() ? shard_type().bytes() * mesh().size() : buffer_type().bytes();
+  }
 
   // The ticket of the work that computes the array. An upload has none.
   Ticket ticket() const { return ticket_; }
@@ -129,11 +147,14 @@ class Data : public c10::intrusive_ptr_target {
     bool is_untyped = false;
   };
   OnHost on_host;
+  // Null without a mesh, and for an array that no storage has pointed to.
+  std::shared_ptr<StorageSharding> storage_sharding;
 
  private:
   TypeRef type_;
   State state_;
   PaddingRef padding_;
+  std::optional<Sharding> sharding_;
   Ticket ticket_ = kNoTicket;
   FaultRef skipped_by_;
 };

@@ -52,8 +52,10 @@ struct Kernel {
   // An estimate of the time to compile the function. See hlo/compile_cost.h.
   int cost = 1;
 
-  // The function as instructions, which padding rewrites. It is empty in a padded kernel.
+  // The function as instructions, which padding and partitioning rewrite. A padded kernel keeps
+  // it only on a mesh.
   hlo::Region body;
+  bool is_padded = false;
   // A hash of `body` without its extents, positions and constants.
   Hash structure;
   // For each result and verdict, how the host could compute it. Empty if the host can compute none.

@@ -184,6 +184,7 @@ void ForEachPart(const Op& op, std::vector<Data*>& results,
                 .operands = operands,
                 .previous = previous,
                 .phase = op.phase,
+                .trains = op.trains,
                 .ends_piece = &part != &op.kernel->parts->parts.back()});
     for (size_t i = 0; i < made.size(); ++i) {
       values.push_back({made[i].get()});

@@ -52,6 +52,8 @@ struct Recording {
   std::vector<int> ends;
   // If the recording is a whole training step in one piece: the ends that it would otherwise have.
   std::vector<int> ends_if_apart;
+  // Whether any op belongs to a training step. Only a mesh needs to know.
+  bool trains = false;
 
   int node_count() const { return static_cast<int>(nodes.size()); }
   bool HasChecksOnDevice() const { return std::ranges::any_of(nodes, &Node::checks_on_device); }

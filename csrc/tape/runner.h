@@ -64,7 +64,7 @@ class Runner {
   // Whether faults may yet come from checks on the device, or from a program's first run.
   virtual bool AwaitsOutcome(const Work& work) const = 0;
 
-  virtual DataRef Upload(const Type& type, const HostArray& host) = 0;
+  virtual DataRef Upload(const Type& type, const Sharding& sharding, const HostArray& host) = 0;
   // Returns the fault that keeps this thread from reading the array, or null. The array must not
   // be on a tape. With an owner of the host's memory, a fault may come later instead.
   virtual FaultRef Download(const DataRef& data, const HostArray& host) = 0;

@@ -7,6 +7,7 @@
 namespace torch_tpu::tape {
 
 std::span<const DataRef> Tape::Append(const Op& op) {
+  recording_.trains |= op.trains || op.phase != Phase::kOther;
   int first_operand = static_cast<int>(recording_.operands.size());
   for (auto [data, is_scalar] : op.operands) {
     int slot = is_scalar ? recording_.AddSlot(DataRef::reclaim_copy(data)) : SlotOf(*data);
@@ -44,6 +45,7 @@ int Tape::OpsUpTo(int slot) const {
 Recording Tape::Cut(int count, bool is_between_blocks) {
   Recording cut = std::exchange(recording_, {.thread = thread()});
   cut.ticket = NewTicket();
+  recording_.trains = cut.trains && count < cut.node_count();
   input_slots_.clear();
   cut_ops_ += count;
   if (!is_between_blocks) old_ops_ = cut_ops_;

@@ -27,6 +27,8 @@ struct Op {
   // null. The span is empty if the op updates nothing.
   std::span<Data* const> previous;
   Phase phase = Phase::kOther;
+  // Whether the op belongs to a forward pass of training.
+  bool trains = false;
   bool checks_on_device = false;
   bool ends_piece = false;
 };

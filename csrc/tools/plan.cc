@@ -27,7 +27,10 @@ std::vector<std::shared_ptr<Planner>> BeginPlan(const std::string& chip, int64_t
       storage.unplanned = storage.data;
       if (!storage.data || !storage.data->buffer()) return;
       tape::DataRef& fake = fakes[storage.data.get()];
-      if (!fake) fake = planner->Fake(storage.data->type(), storage.data);
+      if (!fake)
+        fake = planner->Fake(storage.data->type(),
+                             storage.data->sharding().FittedTo(storage.data->type().shape),
+                             storage.data);
       fake->on_host.value = storage.data->on_host.value;
       storage.data = fake;
     });

@@ -4,6 +4,7 @@
 
 #include "base/activity.h"
 #include "execute/donation.h"
+#include "sharding/defaults.h"
 
 namespace torch_tpu::tools {
 namespace {
@@ -53,12 +54,13 @@ const Planner::Value& Planner::ValueOf(const Data& planned) {
 }
 
 void Planner::GiveFakeBuffer(Data& data, Value value) {
-  data.Become(
-      Data::Planned{std::make_shared<Buffer>(shared_from_this(), data.type(), std::move(value))});
+  data.Become(Data::Planned{
+      std::make_shared<Buffer>(shared_from_this(), data.shard_type(), std::move(value))});
 }
 
-DataRef Planner::Fake(const Type& type, const DataRef& real) {
+DataRef Planner::Fake(const Type& type, const Sharding& sharding, const DataRef& real) {
   DataRef data = Data::New(type);
+  data->SetSharding(sharding);
   GiveFakeBuffer(*data, {IsSmall(type) ? real : DataRef()});
   return data;
 }
@@ -99,11 +101,12 @@ void Planner::AddLaunch(const Recording& recording, const tape::Liveness& livene
                         const tape::Piece& piece) {
   execute::Demand demand = execute::Demand::Of(piece, liveness);
   if (demand.IsEmpty()) return;
+  executor_.partitioner().Place(recording, piece, demand);
   Launch launch{.before = Count()};
   for (const tape::Node& node : piece.nodes) hlo::CountFlops(node.kernel->body, launch.flops);
 
   auto [program, stablehlo] = execute::Assemble(recording, piece, demand);
-  auto type_of = [&](int slot) { return recording.slots[slot]->type(); };
+  auto type_of = [&](int slot) { return recording.slots[slot]->shard_type(); };
   for (int input : program.arguments) ++launch.arguments[type_of(piece.inputs[input])];
   for (int output : program.outputs) ++launch.added[type_of(piece.results[output])];
   for (int slot : execute::ChooseDonation(recording, liveness, piece, program).slots) {
@@ -142,8 +145,9 @@ void Planner::RecordSmallOps(const Recording& recording, std::vector<Value>& val
   }
 }
 
-DataRef Planner::Upload(const Type& type, const tape::HostArray& host) {
-  return Fake(type, IsSmall(type) ? executor_.UploadUnderLock(type, host.data) : DataRef());
+DataRef Planner::Upload(const Type& type, const Sharding& sharding, const tape::HostArray& host) {
+  return Fake(type, sharding,
+              IsSmall(type) ? executor_.UploadUnderLock(type, host.data) : DataRef());
 }
 
 tape::FaultRef Planner::Download(const DataRef& data, const tape::HostArray& host) {
@@ -165,10 +169,11 @@ tape::FaultRef Planner::Download(const DataRef& data, const tape::HostArray& hos
 
 DataRef Planner::Retype(const DataRef& data, const Type& type) {
   DataRef untyped = ValueOf(*data).data;
-  if (!untyped) return Fake(type, {});
+  Sharding sharding = sharding::DefaultFor(type.shape);
+  if (!untyped) return Fake(type, sharding, {});
   std::shared_ptr<Planner> keep_alive = shared_from_this();
   DataRef typed = executor_.Retype(untyped, type);
-  DataRef fake = Fake(type, typed);
+  DataRef fake = Fake(type, sharding, typed);
   fake->on_host.value = typed->on_host.value;
   return fake;
 }

@@ -18,7 +18,7 @@ namespace torch_tpu::tools {
 // own. The executor runs that tape if the script reads one of those arrays.
 class Planner final : public tape::Runner, public std::enable_shared_from_this<Planner> {
  public:
-  // How many arrays there are of each type.
+  // How many arrays of each type one chip has. On a mesh, these are shards.
   using Census = std::map<Type, int64_t>;
 
   struct Launch {
@@ -31,17 +31,21 @@ class Planner final : public tape::Runner, public std::enable_shared_from_this<P
     hlo::Flops flops;
   };
 
+  // `capacity_bytes` is the memory of one chip.
   Planner(execute::Executor& executor, std::string chip, int64_t capacity_bytes)
-      : executor_(executor), chip_(std::move(chip)), capacity_bytes_(capacity_bytes) {}
+      : executor_(executor),
+        chip_(std::move(chip)),
+        capacity_bytes_(capacity_bytes * mesh().size()) {}
 
   void Submit(tape::Recording recording, tape::Discarded discarded) override;
   void Await(const tape::Work& /*work*/, tape::Progress /*progress*/) override {}
   bool HasFinished(const tape::Work& /*work*/) override { return true; }
   bool AwaitsOutcome(const tape::Work& /*work*/) const override { return false; }
 
-  tape::DataRef Upload(const Type& type, const tape::HostArray& host) override;
+  tape::DataRef Upload(const Type& type, const Sharding& sharding,
+                       const tape::HostArray& host) override;
   tape::FaultRef Download(const tape::DataRef& data, const tape::HostArray& host) override;
-  tape::DataRef Receive(const tape::Data& data) override { return Fake(data.type(), {}); }
+  tape::DataRef Receive(const tape::Data& data) override { return Fake(data.type(), {}, {}); }
   tape::DataRef Retype(const tape::DataRef& data, const Type& type) override;
 
   std::string DeviceName() const override { return "TPU " + chip_ + " (planned)"; }
@@ -53,7 +57,7 @@ class Planner final : public tape::Runner, public std::enable_shared_from_this<P
   int64_t LargestTensorBytes() const override { return std::numeric_limits<int64_t>::max(); }
 
   // Returns an array with a fake buffer. It keeps `real`, which may be null, only if that is small.
-  tape::DataRef Fake(const Type& type, const tape::DataRef& real);
+  tape::DataRef Fake(const Type& type, const Sharding& sharding, const tape::DataRef& real);
 
   Census Count() const;
   const std::vector<std::string>& programs() const { return programs_; }

@@ -9,6 +9,7 @@
 #include <output_base.h>
 #include <torch/csrc/profiler/standalone/privateuse1_profiler.h>
 
+#include "base/mesh.h"
 #include "execute/timeline.h"
 
 namespace torch_tpu::tools {
@@ -66,7 +67,9 @@ class Session final : public libkineto::IActivityProfilerSession {
     for (const execute::Interval& execution : executions_) devices.insert(execution.device);
     std::vector<libkineto::ResourceInfo> rows;
     rows.reserve(devices.size());
-    for (int device : devices) rows.push_back({device, device, 0, "tpu:" + std::to_string(device)});
+    std::string chips = IsOnMesh() ? " (mesh " + mesh().Spelling() + ")" : "";
+    for (int device : devices)
+      rows.push_back({device, device, 0, "tpu:" + std::to_string(device) + chips});
     return rows;
   }
   std::unique_ptr<libkineto::CpuTraceBuffer> getTraceBuffer() override {

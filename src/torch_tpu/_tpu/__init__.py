@@ -40,6 +40,7 @@ from torch_tpu._tpu._memory import (
     memory_summary,
     reset_peak_memory_stats,
 )
+from torch_tpu._tpu._mesh import set_mesh, shard, sharding
 from torch_tpu._tpu._precision import Precision, precision
 from torch_tpu._tpu._profile import trace, utilization
 from torch_tpu._tpu._random import (
@@ -53,6 +54,7 @@ from torch_tpu._tpu._random import (
     set_rng_state,
     set_rng_state_all,
 )
+from torch_tpu._tpu._shard_module import shard_module
 from torch_tpu._tpu._stablehlo_op import stablehlo_op
 from torch_tpu._tpu._streams import (
     Event,
@@ -108,9 +110,13 @@ __all__ = [
     "seed",
     "seed_all",
     "set_device",
+    "set_mesh",
     "set_rng_state",
     "set_rng_state_all",
     "set_stream",
+    "shard",
+    "shard_module",
+    "sharding",
     "stablehlo_op",
     "stream",
     "synchronize",

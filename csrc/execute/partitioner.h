@@ -1,0 +1,30 @@
+#pragma once
+
+#include "base/lru.h"
+#include "execute/program.h"
+
+namespace torch_tpu::execute {
+
+// Decides where the arrays of a mesh lie. A sharding is only a request to XLA, which inserts the
+// collectives that it takes. So a poor choice can cost time and memory, but cannot change a value.
+class Partitioner {
+ public:
+  // Gives the demanded results their shardings, and completes the demand. Without a mesh, it does
+  // nothing.
+  void Place(const Recording& recording, const Piece& piece, Demand& demand);
+  // Whether all inputs have their shardings. The results of a waiting flush may not.
+  static bool CanPlace(const Recording& recording, const Piece& piece);
+
+ private:
+  PartitionRef PartitionOf(const Recording& recording, const Piece& piece);
+  std::shared_ptr<const ShardedKernel> Sharded(const KernelRef& kernel,
+                                               const std::vector<Sharding>& operands, bool trains);
+
+  Lru<PartitionRef> partitions_{2048};
+  FunctionLru<std::shared_ptr<const ShardedKernel>> kernels_;
+};
+
+// Tells `torch.tpu.explain` of a launch's large arrays, and of those that move between chips.
+void ReportShardings(const Recording& recording, const Piece& piece, const Program& program);
+
+}  // namespace torch_tpu::execute

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "hlo/instruction.h"
+
+namespace torch_tpu::sharding {
+
+// An op as an einsum: dimensions with the same factor go together, so that splitting them alike
+// gives each chip a part of the work. Splitting a factor that the result lacks leaves partial
+// results, which the chips have to reduce.
+struct Factors {
+  // The factor of a dimension that each chip needs whole.
+  static constexpr int64_t kWhole = -1;
+
+  enum class Kind : uint8_t {
+    // XLA partitions the op well by itself, from the shardings around it.
+    kPlain,
+    // The op has several ways to go, of very different cost, so XLA is told which to take.
+    kProduct,
+    kGather,
+    kScatter,
+  };
+
+  Kind kind = Kind::kPlain;
+  // The factor of each dimension, for each operand, and for the first result.
+  std::vector<Dims> operands;
+  Dims result;
+};
+
+Factors FactorsOf(const hlo::Instruction& instruction);
+
+}  // namespace torch_tpu::sharding

@@ -18,7 +18,7 @@ import tpu_compiler
 from fresh_device import call_on_a_fresh_device, fresh_device
 
 from forking import fork
-from support import BUCKETS, QUICK_COMPILES, buckets, reset_accelerate
+from support import BUCKETS, QUICK_COMPILES, buckets, mesh_variables, reset_accelerate, split_small_arrays
 
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
 
@@ -29,6 +29,7 @@ def pytest_addoption(parser):
     parser.addoption("--buckets", choices=BUCKETS, default="on", help="how to pad shapes")
     parser.addoption("--strict-plugin", action="store_true", help="run on the strict plugin")
     parser.addoption("--recent-xla", action="store_true", help="run on a recent CPU plugin")
+    parser.addoption("--mesh", help="run on a mesh, such as data=10, and split nearly every array")
 
 
 def pytest_configure(config):
@@ -40,6 +41,9 @@ def pytest_configure(config):
         if obstacle := recent_xla.obstacle():
             raise pytest.UsageError(obstacle)
         os.environ.update(recent_xla.variables())
+    if shape := config.getoption("--mesh"):
+        os.environ.update(mesh_variables(shape))
+        split_small_arrays()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,7 +1,9 @@
 """Comparisons with the CPU, the device's settings, and new processes, for all tests."""
 
 import copy
+import math
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -98,6 +100,17 @@ def fallback(name):
 def buckets(name):
     """With "poisoned", nearly every dimension is padded, with NaN and extreme integers."""
     return _setting(_C.set_buckets, BUCKETS.index(name))
+
+
+def mesh_variables(shape):
+    """Returns the variables for a mesh of the CPU plugin's devices. "all" has eight."""
+    sizes = [int(size) for size in re.findall(r"=(\d+)", shape)]
+    return {"TORCH_TPU_MESH": shape, "TORCH_TPU_CPU_DEVICES": str(math.prod(sizes or [8]))}
+
+
+def split_small_arrays():
+    """Makes a mesh split arrays of any size, so that quick tests run on shards."""
+    _C.set_least_large_elements(2)
 
 
 def counted(name):

@@ -65,7 +65,11 @@ std::string Sharding::Spelling(int64_t rank) const {
   std::vector<std::string> dims;
   for (int64_t dim = 0; dim < rank; ++dim) {
     std::vector<std::string> names = AxesOf(dim);
+    int64_t chips = 1;
+    for (const auto& [name, size] : mesh().axes())
+      chips *= std::ranges::count(names, name) > 0 ? size : 1;
     dims.push_back(names.empty() ? "None" : c10::Join("+", names));
+    if (PartsOf(dim) < chips) dims.back() += c10::str(":", PartsOf(dim));
   }
   return "(" + c10::Join(", ", dims) + ")";
 }

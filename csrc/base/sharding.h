@@ -37,7 +37,8 @@ class Sharding {
 
   // The names of the axes that split the dimension.
   std::vector<std::string> AxesOf(int64_t dim) const;
-  // Returns the sharding as Python shows it, such as "(data, None)".
+  // Returns the sharding as Python shows it, such as "(data, None)". A dimension that takes only
+  // a part of an axis also shows its number of parts, as in "(data:2, None)".
   std::string Spelling(int64_t rank) const;
 
  private:

@@ -24,6 +24,9 @@ Dims WholeDims(const Value& x) { return Dims(x.rank(), Factors::kWhole); }
 Factors ByPosition(const Instruction& instruction) {
   int64_t rank = instruction.results[0].rank();
   Factors factors{.result = Range(0, rank)};
+  if (instruction.attributes.details.type() == typeid(hlo::Elementwise)) {
+    factors.kind = Factors::Kind::kElementwise;
+  }
   for (const Value& operand : instruction.operands) {
     Dims& dims = factors.operands.emplace_back(Range(0, std::min(operand.rank(), rank)));
     dims.resize(operand.rank(), Factors::kWhole);

@@ -14,11 +14,15 @@ struct Factors {
   enum class Kind : uint8_t {
     // XLA partitions the op well by itself, from the shardings around it.
     kPlain,
+    // XLA is told only of operands that have to move.
+    kElementwise,
     // The op has several ways to go, of very different cost, so XLA is told which to take.
     kProduct,
     kGather,
     kScatter,
   };
+
+  bool has_choices() const { return kind >= Kind::kProduct; }
 
   Kind kind = Kind::kPlain;
   // The factor of each dimension, for each operand, and for the first result.

@@ -16,6 +16,19 @@ using hlo::Region;
 using hlo::Value;
 using hlo::Values;
 
+// Where a split dimension is reshaped into fewer heads than there are chips, several chips share
+// each head, as in tensor parallelism. Half a head would take collectives throughout attention.
+Sharding WithWholeHeads(Sharding reshaped, const Sharding& before, int64_t rank) {
+  for (int i = 0; i < mesh().sub_axis_count(); ++i) {
+    for (int earlier = 0; earlier < i && reshaped.DimOf(i) == rank - 1; ++earlier) {
+      bool spills_over =
+          before.DimOf(earlier) == before.DimOf(i) && reshaped.DimOf(earlier) != rank - 1;
+      if (spills_over) reshaped.Set(i, Sharding::kNoDim);
+    }
+  }
+  return reshaped;
+}
+
 class Propagator {
  public:
   explicit Propagator(bool trains) : trains_(trains) {}
@@ -25,10 +38,13 @@ class Propagator {
     copier_.Define(function.arguments, arguments);
     for (size_t i = 0; i < shardings.size(); ++i) Place(function.arguments[i], shardings[i]);
     for (const Instruction& instruction : function.instructions) {
-      if (std::optional<Strategy> strategy = Visit(instruction)) {
+      std::optional<Strategy> strategy = Visit(instruction);
+      if (!strategy) {
+        copier_.Copy(instruction);
+      } else if (FactorsOf(instruction).has_choices()) {
         EmitConstrained(instruction, *strategy);
       } else {
-        copier_.Copy(instruction);
+        copier_.Copy(instruction, MovedOperands(instruction, *strategy));
       }
     }
     propagated_.results = copier_.Find(function.results);
@@ -42,7 +58,7 @@ class Propagator {
 
   Placed& Place(const Value& value, const Sharding& sharding) {
     return placed_[value.id] = {sharding.FittedTo(value.shape()), value.type.bytes(),
-                                value.shape()};
+                                /*is_broadcast=*/false, value.shape()};
   }
 
   // Places the instruction's results. Returns a strategy if XLA has to be told of it.
@@ -50,7 +66,7 @@ class Propagator {
     if (const auto* wanted = std::any_cast<Sharding>(&instruction.attributes.details)) {
       Need(instruction.operands[0], Place(instruction.results[0], *wanted).sharding);
     } else if (instruction.op == "stablehlo.reshape") {
-      VisitReshape(instruction.operands[0], instruction.results[0]);
+      return VisitReshape(instruction.operands[0], instruction.results[0]);
     } else if (instruction.op == "stablehlo.while") {
       VisitControlFlow(instruction, instruction.regions[1], instruction.operands);
     } else if (instruction.op == "stablehlo.if") {
@@ -72,19 +88,29 @@ class Propagator {
     for (const Value& result : instruction.results) Place(result, strategy.result);
 
     Placed& result = placed_[instruction.results[0].id];
-    if (instruction.op == "stablehlo.broadcast_in_dim") result.bytes = operands[0].bytes;
     if (instruction.op == "stablehlo.convert") result.first_shape = operands[0].first_shape;
+    bool is_elementwise = factors.kind == Factors::Kind::kElementwise;
+    if (instruction.op == "stablehlo.broadcast_in_dim" || operands.empty() ||
+        (is_elementwise && std::ranges::all_of(operands, &Placed::is_broadcast))) {
+      result.is_broadcast = true;
+      result.bytes = operands.empty() ? 0 : std::ranges::max(operands, {}, &Placed::bytes).bytes;
+    }
     if (factors.kind == Factors::Kind::kPlain) return std::nullopt;
     return strategy;
   }
 
-  void VisitReshape(const Value& operand, const Value& result) {
+  std::optional<Strategy> VisitReshape(const Value& operand, const Value& result) {
     Placed placed = placed_.at(operand.id);
-    placed.sharding = Reshaped(placed.sharding, operand.shape(), result.shape());
-    Need(operand, Reshaped(placed.sharding, result.shape(), operand.shape()));
+    Sharding carried = Reshaped(placed.sharding, operand.shape(), result.shape());
+    placed.sharding = WithWholeHeads(carried, placed.sharding, result.rank());
+    Sharding needed = Reshaped(placed.sharding, result.shape(), operand.shape());
+    Need(operand, needed);
     // An array is stored in the shape that its op wrote, which a view may have to split again.
     if (result.rank() >= std::ssize(placed.first_shape)) placed.first_shape = result.shape();
-    placed_[result.id] = std::move(placed);
+    placed_[result.id] = placed;
+    // XLA may know a cheaper way than a gather for the splits that do not line up.
+    if (placed.sharding == carried) return std::nullopt;
+    return Strategy{.operands = {needed}};
   }
 
   // XLA partitions the body by itself. A loop's state is split as it begins, or else as one round
@@ -100,23 +126,37 @@ class Propagator {
 
   void Need(const Value& value, const Sharding& wanted) {
     Resharding resharding{value.type, ShardingOf(value), wanted};
-    bool is_real = placed_.at(value.id).bytes >= value.type.bytes();
-    if (is_real && IsLarge(value.shape()) && resharding.MovesElements()) {
+    if (!placed_.at(value.id).is_broadcast && IsLarge(value.shape()) &&
+        resharding.MovesElements()) {
       propagated_.reshardings.push_back(std::move(resharding));
     }
   }
 
-  void EmitConstrained(const Instruction& instruction, const Strategy& strategy) {
+  // Without the first constraint, XLA may move an earlier value instead, such as a weight before
+  // its conversion to 16 bits.
+  Value Moved(const Value& operand, const Sharding& wanted) {
     propagated_.has_constraints = true;
-    Values operands = copier_.Find(instruction.operands);
-    for (size_t i = 0; i < operands.size(); ++i) {
-      // Without the first constraint, XLA may move an earlier value, such as a weight before its
-      // conversion to 16 bits.
-      const Sharding& present = ShardingOf(instruction.operands[i]);
-      if (present != strategy.operands[i] && !present.is_replicated()) {
-        operands[i] = hlo::Constrain(operands[i], present);
-      }
-      operands[i] = hlo::Constrain(operands[i], strategy.operands[i]);
+    const Sharding& present = ShardingOf(operand);
+    Value copy = copier_.Find(operand);
+    if (present != wanted && !present.is_replicated()) copy = hlo::Constrain(copy, present);
+    return hlo::Constrain(copy, wanted);
+  }
+
+  Values MovedOperands(const Instruction& instruction, const Strategy& strategy) {
+    Values operands;
+    for (size_t i = 0; const Value& operand : instruction.operands) {
+      const Sharding& wanted = strategy.operands[i++];
+      bool moves = Resharding{operand.type, ShardingOf(operand), wanted}.MovesElements() &&
+                   !placed_.at(operand.id).is_broadcast;
+      operands.push_back(moves ? Moved(operand, wanted) : copier_.Find(operand));
+    }
+    return operands;
+  }
+
+  void EmitConstrained(const Instruction& instruction, const Strategy& strategy) {
+    Values operands;
+    for (size_t i = 0; const Value& operand : instruction.operands) {
+      operands.push_back(Moved(operand, strategy.operands[i++]));
     }
 
     // As in FSDP, the gradient of a large bfloat16 weight is summed over the chips in bfloat16.

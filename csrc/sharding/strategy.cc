@@ -20,6 +20,7 @@ class Chooser {
 
   Strategy Run() && {
     for (int sub_axis = 0; sub_axis < mesh().sub_axis_count(); ++sub_axis) {
+      if (JoinsSmallWholeArray(sub_axis)) continue;
       std::optional<int64_t> factor = FactorOfRows(sub_axis);
       Split(factor ? *factor : Cheapest(sub_axis), sub_axis);
     }
@@ -51,6 +52,15 @@ class Chooser {
     if (factor == Factors::kWhole) return false;
     return IsReduced(factor) || strategy_.computed.CanSplit(
                                     result().shape(), DimWith(factors_.result, factor), sub_axis);
+  }
+
+  // A decoded token's hidden state stays whole when a layer's result is added to it. It is then
+  // gathered once, and not for the norm and for each product that follow.
+  bool JoinsSmallWholeArray(int sub_axis) const {
+    if (trains_ || instruction_.op != "stablehlo.add" || IsLarge(result().shape())) return false;
+    return std::ranges::any_of(operands_, [&](const Placed& operand) {
+      return !operand.is_broadcast && !operand.sharding.Uses(sub_axis);
+    });
   }
 
   // Returns the factor that keeps a product's batch split while a model trains. PyTorch's layers
@@ -109,7 +119,7 @@ class Chooser {
 
   Sharding PlaceResult() const {
     Sharding placed = strategy_.computed;
-    if (factors_.kind == Factors::Kind::kPlain) return placed;
+    if (!factors_.has_choices()) return placed;
     // A batch of token ids is too small to be split, so the rows begin at its embedding.
     bool is_embedding = factors_.kind == Factors::Kind::kGather &&
                         instruction_.operands[0].rank() == 2 &&

@@ -8,8 +8,10 @@ namespace torch_tpu::sharding {
 // What is known of a value when an op that reads it is partitioned.
 struct Placed {
   Sharding sharding;
-  // What it costs to move the value. A broadcast costs only as much as its source.
+  // What it costs to move the value. A broadcast costs only as much as its source. Constants and
+  // ranges count as broadcasts.
   int64_t bytes = 0;
+  bool is_broadcast = false;
   // The shape that the value had before it was reshaped, in which a batch is still a dimension.
   Dims first_shape;
 };

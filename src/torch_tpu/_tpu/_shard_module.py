@@ -83,7 +83,7 @@ def _spec_of_style(style: str, tensor: Tensor, owner: nn.Module) -> Spec | None:
         dim = 0
     elif style.startswith("replicate"):
         dim = None
-    elif any(word in style for word in ("moe", "router", "sequence", "gather", "local", "mla")):
+    elif any(word in style for word in ("moe", "ep_", "sequence", "gather", "local", "mla")):
         return None
     else:
         raise ValueError(f'{style!r} is neither a spec nor a style, such as "colwise" or "rowwise"')

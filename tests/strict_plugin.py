@@ -12,6 +12,8 @@ VARIABLES = {"TORCH_TPU_PLUGIN": str(PATH), "WRAPPED_PLUGIN": str(CPU_PLUGIN)}
 
 
 class Numbers(ctypes.Structure):
+    """`bytes_in_use` is the sum over all devices, and `bytes_limit` holds for each device."""
+
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
@@ -21,6 +23,8 @@ class Numbers(ctypes.Structure):
             "live_buffers",
             "live_executables",
             "bytes_in_use",
+            "fullest_bytes_in_use",
+            "fullest_peak_bytes",
             "bytes_limit",
             "delay_microseconds",
             "compile_microseconds",
@@ -39,6 +43,11 @@ def _library():
 
 def numbers():
     return _library().strict_numbers().contents
+
+
+def reset_peak():
+    """Starts `fullest_peak_bytes` again from what the fullest device holds now."""
+    _library().strict_reset_peak()
 
 
 def kinds_seen():

@@ -297,7 +297,7 @@ def a_runtime_scalar_whose_upload_failed_is_uploaded_again():
 def room_for(count):
     assert_sound()
     torch.tpu.synchronize()
-    usual, numbers.bytes_limit = numbers.bytes_limit, numbers.bytes_in_use + count
+    usual, numbers.bytes_limit = numbers.bytes_limit, numbers.fullest_bytes_in_use + count
     yield
     numbers.bytes_limit = usual
     assert_sound()

@@ -49,6 +49,12 @@ struct Type {
     for (int64_t extent : shape) bytes *= extent;
     return bytes;
   }
+  std::vector<int64_t> RowMajorStrides() const {
+    std::vector<int64_t> strides(shape.size(), Width());
+    for (size_t dim = shape.size(); dim > 1; --dim)
+      strides[dim - 2] = strides[dim - 1] * shape[dim - 1];
+    return strides;
+  }
   bool operator==(const Type&) const = default;
 };
 
@@ -71,7 +77,7 @@ struct Array {
 using ArrayRef = std::shared_ptr<Array>;
 
 inline ArrayRef NewArray(const Type& type, PJRT_Device* device) {
-  return std::make_shared<Array>(type, device, std::make_shared<Memory>(type.Bytes()));
+  return std::make_shared<Array>(type, device, std::make_shared<Memory>(device, type.Bytes()));
 }
 
 struct Buffer {
@@ -100,18 +106,44 @@ inline void Finish(PJRT_Event* event) {
   if (failure) throw Failure(*failure);
 }
 
+// Writes in row-major order the elements that lie `strides` bytes apart.
+inline void Gather(const Type& type, const std::vector<int64_t>& strides, const char* from,
+                   char* to) {
+  // The innermost dimensions that have no gaps are copied as one run.
+  int64_t run = type.Width(), bytes = type.Bytes();
+  size_t outer = strides.size();
+  while (outer > 0 && strides[outer - 1] == run) run *= type.shape[--outer];
+  for (int64_t written = 0; written < bytes; written += run) {
+    int64_t rest = written / run, offset = 0;
+    for (size_t dim = outer; dim-- > 0; rest /= type.shape[dim])
+      offset += rest % type.shape[dim] * strides[dim];
+    std::memcpy(to + written, from + offset, run);
+  }
+}
+
 inline void Upload(PJRT_Client_BufferFromHostBuffer_Args& args) {
   Require(args.device && Elements().contains(args.type), "an upload lacks its device or type");
-  Require(args.num_byte_strides == 0, "this plugin takes only row-major uploads");
+  Require(args.num_byte_strides == 0 || args.num_byte_strides == args.num_dims,
+          "an upload does not have one stride for each dimension");
   ArrayRef array = NewArray({{args.dims, args.dims + args.num_dims}, args.type}, args.device);
+  std::vector<int64_t> strides(args.byte_strides, args.byte_strides + args.num_byte_strides);
+  if (strides.empty()) strides = array->type.RowMajorStrides();
+  auto read = [type = array->type, strides, host = static_cast<const char*>(args.data)] {
+    auto plain = std::make_shared<std::string>(type.Bytes(), '\0');
+    Gather(type, strides, host, plain->data());
+    return plain;
+  };
   // Under any other semantics, the device reads the caller's memory late, during the upload.
   std::shared_ptr<std::string> copy;
   if (args.host_buffer_semantics == PJRT_HostBufferSemantics_kImmutableOnlyDuringCall)
-    copy = std::make_shared<std::string>(static_cast<const char*>(args.data), array->type.Bytes());
-  array->filled = Later(args.device, [array, copy, call = args]() mutable {
+    copy = read();
+  array->filled = Later({args.device}, [array, read, copy, call = args]() mutable {
     MaybeFail("late_upload");
+    if (!copy) copy = read();
+    call.data = copy->data();
     call.dims = array->type.shape.data();
-    if (copy) call.data = copy->data();
+    call.byte_strides = nullptr;
+    call.num_byte_strides = 0;
     call.host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall;
     Check(cpu->PJRT_Client_BufferFromHostBuffer(&call));
     array->contents = call.buffer;
@@ -124,22 +156,13 @@ inline void Upload(PJRT_Client_BufferFromHostBuffer_Args& args) {
 // Writes a row-major array in the order `minor_to_major`.
 inline void Rearrange(const Type& type, const char* from,
                       const std::vector<int64_t>& minor_to_major, char* to) {
-  int64_t width = type.Width(), bytes = type.Bytes();
-  if (std::ranges::is_sorted(minor_to_major, std::greater<>())) {
-    std::memcpy(to, from, bytes);
-    return;
+  Type transposed{.element = type.element};
+  std::vector<int64_t> strides, row_major = type.RowMajorStrides();
+  for (size_t i = minor_to_major.size(); i-- > 0;) {
+    transposed.shape.push_back(type.shape[minor_to_major[i]]);
+    strides.push_back(row_major[minor_to_major[i]]);
   }
-  std::vector<int64_t> strides(type.shape.size(), width);
-  for (size_t dim = strides.size() - 1; dim > 0; --dim)
-    strides[dim - 1] = strides[dim] * type.shape[dim];
-  for (int64_t position = 0; position < bytes / width; ++position) {
-    int64_t rest = position, offset = 0;
-    for (int64_t dim : minor_to_major) {
-      offset += rest % type.shape[dim] * strides[dim];
-      rest /= type.shape[dim];
-    }
-    std::memcpy(to + position * width, from + offset, width);
-  }
+  Gather(transposed, strides, from, to);
 }
 
 inline void Download(PJRT_Buffer_ToHostBuffer_Args& args) {
@@ -166,7 +189,7 @@ inline void Download(PJRT_Buffer_ToHostBuffer_Args& args) {
   }
   auto* host = static_cast<char*>(args.dst);
   std::memset(host, 0xAB, bytes);
-  args.event = NewEvent(Later(array->device, [=] {
+  args.event = NewEvent(Later({array->device}, [=] {
     array->filled->Await();
     MaybeFail("late_download");
     std::vector<char> plain(bytes + 1);
@@ -181,7 +204,7 @@ inline void CopyToDevice(PJRT_Buffer_CopyToDevice_Args& args) {
   ArrayRef source = ArrayOf(args.buffer);
   Require(args.dst_device != source->device, "a buffer is copied to its own device");
   ArrayRef copy = NewArray(source->type, args.dst_device);
-  copy->filled = Later(source->device, [=] {
+  copy->filled = Later({source->device}, [=] {
     source->filled->Await();
     copy->contents =
         CPU_CALL(Buffer_CopyToDevice, .buffer = source->contents, .dst_device = copy->device)
@@ -205,7 +228,8 @@ inline void DestroyBuffer(PJRT_Buffer_Destroy_Args& args) {
 }
 
 inline void MemoryStats(PJRT_Device_MemoryStats_Args& args) {
-  args.bytes_in_use = numbers.bytes_in_use;
+  Require(args.device, "a device is null");
+  args.bytes_in_use = Memory::InUse(args.device);
   args.bytes_limit = numbers.bytes_limit;
   args.bytes_limit_is_set = true;
 }

@@ -100,14 +100,29 @@ inline void Pause(const std::atomic<int64_t>& microseconds) {
     std::this_thread::sleep_for(std::chrono::microseconds(100));
 }
 
-inline OutcomeRef Later(const PJRT_Device* device, std::function<void()> work) {
+// The work starts once all of the devices have reached it, and it holds up all of them.
+inline OutcomeRef Later(const std::vector<PJRT_Device*>& devices, std::function<void()> work) {
+  struct Job {
+    std::function<void()> work;
+    std::atomic<size_t> absent;
+  };
+  auto job = std::make_shared<Job>(std::move(work), devices.size());
   auto outcome = std::make_shared<Outcome>();
-  Worker::Of(device).Add([outcome, work = std::move(work)]() mutable {
-    Pause(numbers.delay_microseconds);
-    // The work is destroyed first, so its buffers are free before its event is ready.
-    std::optional<Failure> failure = FailureOf(std::exchange(work, nullptr));
-    outcome->Set(failure);
-  });
+  // All devices must get their jobs in one order, or two devices could wait for each other.
+  static std::mutex mutex;
+  std::scoped_lock lock(mutex);
+  for (const PJRT_Device* device : devices) {
+    Worker::Of(device).Add([job, outcome] {
+      Pause(numbers.delay_microseconds);
+      if (--job->absent > 0) {
+        FailureOf([&] { outcome->Await(); });
+        return;
+      }
+      // The work is destroyed first, so its buffers are free before its event is ready.
+      std::optional<Failure> failure = FailureOf(std::exchange(job->work, nullptr));
+      outcome->Set(failure);
+    });
+  }
   return outcome;
 }
 

@@ -140,6 +140,8 @@ extern "C" const PJRT_Api* GetPjrtApi() {
 // Tests call these functions through ctypes.
 extern "C" Numbers* strict_numbers() { return &numbers; }
 
+extern "C" void strict_reset_peak() { Memory::ResetPeak(); }
+
 extern "C" const char* strict_kinds_seen() { return faults.seen.c_str(); }
 
 extern "C" void strict_fail(const char* kind, int64_t nth) {

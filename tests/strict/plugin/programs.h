@@ -1,43 +1,15 @@
 #pragma once
 
-#include "buffers.h"
+#include "signature.h"
 
 // Executables, which check their arguments against the types that they were compiled for.
 namespace strict {
 
-// What the first line of a program declares.
-struct Signature {
-  explicit Signature(const std::string& line) {
-    size_t arrow = line.find(") -> ");
-    for (size_t at = line.find("tensor<"); at != std::string::npos;) {
-      size_t next = line.find("tensor<", at + 1);
-      std::string text = line.substr(at, next - at);
-      if (size_t alias = text.find("aliasing_output = "); alias != std::string::npos)
-        aliases[arguments.size()] = std::stoul(text.substr(text.find('=', alias) + 1));
-      (at < arrow ? arguments : results).push_back(Parse(text.substr(text.find('<') + 1)));
-      at = next;
-    }
-  }
-
-  static Type Parse(std::string text) {
-    Type type{};
-    for (; std::isdigit(text[0]); text.erase(0, text.find('x') + 1))
-      type.shape.push_back(std::stoll(text));
-    for (const auto& [element, spelling] : Elements()) {
-      if (text.starts_with(std::string(spelling.name) + ">")) type.element = element;
-    }
-    return type;
-  }
-
-  std::vector<Type> arguments;
-  std::vector<Type> results;
-  // Maps a donated argument to the result that takes its memory.
-  std::map<size_t, size_t> aliases;
-};
-
 struct Program {
-  Program(const std::string& line, PJRT_LoadedExecutable* loaded)
-      : line(line), signature(line), loaded(loaded) {
+  Program(Signature signature, PJRT_LoadedExecutable* loaded)
+      : signature(std::move(signature)), loaded(loaded) {
+    auto own = CPU_CALL(LoadedExecutable_AddressableDevices, .executable = loaded);
+    devices.assign(own.addressable_devices, own.addressable_devices + own.num_addressable_devices);
     unloaded = CPU_CALL(LoadedExecutable_GetExecutable, .loaded_executable = loaded).executable;
     FailureOf([&] { stats = CPU_CALL(Executable_GetCompiledMemoryStats, .executable = unloaded); });
   }
@@ -50,10 +22,12 @@ struct Program {
     });
   }
 
-  std::string line;
   Signature signature;
   PJRT_LoadedExecutable* loaded;
   PJRT_Executable* unloaded;
+  // A portable program has no devices of its own.
+  std::vector<PJRT_Device*> devices;
+  // The sizes on each device.
   PJRT_Executable_GetCompiledMemoryStats_Args stats{};
 };
 using ProgramRef = std::shared_ptr<const Program>;
@@ -77,11 +51,14 @@ inline const ProgramRef& ProgramOf(const void* executable) {
 inline void Compile(PJRT_Client_Compile_Args& args) {
   Require(args.program->struct_size == PJRT_Program_STRUCT_SIZE,
           "a program has the wrong struct_size");
+  std::string_view text(args.program->code, args.program->code_size);
+  Signature signature(std::string(text.substr(0, text.find('\n'))));
   Pause(numbers.compile_microseconds);
   Check(cpu->PJRT_Client_Compile(&args));
-  std::string_view text(args.program->code, args.program->code_size);
-  auto program =
-      std::make_shared<Program>(std::string(text.substr(0, text.find('\n'))), args.executable);
+  auto program = std::make_shared<Program>(signature, args.executable);
+  Require(CPU_CALL(Executable_NumPartitions, .executable = program->unloaded).num_partitions ==
+              signature.mesh.size(),
+          "a program and its options differ in the number of partitions");
   // Like libtpu, the compiler refuses a program that would not fit even on an empty device.
   const auto& stats = program->stats;
   int64_t bytes = stats.argument_size_in_bytes + stats.output_size_in_bytes -
@@ -95,7 +72,7 @@ inline void Compile(PJRT_Client_Compile_Args& args) {
 inline void Serialize(PJRT_Executable_Serialize_Args& args) {
   const ProgramRef& program = ProgramOf(args.executable);
   auto inner = CPU_CALL(Executable_Serialize, .executable = program->unloaded);
-  auto* bytes = new std::string(program->line + "\n");
+  auto* bytes = new std::string(program->signature.line + "\n");
   bytes->append(inner.serialized_bytes, inner.serialized_bytes_size);
   inner.serialized_executable_deleter(inner.serialized_executable);
   args.serialized_bytes = bytes->data();
@@ -114,76 +91,119 @@ inline void Deserialize(PJRT_Executable_DeserializeAndLoad_Args& args) {
       CPU_CALL(Executable_DeserializeAndLoad, .client = args.client,
                .serialized_executable = bytes.data(), .serialized_executable_size = bytes.size());
   args.loaded_executable = NewExecutable<PJRT_LoadedExecutable>(
-      std::make_shared<Program>(line, inner.loaded_executable));
+      std::make_shared<Program>(Signature(line), inner.loaded_executable));
 }
 
-inline void Run(const Program& program, PJRT_Device* device, const std::vector<ArrayRef>& arguments,
-                const std::vector<int64_t>& kept, const std::vector<ArrayRef>& results) {
-  std::vector<PJRT_Buffer*> inputs, outputs(results.size());
-  for (const ArrayRef& argument : arguments) {
-    argument->filled->Await();
-    inputs.push_back(argument->contents);
+// One device's share of an execution.
+struct Share {
+  std::vector<ArrayRef> arguments;
+  std::vector<ArrayRef> results;
+  std::shared_ptr<Memory> scratch;
+};
+
+// A null `device` runs the program on all of its own devices.
+inline void Run(const Program& program, PJRT_Device* device, const std::vector<Share>& shares,
+                const std::vector<int64_t>& kept) {
+  size_t count = shares.size();
+  std::vector<std::vector<PJRT_Buffer*>> inputs(count), outputs(count);
+  std::vector<PJRT_Buffer* const*> input_lists;
+  std::vector<PJRT_Buffer**> output_lists;
+  for (size_t d = 0; d < count; ++d) {
+    for (const ArrayRef& argument : shares[d].arguments) {
+      argument->filled->Await();
+      inputs[d].push_back(argument->contents);
+    }
+    outputs[d].resize(shares[d].results.size());
+    input_lists.push_back(inputs[d].data());
+    output_lists.push_back(outputs[d].data());
   }
   MaybeFail("late_execution");
   PJRT_ExecuteOptions options{.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE,
                               .non_donatable_input_indices = kept.data(),
                               .num_non_donatable_input_indices = kept.size()};
-  PJRT_Buffer* const* input_list = inputs.data();
-  PJRT_Buffer** output_list = outputs.data();
-  PJRT_Event* done = nullptr;
+  std::vector<PJRT_Event*> done(count);
   CPU_CALL(LoadedExecutable_Execute, .executable = program.loaded, .options = &options,
-           .argument_lists = &input_list, .num_devices = 1, .num_args = inputs.size(),
-           .output_lists = &output_list, .device_complete_events = &done, .execute_device = device);
-  for (size_t i = 0; i < results.size(); ++i) results[i]->contents = outputs[i];
-  Finish(done);
+           .argument_lists = input_lists.data(), .num_devices = count, .num_args = inputs[0].size(),
+           .output_lists = output_lists.data(), .device_complete_events = done.data(),
+           .execute_device = device);
+  std::optional<Failure> failure;
+  for (size_t d = 0; d < count; ++d) {
+    for (size_t i = 0; i < outputs[d].size(); ++i) shares[d].results[i]->contents = outputs[d][i];
+    std::optional<Failure> own = FailureOf([&] { Finish(done[d]); });
+    if (!failure) failure = own;
+  }
+  if (failure) throw Failure(*failure);
 }
 
-inline void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
-  ProgramRef program = ProgramOf(args.executable);
-  const Signature& signature = program->signature;
-  PJRT_Device* device = args.execute_device;
-  Require(device && args.num_devices == 1, "this plugin runs on one given device at a time");
-  Require(args.options->struct_size == PJRT_ExecuteOptions_STRUCT_SIZE,
-          "the options have the wrong struct_size");
-  Require(args.num_args == signature.arguments.size(),
-          "a program gets too few or too many arguments");
-
-  std::span<PJRT_Buffer* const> buffers(args.argument_lists[0], args.num_args);
-  std::vector<ArrayRef> arguments;
+// Checks one device's arguments, and allocates what the program needs there. `donations` maps an
+// argument to the result that takes its memory.
+inline Share NewShare(const Program& program, PJRT_Device* device,
+                      std::span<PJRT_Buffer* const> buffers,
+                      const std::map<size_t, size_t>& donations) {
+  const Signature& signature = program.signature;
+  Share share;
+  auto& [arguments, results, scratch] = share;
   for (PJRT_Buffer* buffer : buffers) {
     ArrayRef array = ArrayOf(buffer);
     Require(array->type == signature.arguments[arguments.size()], "an argument has the wrong type");
     Require(array->device == device, "an argument is on another device");
     arguments.push_back(array);
   }
-
-  const int64_t* first_kept = args.options->non_donatable_input_indices;
-  std::vector<int64_t> kept(first_kept, first_kept + args.options->num_non_donatable_input_indices);
-  std::vector<PJRT_Buffer*> donated;
-  std::vector<ArrayRef> results(signature.results.size());
-  for (auto [argument, result] : signature.aliases) {
-    if (std::ranges::count(kept, argument) > 0) continue;
+  results.resize(signature.results.size());
+  for (auto [argument, result] : donations) {
     Require(std::ranges::count(buffers, buffers[argument]) == 1,
             "a donated buffer is passed twice");
-    donated.push_back(buffers[argument]);
     results[result] =
         std::make_shared<Array>(signature.results[result], device, arguments[argument]->memory);
   }
   for (size_t i = 0; i < results.size(); ++i) {
     if (!results[i]) results[i] = NewArray(signature.results[i], device);
   }
-  auto scratch = std::make_shared<Memory>(program->stats.temp_size_in_bytes);
-  for (PJRT_Buffer* buffer : donated) BufferOf(buffer).array = nullptr;
+  scratch = std::make_shared<Memory>(device, program.stats.temp_size_in_bytes);
+  return share;
+}
+
+inline void Execute(PJRT_LoadedExecutable_Execute_Args& args) {
+  ProgramRef program = ProgramOf(args.executable);
+  const Signature& signature = program->signature;
+  PJRT_Device* device = args.execute_device;
+  Require(!device || signature.mesh.size() == 1, "a partitioned program is run on one device");
+  std::vector<PJRT_Device*> devices = device ? std::vector{device} : program->devices;
+  Require(!devices.empty() && args.num_devices == devices.size(),
+          "a program is run on too few or too many devices");
+  Require(args.options->struct_size == PJRT_ExecuteOptions_STRUCT_SIZE,
+          "the options have the wrong struct_size");
+  Require(args.num_args == signature.arguments.size(),
+          "a program gets too few or too many arguments");
+
+  const int64_t* first_kept = args.options->non_donatable_input_indices;
+  std::vector<int64_t> kept(first_kept, first_kept + args.options->num_non_donatable_input_indices);
+  std::map<size_t, size_t> donations = signature.aliases;
+  for (int64_t argument : kept) donations.erase(argument);
+
+  // No device gives up a buffer until every device has found room.
+  std::vector<Share> shares;
+  std::vector<std::vector<ArrayRef>> results;
+  for (size_t d = 0; d < devices.size(); ++d) {
+    shares.push_back(
+        NewShare(*program, devices[d], {args.argument_lists[d], args.num_args}, donations));
+    results.push_back(shares.back().results);
+  }
+  for (size_t d = 0; d < devices.size(); ++d) {
+    for (auto [argument, result] : donations)
+      BufferOf(args.argument_lists[d][argument]).array = nullptr;
+  }
   MaybeFail("after_donation");
 
-  OutcomeRef done = Later(device, [=, scratch = std::move(scratch)] {
-    Run(*program, device, arguments, kept, results);
-  });
-  for (size_t i = 0; i < results.size(); ++i) {
-    results[i]->filled = done;
-    args.output_lists[0][i] = NewBuffer(results[i]);
+  OutcomeRef done =
+      Later(devices, [=, shares = std::move(shares)] { Run(*program, device, shares, kept); });
+  for (size_t d = 0; d < devices.size(); ++d) {
+    for (size_t i = 0; i < results[d].size(); ++i) {
+      results[d][i]->filled = done;
+      args.output_lists[d][i] = NewBuffer(results[d][i]);
+    }
+    if (args.device_complete_events) args.device_complete_events[d] = NewEvent(done);
   }
-  if (args.device_complete_events) args.device_complete_events[0] = NewEvent(done);
 }
 
 }  // namespace strict

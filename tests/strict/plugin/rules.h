@@ -2,6 +2,7 @@
 
 #include <pjrt_c_api.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <map>
@@ -27,7 +28,12 @@ struct Numbers {
   std::atomic<int64_t> live_events = 0;
   std::atomic<int64_t> live_buffers = 0;
   std::atomic<int64_t> live_executables = 0;
+  // The sum over all devices.
   std::atomic<int64_t> bytes_in_use = 0;
+  // The most that one device holds now, and the most that one device has held.
+  std::atomic<int64_t> fullest_bytes_in_use = 0;
+  std::atomic<int64_t> fullest_peak_bytes = 0;
+  // The memory of each device.
   std::atomic<int64_t> bytes_limit = int64_t{8} << 30;
   // How late each piece of a device's work starts, and how long a compilation takes at least.
   std::atomic<int64_t> delay_microseconds = 100;
@@ -100,20 +106,47 @@ inline void MaybeFail(const std::string& kind) {
     throw Failure{PJRT_Error_Code_INTERNAL, "an injected failure of " + kind};
 }
 
-// A share of the memory that all devices have together.
+// A share of one device's memory.
 class Memory {
  public:
-  explicit Memory(int64_t bytes) : bytes_(bytes) {
-    if ((numbers.bytes_in_use += bytes) <= numbers.bytes_limit) return;
-    numbers.bytes_in_use -= bytes;
-    throw Failure{PJRT_Error_Code_RESOURCE_EXHAUSTED,
-                  "no room for " + std::to_string(bytes) + " bytes"};
+  Memory(const PJRT_Device* device, int64_t bytes) : device_(device), bytes_(bytes) {
+    std::scoped_lock lock(mutex_);
+    if (in_use_[device] + bytes > numbers.bytes_limit)
+      throw Failure{PJRT_Error_Code_RESOURCE_EXHAUSTED,
+                    "no room for " + std::to_string(bytes) + " bytes"};
+    Count(bytes);
   }
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
-  ~Memory() { numbers.bytes_in_use -= bytes_; }
+  ~Memory() {
+    std::scoped_lock lock(mutex_);
+    Count(-bytes_);
+  }
+
+  static int64_t InUse(const PJRT_Device* device) {
+    std::scoped_lock lock(mutex_);
+    return in_use_[device];
+  }
+
+  static void ResetPeak() {
+    std::scoped_lock lock(mutex_);
+    numbers.fullest_peak_bytes = numbers.fullest_bytes_in_use.load();
+  }
 
  private:
+  void Count(int64_t change) const {
+    in_use_[device_] += change;
+    numbers.bytes_in_use += change;
+    int64_t most = 0;
+    for (auto [device, bytes] : in_use_) most = std::max(most, bytes);
+    numbers.fullest_bytes_in_use = most;
+    if (most > numbers.fullest_peak_bytes) numbers.fullest_peak_bytes = most;
+  }
+
+  static inline std::mutex mutex_;
+  static inline auto& in_use_ = *new std::map<const PJRT_Device*, int64_t>;
+
+  const PJRT_Device* device_;
   int64_t bytes_;
 };
 

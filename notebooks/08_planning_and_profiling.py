@@ -74,6 +74,7 @@ def _(mo):
 
 @app.cell
 def _(torch, train_step):
+    torch.tpu.synchronize()  # Keeps the end of the previous step out of the profile.
     with torch.profiler.profile() as _profile:
         train_step(width=64, layers=1, tokens=32).item()
     for _row in _profile.key_averages():

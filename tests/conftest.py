@@ -87,18 +87,30 @@ def exact_shapes():
 
 
 @pytest.fixture
+def no_garbage():
+    """For a test that counts memory. Reference cycles could still hold earlier tests' tensors."""
+    gc.collect()
+
+
+@pytest.fixture
 def fresh_accelerate():
     yield
     reset_accelerate()
 
 
 def pytest_pyfunc_call(pyfuncitem):
-    """Runs a test that is marked `optimized` in a new process, as XLA reads its flags only once."""
-    if not pyfuncitem.get_closest_marker("optimized"):
+    """Runs a test that is marked `alone` or `optimized` in a new process."""
+    is_optimized = pyfuncitem.get_closest_marker("optimized")
+    if not is_optimized and not pyfuncitem.get_closest_marker("alone"):
         return None
     test = pyfuncitem.function
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
     variables = {name: value for name, value in os.environ.items() if name.startswith("TORCH_TPU_")}
-    variables["XLA_FLAGS"] = ""
-    fork(call_on_a_fresh_device, test, arguments, device_options(pyfuncitem.config), **variables)
+    # XLA reads its flags only once in a process.
+    if is_optimized:
+        variables["XLA_FLAGS"] = ""
+    bucket_mode, is_strict = device_options(pyfuncitem.config)
+    if "exact_shapes" in pyfuncitem.fixturenames:
+        bucket_mode = "off"
+    fork(call_on_a_fresh_device, test, arguments, (bucket_mode, is_strict), **variables)
     return True

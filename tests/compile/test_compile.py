@@ -67,6 +67,7 @@ def test_graphs_on_the_cpu_still_go_to_inductor():
 
 
 @pytest.mark.parametrize("optimizer_class", [torch.optim.SGD, torch.optim.AdamW])
+@pytest.mark.usefixtures("exact_shapes")
 def test_training_with_a_compiled_optimizer_step(optimizer_class):
     def train(device, prepare):
         model = encoder().to(device)
@@ -125,6 +126,7 @@ def test_inputs_that_share_a_storage():
     assert_compiled_matches_cpu(function, (torch.randn(6),), wrap=overlapping)
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_inputs_at_any_offset_share_a_program():
     compiled, data = torch.compile(lambda x: x.add_(1).sum()), torch.arange(20.0).tpu()
     assert compiled(data[0:4]).item() == 10
@@ -133,6 +135,7 @@ def test_inputs_at_any_offset_share_a_program():
     assert data[6:12].tolist() == [6, 8, 9, 10, 11, 11]
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_a_cache_is_updated_in_place():
     cache, row = torch.zeros(1024, 256).tpu(), torch.ones(1, 256).tpu()
     write = torch.compile(lambda cache, at: cache.index_copy_(0, at, row).sum())

@@ -93,6 +93,7 @@ def fill_row(value: float, row: jax.Array, cache: jax.Array) -> tuple[jax.Array,
     return cache[row, 0], cache.at[row].set(value)
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_a_donated_tensor_that_is_dropped_needs_no_second_buffer():
     cache, row = torch.ones(256, 256).tpu(), torch.tensor(1).tpu()
     torch.tpu.synchronize()

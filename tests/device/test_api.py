@@ -87,6 +87,7 @@ def test_pinned_memory_can_be_reused_after_a_copy():
     assert x.tolist() == [1] * 4
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_memory_statistics_follow_tensors():
     torch.tpu.empty_cache()
     torch.tpu.reset_peak_memory_stats()
@@ -100,6 +101,7 @@ def test_memory_statistics_follow_tensors():
     assert 0 < free <= total
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_metrics_count_transfers_and_reset():
     x = torch.ones(100).to("tpu")
     (x + x).cpu()

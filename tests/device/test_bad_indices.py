@@ -152,6 +152,7 @@ def test_leaving_out_an_update_is_reported_even_if_its_cause_was():
     assert raises(total.item) and total.item() == 1
 
 
+@pytest.mark.alone
 def test_a_cache_with_a_checked_position_is_written_in_place():
     cache = torch.zeros(1024, 1024).to("tpu")
     for position in range(3):
@@ -217,6 +218,7 @@ def test_a_bad_index_that_both_passes_meet_is_one_error():
     torch.tpu.synchronize()
 
 
+@pytest.mark.alone
 def test_good_batches_with_checks_on_the_device_stop_compiling():
     model = nn.Embedding(5, 4).to("tpu")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -43,6 +43,8 @@ def train(model, device, lengths, autocast=False):
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
+    # Reading the loss does not wait for the optimizer, whose programs are counted too.
+    torch.tpu.synchronize()
     return torch.tensor(losses)
 
 
@@ -60,6 +62,7 @@ def test_a_deeper_model_needs_no_further_programs(kind):
     assert new_programs() <= 4
 
 
+@pytest.mark.alone
 def test_a_deep_model_trains_in_bfloat16_on_changing_lengths():
     model = tiny_decoder(num_hidden_layers=26).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -111,6 +114,7 @@ def recur(count):
 
 
 @pytest.mark.parametrize("loop", [fill, integrate, recur])
+@pytest.mark.alone
 def test_a_loop_whose_count_changes_stops_compiling(loop):
     v = torch.linspace(-0.3, 0.3, 8)
     for count in (150, 151, 163, 207):
@@ -132,6 +136,7 @@ def test_layers_with_stochastic_depth_share_their_programs(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"foreach": False}, {"fused": True}])
+@pytest.mark.alone
 def test_an_optimizer_compiles_no_more_for_more_parameters(tmp_path, options):
     def step_twice(device, count):
         torch.manual_seed(0)
@@ -157,11 +162,14 @@ def test_an_optimizers_second_step_is_the_program_of_its_first():
     optimizer = torch.optim.Adam([weight])
     for _ in range(2):
         weight.grad = torch.ones(3, 5, 7).to("tpu")
+        # The first step's update could otherwise be launched late, and count towards the second.
+        torch.tpu.synchronize()
         torch.tpu.reset_metrics()
         optimizer.step()
     assert new_programs() == 0 and counted("executions") == 1
 
 
+@pytest.mark.alone
 def test_the_states_of_many_optimizers_are_not_padded():
     for width in (130, 270, 400, 530):
         weight = torch.ones(width, 3, 2, 1).to("tpu").requires_grad_()
@@ -202,9 +210,12 @@ class Stack(nn.Module):
 
 
 @pytest.mark.parametrize("compile_mode", [None, "reduce-overhead"])
+@pytest.mark.usefixtures("exact_shapes")
 def test_a_compiled_graph_is_divided_into_its_layers(tmp_path, compile_mode):
     model, x, slot = Stack(24).bfloat16(), torch.randint(5, (5, 4)).bfloat16(), torch.tensor([2])
     on_device = copy.deepcopy(model).to("tpu")
+    # Dynamo would otherwise make dynamic the sizes that differ from an earlier test's.
+    torch.compiler.reset()
     with torch.no_grad(), compiled_text(tmp_path / "programs") as lengths:
         actual = torch.compile(on_device, mode=compile_mode)(x.to("tpu"), slot.to("tpu"))
     with torch.no_grad():
@@ -269,6 +280,7 @@ def test_blocks_give_the_bits_of_ops_that_run_one_by_one():
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.alone
 def test_checkpointing_lowers_the_peak(use_reentrant):
     blocks = [nn.Sequential(nn.Linear(8, 128), nn.Tanh(), nn.Linear(128, 8)) for _ in range(10)]
     blocks = nn.ModuleList(blocks).to("tpu")

@@ -41,6 +41,7 @@ def test_reading_a_finished_tensor_launches_nothing():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.usefixtures("exact_shapes")
+@pytest.mark.alone
 def test_a_logging_thread_does_not_change_the_programs_of_training(dtype):
     layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(6)).to("tpu", dtype)
     optimizer = torch.optim.SGD(layers.parameters(), lr=0.01)
@@ -139,6 +140,7 @@ def test_a_loop_of_changing_lengths_is_cut_between_its_rounds():
     assert cuts_of(loop) == {"a long loop begins its next round": 2, "a value is read": 1}
 
 
+@pytest.mark.alone
 def test_weights_of_several_shapes_are_padded_without_any_download():
     weights = [torch.ones(64, 1000 + 300 * i).to("tpu") for i in range(6)]
     x = torch.ones(1, 64).to("tpu")
@@ -150,6 +152,7 @@ def test_weights_of_several_shapes_are_padded_without_any_download():
 
 
 @pytest.mark.parametrize("source", ["uploaded", "computed"])
+@pytest.mark.alone
 def test_a_large_program_pads_its_inputs_without_any_download(source):
     lengths = (70, 90, 80, 100, 110)
     batches = [torch.ones(length, 4, dtype=torch.bfloat16) for length in lengths]
@@ -173,6 +176,7 @@ def test_a_large_program_pads_its_inputs_without_any_download(source):
 
 
 @pytest.mark.parametrize("source", ["uploaded", "computed"])
+@pytest.mark.alone
 def test_a_deep_model_pads_its_inputs_without_any_download(source):
     batches = [torch.ones(length, 4, dtype=torch.bfloat16) for length in (70, 90, 80, 100, 110)]
     on_device = [batch.to("tpu") for batch in batches]

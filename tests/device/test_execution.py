@@ -57,6 +57,7 @@ def test_training_matches_the_cpu(optimizer, how):
 
 
 @pytest.mark.parametrize("how", [{}, {"fused": True}], ids=str)
+@pytest.mark.alone
 def test_training_stops_compiling_once_each_kind_of_step_was_seen_twice(how):
     loop = Loop("tpu", **how)
 
@@ -79,6 +80,7 @@ def python_calls_of_a_step(device):
     loop, calls = Loop(device, foreach=True), Counter()
     for _ in range(3):
         loop.step()
+    torch.tpu.synchronize()
     torch.tpu.reset_metrics()
 
     def count(frame, event, _):
@@ -90,6 +92,7 @@ def python_calls_of_a_step(device):
         loop.step()
     finally:
         sys.setprofile(None)
+    torch.tpu.synchronize()
     return calls
 
 
@@ -147,6 +150,7 @@ def test_memory_stays_flat_over_ops_that_nobody_reads():
     """)
 
 
+@pytest.mark.alone
 def test_an_update_in_place_reuses_its_buffer():
     x = torch.ones(1 << 20).to("tpu")
     torch.tpu.synchronize()
@@ -157,6 +161,7 @@ def test_an_update_in_place_reuses_its_buffer():
     assert torch.tpu.max_memory_reserved() - before < x.nbytes // 2
 
 
+@pytest.mark.alone
 def test_adam_needs_no_second_copy_of_its_state():
     weight = torch.ones(1 << 20).to("tpu").requires_grad_()
     weight.grad = torch.ones(1 << 20).to("tpu")

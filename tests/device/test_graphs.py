@@ -139,6 +139,7 @@ def test_a_whole_training_step_replays(depth, recomputes):
     torch.testing.assert_close(run(copy.deepcopy(model), True), run(model, False))
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_a_deep_decoder_replays_its_tokens_in_a_few_launches():
     from transformers import StaticCache
 

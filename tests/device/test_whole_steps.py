@@ -9,7 +9,7 @@ from torch import nn
 
 from support import counted, hidden, new_programs, on_both_devices
 
-pytestmark = pytest.mark.usefixtures("exact_shapes")
+pytestmark = [pytest.mark.alone, pytest.mark.usefixtures("exact_shapes")]
 
 
 def test_the_gradients_of_a_small_step_never_leave_its_program():

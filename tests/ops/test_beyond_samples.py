@@ -163,6 +163,7 @@ def test_routing_to_an_idle_expert():
     assert_matches_cpu(with_gradients(route), torch.randn(4, 6), torch.tensor([2, 0, 2, 0]))
 
 
+@pytest.mark.usefixtures("exact_shapes")
 def test_ctc_lengths_are_data():
     log_probs, targets = torch.randn(12, 2, 5).log_softmax(2), torch.randint(1, 5, (2, 4))
     for lengths in ([(12, 9), (4, 2)], [(3, 11), (0, 3)]):

@@ -66,6 +66,7 @@ def test_dropout_works_under_torch_compile():
     torch.testing.assert_close(*outcomes)
 
 
+@pytest.mark.alone
 def test_lengths_with_as_many_tiles_share_a_program():
     def attend(length):
         x = heads(1, length)

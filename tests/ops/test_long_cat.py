@@ -97,6 +97,7 @@ def test_errors_are_those_of_the_cpu(call):
     assert error_on("tpu") == error_on("cpu")
 
 
+@pytest.mark.alone
 def test_a_list_that_grows_stops_compiling():
     losses = list(torch.randn(60).bfloat16())
     on_device = collected(losses)
@@ -112,6 +113,7 @@ def test_a_list_that_grows_stops_compiling():
 
 
 @pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.alone
 def test_collected_parts_of_changing_sizes_share_programs(dim):
     def run(count):
         sizes = [random.randint(9, 15) for _ in range(count)]

@@ -78,6 +78,7 @@ def test_random_draws_are_those_of_exact_shapes():
         assert draw() == exact
 
 
+@pytest.mark.alone
 def test_a_padded_tensor_is_like_any_other():
     expected = torch.randn(3, 5, 7).permute(2, 0, 1) * 2
     before = torch.tpu.memory_reserved()
@@ -103,6 +104,7 @@ def test_an_index_into_the_padding_is_out_of_range():
         pick(22, 22)
 
 
+@pytest.mark.alone
 def test_a_growing_cache_is_updated_in_place():
     row = torch.ones(8, 1, 1024).tpu()
     cache = row.expand(8, 70, 1024).contiguous()
@@ -118,6 +120,7 @@ def test_a_growing_cache_is_updated_in_place():
 
 
 @pytest.mark.parametrize("name", workloads.MODELS)
+@pytest.mark.alone
 def test_a_warm_token_is_at_most_four_executions(name):
     model, _ = workloads.model_pair(name)
     inputs = workloads.prompts(20, "greedy")
@@ -128,6 +131,7 @@ def test_a_warm_token_is_at_most_four_executions(name):
     assert executions[-1] - executions[-2] <= 4
 
 
+@pytest.mark.alone
 def test_padding_is_at_most_half_and_less_at_large_extents():
     def waste(length):
         before = torch.tpu.memory_reserved()
@@ -140,6 +144,7 @@ def test_padding_is_at_most_half_and_less_at_large_extents():
     assert 0.4 < max(small) < 0.5 and 0 < max(large) < 0.2
 
 
+@pytest.mark.alone
 def test_shapes_that_stop_changing_lose_their_padding():
     def is_padded(length):
         before = torch.tpu.memory_reserved()
@@ -151,6 +156,7 @@ def test_shapes_that_stop_changing_lose_their_padding():
     assert padded[3] and not padded[-1]
 
 
+@pytest.mark.alone
 def test_batches_that_were_made_in_advance_share_their_programs():
     table = torch.randn(100, 5)
     batches = [torch.arange(length, device="tpu") % 7 for length in range(70, 90)]
@@ -161,6 +167,7 @@ def test_batches_that_were_made_in_advance_share_their_programs():
     assert new_programs() <= 3
 
 
+@pytest.mark.alone
 def test_weights_that_were_made_one_by_one_lose_their_padding():
     before, weights = torch.tpu.memory_reserved(), []
     for width in range(33, 40):
@@ -172,6 +179,7 @@ def test_weights_that_were_made_one_by_one_lose_their_padding():
     assert torch.tpu.memory_reserved() - before < 1.1 * exact
 
 
+@pytest.mark.alone
 def test_an_op_that_needs_exact_shapes_is_cut_out_of_the_program():
     layers = nn.Sequential(*(nn.Linear(8, 8) for _ in range(40))).tpu()
 
@@ -187,6 +195,7 @@ def test_an_op_that_needs_exact_shapes_is_cut_out_of_the_program():
     assert [run(length) for length in range(40, 60, 2)][-1] == (1, 2)
 
 
+@pytest.mark.alone
 def test_changing_a_mask_neither_reads_nor_compiles():
     def step(x, mask, labels):
         x[mask] = 0.5

@@ -117,6 +117,8 @@ def programs_of_epochs(folder):
             assert all(weight.grad.norm().item() > 0 for weight in model.parameters())
             optimizer.step()
             optimizer.zero_grad()
+        # A held update would otherwise save its program among those of the next phase.
+        torch.tpu.synchronize()
         programs.append(sorted(path.name for path in saved.iterdir()))
     return programs
 

@@ -76,7 +76,11 @@ def test_plan_stops_an_endless_script(script, compiler):
 
 def test_explain(script):
     printed = tool("explain", "--steps", 3, script)
-    assert f"{script}:12\n    read x3" in printed and "cut x3" in printed
+    # The rows under a source line are ordered by the time that they took.
+    _, line, rest = printed.partition(f"{script}:12\n")
+    rows = rest.partition("\n\n")[0].splitlines()
+    assert line and any(row.startswith("    read x3,") for row in rows), printed
+    assert "cut x3" in printed
 
 
 def test_the_doctor_passes_a_sound_installation():

@@ -27,6 +27,7 @@ def programs(report):
     return [entry for entry in report.entries if entry.kind in ("compile", "load")]
 
 
+@pytest.mark.alone
 def test_each_kind_is_listed_under_its_line_and_the_slowest_line_comes_first():
     layer = torch.nn.Linear(3, 3).to("tpu")
     with torch.tpu.explain() as report, fallback("allow"):
@@ -69,6 +70,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.alone
 def test_a_recompile_says_what_changed_and_what_to_try(change):
     with buckets("off"), torch.tpu.explain() as report:
         for new in (0, 1):
@@ -78,6 +80,7 @@ def test_a_recompile_says_what_changed_and_what_to_try(change):
     assert entry.line < line_of("def ")
 
 
+@pytest.mark.alone
 def test_other_ops_are_named():
     with torch.tpu.explain() as report:
         for last in (torch.sin, torch.cos):

@@ -32,6 +32,7 @@ WIDTH, DEPTH = 4096, 4
 WEIGHTS = DEPTH * WIDTH**2
 LIBTPU = pytest.param("libtpu", marks=pytest.mark.needs_libtpu)
 only_with_libtpu = pytest.mark.parametrize("compiler", [LIBTPU], indirect=True)
+pytestmark = pytest.mark.usefixtures("no_garbage")
 
 
 @pytest.fixture(autouse=True, params=["mock", LIBTPU])

@@ -20,6 +20,7 @@ HOST_EVENTS = {"tpu::cut", "tpu::launch", "tpu::upload", "tpu::download"}
 
 
 @pytest.mark.parametrize("activities", [None, [ProfilerActivity.CPU]])
+@pytest.mark.usefixtures("exact_shapes")
 def test_the_profiler_shows_compiles_executions_and_transfers(activities, tmp_path):
     torch.tpu.synchronize()
     _C.forget_executables()
@@ -50,6 +51,7 @@ def test_utilization_rises_with_work_and_falls_without():
     assert torch.tpu.utilization() == 0
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_the_memory_summary():
     x = torch.empty(3 << 30, dtype=torch.uint8, device="tpu")
     allocated = torch.tpu.memory_summary().splitlines()[2].split()

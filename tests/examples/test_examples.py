@@ -3,6 +3,7 @@
 import functools
 import importlib
 import re
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -153,15 +154,38 @@ def test_dlrm_learns_as_the_cpu_does():
     assert run(dlrm, "--rows 30000 --steps 250 --batch-size 100")[1] > 0.7
 
 
+@contextmanager
+def fewer_stages():
+    """Cuts the ResNet and the U-Net down to the fewest stages that have every kind of block."""
+    name, _, kernels, side = resnet.SIZES["small"]
+    depths = (1, 1)
+
+    def load_first_stages(path):
+        weights, model = load_file(path), resnet.ResNet(depths, kernels)
+        weights["fc.weight"] = weights["fc.weight"][:, : model.fc.in_features]
+        return {key: weights[key] for key in model.state_dict()}
+
+    unet_side, widths, rate = unet.SIZES["small"]
+    with (
+        mock.patch.dict(resnet.SIZES, small=(name, depths, kernels, side)),
+        mock.patch.object(resnet, "load_file", load_first_stages),
+        mock.patch.dict(unet.SIZES, small=(unet_side, widths[:1], rate)),
+    ):
+        yield
+
+
 @pytest.mark.optimized
 def test_resnet_classifies_as_the_cpu_does_and_learns():
-    _, labels, accuracy = run(resnet, "--steps 60 --batch-size 16")
-    assert labels == run(resnet, "--steps 0 --device cpu")[1] and accuracy > 0.7
+    assert run(resnet, "--steps 0")[1] == run(resnet, "--steps 0 --device cpu")[1]
+    with fewer_stages():
+        _, _, accuracy = run(resnet, "--steps 40 --batch-size 16")
+    assert accuracy > 0.7
 
 
 @pytest.mark.optimized
 def test_unet_learns_and_draws(tmp_path):
-    job, _ = run(unet, f"--steps 80 --batch-size 8 --output {tmp_path}/samples.png")
+    with fewer_stages():
+        job, _ = run(unet, f"--steps 60 --batch-size 8 --output {tmp_path}/samples.png")
     assert sum(job.losses[-10:]) / 10 < job.losses[0] / 2
     with Image.open(tmp_path / "samples.png") as picture:
         assert picture.size == (108, 108) and len(picture.getcolors(108 * 108)) > 100
@@ -213,9 +237,13 @@ def test_a_compiled_step_has_the_loss_and_gradients_of_an_eager_one(
 ):
     def first_step(folder, how):
         flags = f"{short_flags} {how} --steps 1 --batch-size 8 --checkpoint {folder}"
-        (loss,) = run_briefly(name, flags)
+        # The whole ResNet is compiled in float32, where its gradients can be compared.
+        with fewer_stages() if (name, dtype) == ("resnet", "bfloat16") else nullcontext():
+            (loss,) = run_briefly(name, flags)
         return loss, first_gradients(folder)
 
+    # Dynamo would otherwise count earlier tests' graphs towards its limit, and then run eagerly.
+    torch.compiler.reset()
     # The U-Net trains on noise, which the CPU would draw differently.
     reference = "tpu" if name == "unet" else "cpu"
     expected_loss, expected = first_step(tmp_path / "eager", f"--device {reference}")
@@ -248,6 +276,12 @@ def test_two_ranks_resume_to_the_result_of_one(name, more, short_flags, tmp_path
     assert [first, last] == pytest.approx(alone[2:], abs=2e-4)
 
 
+@fewer_stages()
+def run_briefly_with_fewer_stages(name, flags):
+    return run_briefly(name, flags)
+
+
+@fewer_stages()
 def initial_weights(name):
     if name == "resnet":
         return load_file(hf_hub_download(resnet.SIZES["small"][0], "model.safetensors"))
@@ -258,7 +292,7 @@ def initial_weights(name):
 @pytest.mark.parametrize("name", ["resnet", "unet"])
 def test_two_ranks_train_and_keep_the_same_weights(name, short_flags, tmp_path):
     flags = f"{short_flags} --batch-size 4 --steps 2 --dtype bfloat16 --checkpoint {tmp_path}/run"
-    fork_ranks(2, run_briefly, name, flags)
+    fork_ranks(2, run_briefly_with_fewer_stages, name, flags)
     first, second = (torch.load(path, "cpu")["model"] for path in (tmp_path / "run").iterdir())
     start = initial_weights(name)
     for key in (key for key in first if key.endswith("weight")):

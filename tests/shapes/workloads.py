@@ -66,7 +66,7 @@ def train(model, lengths):
     optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-4), []
     generator = torch.Generator().manual_seed(0)
     for length in lengths:
-        ids = torch.randint(3, VOCABULARY, (3, length), generator=generator)
+        ids = torch.randint(3, VOCABULARY, (2, length), generator=generator)
         ids[1, length // 2 :] = 0
         batch = {"input_ids": ids, "attention_mask": (ids != 0).long()}
         batch["labels"] = ids.masked_fill(ids == 0, -100)

@@ -66,7 +66,7 @@ def train(model, lengths):
     optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-4), []
     generator = torch.Generator().manual_seed(0)
     for length in lengths:
-        ids = torch.randint(3, VOCABULARY, (3, length), generator=generator)
+        ids = torch.randint(3, VOCABULARY, (2, length), generator=generator)
         ids[1, length // 2 :] = 0
         batch = {"input_ids": ids, "attention_mask": (ids != 0).long()}
         batch["labels"] = ids.masked_fill(ids == 0, -100)
@@ -117,6 +117,8 @@ def programs_of_epochs(folder):
             assert all(weight.grad.norm().item() > 0 for weight in model.parameters())
             optimizer.step()
             optimizer.zero_grad()
+        # A held update would otherwise save its program among those of the next phase.
+        torch.tpu.synchronize()
         programs.append(sorted(path.name for path in saved.iterdir()))
     return programs
 

@@ -27,10 +27,10 @@ ShardedKernel BuildSharded(const KernelRef& plain, const std::vector<Sharding>& 
   for (const hlo::Value& argument : plain->body.arguments) {
     arguments.push_back(function.AddParameter({.type = argument.type, .name = "operand"}));
   }
-  auto [results, shardings, reshardings, has_constraints] =
+  auto [results, shardings, reshardings, is_changed] =
       sharding::Propagate(plain->body, arguments, operands, trains);
   shardings.resize(plain->results.size());
-  if (!has_constraints) return {plain, std::move(shardings), std::move(reshardings)};
+  if (!is_changed) return {plain, std::move(shardings), std::move(reshardings)};
 
   hlo::Function::Definition definition = function.Finish(results);
   Kernel kernel{.definition = definition.text,

@@ -6,7 +6,7 @@
 namespace torch_tpu::execute {
 
 // Decides where the arrays of a mesh lie. A sharding is only a request to XLA, which inserts the
-// collectives that it takes. So a poor choice can cost time and memory, but cannot change a value.
+// collectives that it takes, so a poor choice costs only time and memory.
 class Partitioner {
  public:
   // Gives the demanded results their shardings, and completes the demand. Without a mesh, it does

@@ -5,6 +5,7 @@
 
 #include "base/metrics.h"
 #include "base/settings.h"
+#include "sharding/defaults.h"
 
 namespace torch_tpu::padding_policy {
 namespace {
@@ -164,6 +165,12 @@ DataRef Padder::RepadOnDevice(const DataRef& data, const PaddingRef& padding, Re
   DataRef copy = Data::New(data->type());
   copy->SetPadding(padding);
   copy->SetTicket(ops.ticket);
+  // A padded copy is split alike throughout its bucket, whatever divides its exact size.
+  copy->storage_sharding =
+      padding && IsOnMesh()
+          ? std::make_shared<StorageSharding>(data->type().shape,
+                                              sharding::DefaultFor(padding->buffer_type.shape))
+          : data->storage_sharding;
   Node& node = ops.nodes.emplace_back();
   Apply(*variant, std::array{ops.AddSlot(data)}, ops, node);
   node.first_result = ops.AddSlot(copy);

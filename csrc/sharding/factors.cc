@@ -1,5 +1,6 @@
 #include "sharding/factors.h"
 
+#include <algorithm>
 #include <map>
 
 #include "hlo/linear.h"
@@ -25,7 +26,7 @@ Factors ByPosition(const Instruction& instruction) {
   int64_t rank = instruction.results[0].rank();
   Factors factors{.result = Range(0, rank)};
   if (instruction.attributes.details.type() == typeid(hlo::Elementwise)) {
-    factors.kind = Factors::Kind::kElementwise;
+    factors.kind = Factors::Kind::kSimple;
   }
   for (const Value& operand : instruction.operands) {
     Dims& dims = factors.operands.emplace_back(Range(0, std::min(operand.rank(), rank)));
@@ -34,18 +35,67 @@ Factors ByPosition(const Instruction& instruction) {
   return factors;
 }
 
-Factors ByPositionWithout(const Instruction& instruction, int64_t dim) {
+// For ops that work along some dimensions, which each chip then needs whole.
+Factors Along(const Instruction& instruction, const Dims& whole,
+              Factors::Kind kind = Factors::Kind::kFragile) {
   Factors factors = ByPosition(instruction);
-  for (Dims& dims : factors.operands) dims[dim] = Factors::kWhole;
+  factors.kind = kind;
+  for (Dims& dims : factors.operands) {
+    std::ranges::replace_if(
+        dims, [&](int64_t dim) { return hlo::Contains(whole, dim); }, Factors::kWhole);
+  }
   return factors;
 }
 
-Factors OfSort(const Instruction& sort) {
-  return ByPositionWithout(sort, DetailsOf<int64_t>(sort));
+Factors OfConcatenate(const Instruction& concatenate) {
+  return Along(concatenate, {DetailsOf<int64_t>(concatenate)}, Factors::Kind::kSimple);
 }
 
-Factors OfTopK(const Instruction& top_k) {
-  return ByPositionWithout(top_k, top_k.operands[0].rank() - 1);
+// XLA moves the edges between neighbouring chips if the window's place is a constant. Otherwise it
+// needs the cut dimensions whole.
+Factors OfDynamicSlice(const Instruction& slice) {
+  Dims dims = hlo::AllDims(slice.results[0]);
+  std::erase_if(
+      dims, [&](int64_t dim) { return slice.results[0].size(dim) == slice.operands[0].size(dim); });
+  return Along(slice, dims, Factors::Kind::kSimple);
+}
+
+Factors OfDynamicUpdate(const Instruction& update) {
+  Dims dims = hlo::AllDims(update.results[0]);
+  std::erase_if(dims, [&](int64_t dim) {
+    int64_t size = update.operands[1].size(dim);
+    return size == 1 || size == update.operands[0].size(dim);
+  });
+  return Along(update, dims, Factors::Kind::kSimple);
+}
+
+Factors OfSort(const Instruction& sort) { return Along(sort, {DetailsOf<int64_t>(sort)}); }
+
+Factors OfRows(const Instruction& instruction) {
+  return Along(instruction, {instruction.operands[0].rank() - 1});
+}
+
+Factors OfMatrices(const Instruction& instruction) {
+  int64_t rank = instruction.operands[0].rank();
+  return Along(instruction, {rank - 2, rank - 1});
+}
+
+Factors OfWindows(const Instruction& instruction) {
+  const auto& window = DetailsOf<hlo::Window>(instruction);
+  Dims dims = Range(0, std::ssize(window.sizes));
+  std::erase_if(dims, [&](int64_t dim) {
+    return window.sizes[dim] == 1 && window.strides[dim] == 1 && window.low[dim] == 0 &&
+           window.high[dim] == 0;
+  });
+  return Along(instruction, dims);
+}
+
+// Nothing is known of the op, so each chip does all of it.
+Factors OfCall(const Instruction& call) { return Along(call, Range(0, call.results[0].rank())); }
+
+bool CombinesBy(const Instruction& instruction, std::string_view op) {
+  const std::vector<Instruction>& body = instruction.regions[0].instructions;
+  return body.size() == 1 && body[0].op == op;
 }
 
 Factors OfBroadcast(const Instruction& broadcast) {
@@ -59,8 +109,14 @@ Factors OfTranspose(const Instruction& transpose) {
 }
 
 Factors OfReduce(const Instruction& reduce) {
-  Factors factors{.result = OtherDims(DetailsOf<Dims>(reduce), reduce.operands[0].rank())};
+  const Dims& reduced = DetailsOf<Dims>(reduce);
+  Factors factors{.result = OtherDims(reduced, reduce.operands[0].rank())};
   for (const Value& operand : reduce.operands) factors.operands.push_back(Range(0, operand.rank()));
+  // XLA has no such all-reduce.
+  if (CombinesBy(reduce, "stablehlo.xor")) {
+    factors.kind = Factors::Kind::kFragile;
+    for (int64_t dim : reduced) factors.operands[0][dim] = Factors::kWhole;
+  }
   return factors;
 }
 
@@ -93,7 +149,11 @@ Factors OfConvolution(const Instruction& instruction) {
   if (convolution.batch_groups == 1 && convolution.feature_groups == 1) {
     kernel[convolution.kernel.batch] = output[convolution.output.feature] = kOutputs;
   }
-  return {Factors::Kind::kProduct, {input, kernel}, output};
+  // With groups, XLA sums over all chips, also over those that have the same rows.
+  return {Factors::Kind::kProduct,
+          {input, kernel},
+          output,
+          /*reduces_over_all=*/convolution.batch_groups > 1};
 }
 
 // The factors of a gather. A scatter has the same ones, for its array, indices and updates.
@@ -112,20 +172,38 @@ Factors OfLookUp(const Instruction& instruction) {
 }
 
 Factors OfScatter(const Instruction& scatter) {
-  auto [kind, operands, updates] = OfLookUp(scatter);
-  return {Factors::Kind::kScatter, {operands[0], operands[1], updates}, operands[0]};
+  Factors look_up = OfLookUp(scatter);
+  Dims& points = look_up.operands[1];
+  Dims& updates = look_up.result;
+  // Given split indices, XLA merges the chips' arrays by the scatter's own function. For one that
+  // overwrites, that loses updates.
+  if (!CombinesBy(scatter, "stablehlo.add")) {
+    std::ranges::fill(points, Factors::kWhole);
+    std::fill_n(updates.begin(), points.size() - 1, Factors::kWhole);
+  }
+  return {Factors::Kind::kScatter, {look_up.operands[0], points, updates}, look_up.operands[0]};
 }
 
 const std::map<std::string_view, Factors (*)(const Instruction&)> kFactorsByOp = {
-    {"chlo.top_k", OfTopK},
+    {"chlo.top_k", OfRows},
+    {"func.call", OfCall},
     {"stablehlo.broadcast_in_dim", OfBroadcast},
+    {"stablehlo.cholesky", OfMatrices},
+    {"stablehlo.concatenate", OfConcatenate},
     {"stablehlo.convolution", OfConvolution},
+    {"stablehlo.custom_call", OfCall},
     {"stablehlo.dot_general", OfDot},
+    {"stablehlo.dynamic_slice", OfDynamicSlice},
+    {"stablehlo.dynamic_update_slice", OfDynamicUpdate},
+    {"stablehlo.fft", OfCall},
     {"stablehlo.gather", OfLookUp},
     {"stablehlo.reduce", OfReduce},
+    {"stablehlo.reduce_window", OfWindows},
     {"stablehlo.scatter", OfScatter},
+    {"stablehlo.select_and_scatter", OfWindows},
     {"stablehlo.sort", OfSort},
     {"stablehlo.transpose", OfTranspose},
+    {"stablehlo.triangular_solve", OfMatrices},
 };
 
 }  // namespace

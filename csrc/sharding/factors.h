@@ -15,19 +15,23 @@ struct Factors {
     // XLA partitions the op well by itself, from the shardings around it.
     kPlain,
     // XLA is told only of operands that have to move.
-    kElementwise,
-    // The op has several ways to go, of very different cost, so XLA is told which to take.
+    kSimple,
+    // XLA is told of all operands and results, because some of its own ways fail or are wrong.
+    kFragile,
+    // The rest have several ways to go, of very different cost, so XLA is told which to take.
     kProduct,
     kGather,
     kScatter,
   };
 
-  bool has_choices() const { return kind >= Kind::kProduct; }
+  bool is_constrained() const { return kind >= Kind::kFragile; }
 
   Kind kind = Kind::kPlain;
   // The factor of each dimension, for each operand, and for the first result.
   std::vector<Dims> operands;
   Dims result;
+  // Whether a reduced factor has to be split over all chips or over none.
+  bool reduces_over_all = false;
 };
 
 Factors FactorsOf(const hlo::Instruction& instruction);

@@ -4,9 +4,11 @@
 
 #include "hlo/copier.h"
 #include "hlo/elementwise.h"
+#include "hlo/linear.h"
 #include "hlo/shardy.h"
 #include "sharding/defaults.h"
 #include "sharding/strategy.h"
+#include "sharding/substitutes.h"
 
 namespace torch_tpu::sharding {
 namespace {
@@ -29,6 +31,11 @@ Sharding WithWholeHeads(Sharding reshaped, const Sharding& before, int64_t rank)
   return reshaped;
 }
 
+// The CPU plugin's FFT fails on the layout that a collective leaves, and a vector has no other.
+Value InRowMajorOrder(const Value& x) {
+  return hlo::Reshape(hlo::OptimizationBarrier(hlo::Constrain(hlo::Flatten(x), {})), x.shape());
+}
+
 class Propagator {
  public:
   explicit Propagator(bool trains) : trains_(trains) {}
@@ -37,47 +44,56 @@ class Propagator {
                  std::span<const Sharding> shardings) && {
     copier_.Define(function.arguments, arguments);
     for (size_t i = 0; i < shardings.size(); ++i) Place(function.arguments[i], shardings[i]);
-    for (const Instruction& instruction : function.instructions) {
-      std::optional<Strategy> strategy = Visit(instruction);
-      if (!strategy) {
-        copier_.Copy(instruction);
-      } else if (FactorsOf(instruction).has_choices()) {
-        EmitConstrained(instruction, *strategy);
-      } else {
-        copier_.Copy(instruction, MovedOperands(instruction, *strategy));
-      }
-    }
+    EmitAll(function);
     propagated_.results = copier_.Find(function.results);
-    for (const Value& result : function.results)
-      propagated_.shardings.push_back(ShardingOf(result));
+    propagated_.shardings = ShardingsOf(function.results);
     return std::move(propagated_);
   }
 
  private:
   const Sharding& ShardingOf(const Value& value) const { return placed_.at(value.id).sharding; }
 
+  std::vector<Sharding> ShardingsOf(const Values& values) const {
+    std::vector<Sharding> shardings;
+    shardings.reserve(values.size());
+    for (const Value& value : values) shardings.push_back(ShardingOf(value));
+    return shardings;
+  }
+
   Placed& Place(const Value& value, const Sharding& sharding) {
     return placed_[value.id] = {sharding.FittedTo(value.shape()), value.type.bytes(),
                                 /*is_broadcast=*/false, value.shape()};
   }
 
-  // Places the instruction's results. Returns a strategy if XLA has to be told of it.
-  std::optional<Strategy> Visit(const Instruction& instruction) {
-    if (const auto* wanted = std::any_cast<Sharding>(&instruction.attributes.details)) {
-      Need(instruction.operands[0], Place(instruction.results[0], *wanted).sharding);
-    } else if (instruction.op == "stablehlo.reshape") {
-      return VisitReshape(instruction.operands[0], instruction.results[0]);
-    } else if (instruction.op == "stablehlo.while") {
-      VisitControlFlow(instruction, instruction.regions[1], instruction.operands);
-    } else if (instruction.op == "stablehlo.if") {
-      VisitControlFlow(instruction, instruction.regions[0], {});
-    } else {
-      return VisitOp(instruction);
+  void EmitAll(const Region& region) {
+    for (const Instruction& instruction : region.instructions) {
+      std::vector<Sharding> shardings = ShardingsOf(instruction.operands);
+      if (hlo::RegionBody substitute = SubstituteFor(instruction, shardings)) {
+        EmitSubstitute(instruction, substitute);
+      } else if (const auto* wanted = std::any_cast<Sharding>(&instruction.attributes.details)) {
+        Need(instruction.operands[0], Place(instruction.results[0], *wanted).sharding);
+        copier_.Copy(instruction);
+      } else if (instruction.op == "stablehlo.reshape") {
+        EmitReshape(instruction);
+      } else if (instruction.op == "stablehlo.while" || instruction.op == "stablehlo.if") {
+        EmitControlFlow(instruction);
+      } else {
+        EmitOp(instruction);
+      }
     }
-    return std::nullopt;
   }
 
-  std::optional<Strategy> VisitOp(const Instruction& instruction) {
+  void EmitSubstitute(const Instruction& instruction, const hlo::RegionBody& substitute) {
+    const Values& operands = instruction.operands;
+    Region body = hlo::Function::Current().BuildRegion(TypesOf(operands), substitute);
+    Propagated inner = Propagate(body, copier_.Find(operands), ShardingsOf(operands), trains_);
+    copier_.Define(instruction.results, inner.results);
+    Place(instruction.results[0], inner.shardings[0]);
+    std::ranges::move(inner.reshardings, std::back_inserter(propagated_.reshardings));
+    propagated_.is_changed = true;
+  }
+
+  void EmitOp(const Instruction& instruction) {
     std::vector<Placed> operands;
     operands.reserve(instruction.operands.size());
     for (const Value& operand : instruction.operands) operands.push_back(placed_.at(operand.id));
@@ -89,17 +105,33 @@ class Propagator {
 
     Placed& result = placed_[instruction.results[0].id];
     if (instruction.op == "stablehlo.convert") result.first_shape = operands[0].first_shape;
-    bool is_elementwise = factors.kind == Factors::Kind::kElementwise;
+    bool is_elementwise = instruction.attributes.details.type() == typeid(hlo::Elementwise);
     if (instruction.op == "stablehlo.broadcast_in_dim" || operands.empty() ||
         (is_elementwise && std::ranges::all_of(operands, &Placed::is_broadcast))) {
       result.is_broadcast = true;
       result.bytes = operands.empty() ? 0 : std::ranges::max(operands, {}, &Placed::bytes).bytes;
     }
-    if (factors.kind == Factors::Kind::kPlain) return std::nullopt;
-    return strategy;
+    if (factors.is_constrained()) {
+      EmitConstrained(instruction, strategy);
+    } else if (factors.kind == Factors::Kind::kSimple) {
+      copier_.Copy(instruction, MovedOperands(instruction, strategy));
+    } else if (instruction.op == "stablehlo.pad") {
+      EmitPad(instruction);
+    } else {
+      copier_.Copy(instruction);
+    }
   }
 
-  std::optional<Strategy> VisitReshape(const Value& operand, const Value& result) {
+  // XLA would merge a later slice into the pad, which then crops. See substitutes.cc.
+  void EmitPad(const Instruction& pad) {
+    copier_.Copy(pad);
+    copier_.Define(pad.results, {hlo::OptimizationBarrier(copier_.Find(pad.results[0]))});
+    propagated_.is_changed = true;
+  }
+
+  void EmitReshape(const Instruction& reshape) {
+    const Value& operand = reshape.operands[0];
+    const Value& result = reshape.results[0];
     Placed placed = placed_.at(operand.id);
     Sharding carried = Reshaped(placed.sharding, operand.shape(), result.shape());
     placed.sharding = WithWholeHeads(carried, placed.sharding, result.rank());
@@ -109,19 +141,31 @@ class Propagator {
     if (result.rank() >= std::ssize(placed.first_shape)) placed.first_shape = result.shape();
     placed_[result.id] = placed;
     // XLA may know a cheaper way than a gather for the splits that do not line up.
-    if (placed.sharding == carried) return std::nullopt;
-    return Strategy{.operands = {needed}};
+    bool moves = placed.sharding != carried && !placed.is_broadcast;
+    copier_.Copy(reshape, {moves ? Moved(operand, needed) : copier_.Find(operand)});
   }
 
-  // XLA partitions the body by itself. A loop's state is split as it begins, or else as one round
-  // leaves it.
-  void VisitControlFlow(const Instruction& instruction, const Region& body, const Values& state) {
-    for (size_t i = 0; i < state.size(); ++i) Place(body.arguments[i], ShardingOf(state[i]));
-    for (const Instruction& inner : body.instructions) Visit(inner);
+  // A loop's state is split as it begins, or else as one round leaves it.
+  void EmitControlFlow(const Instruction& instruction) {
+    hlo::Function& function = hlo::Function::Current();
+    const Values& state = instruction.operands;
+    std::vector<Region> regions;
+    for (const Region& region : instruction.regions) {
+      regions.push_back(function.BuildRegion(TypesOf(region.arguments), [&](const Values& inputs) {
+        copier_.Define(region.arguments, inputs);
+        for (size_t i = 0; i < inputs.size(); ++i) Place(region.arguments[i], ShardingOf(state[i]));
+        EmitAll(region);
+        return copier_.Find(region.results);
+      }));
+    }
+    const Region& body = instruction.regions.back();
     for (size_t i = 0; i < body.results.size(); ++i) {
-      bool begins_split = i < state.size() && !ShardingOf(state[i]).is_replicated();
+      bool begins_split = i < body.arguments.size() && !ShardingOf(state[i]).is_replicated();
       Place(instruction.results[i], ShardingOf(begins_split ? state[i] : body.results[i]));
     }
+    copier_.Define(instruction.results,
+                   function.Emit(instruction.op, copier_.Find(state), TypesOf(instruction.results),
+                                 instruction.attributes, std::move(regions)));
   }
 
   void Need(const Value& value, const Sharding& wanted) {
@@ -135,7 +179,7 @@ class Propagator {
   // Without the first constraint, XLA may move an earlier value instead, such as a weight before
   // its conversion to 16 bits.
   Value Moved(const Value& operand, const Sharding& wanted) {
-    propagated_.has_constraints = true;
+    propagated_.is_changed = true;
     const Sharding& present = ShardingOf(operand);
     Value copy = copier_.Find(operand);
     if (present != wanted && !present.is_replicated()) copy = hlo::Constrain(copy, present);
@@ -159,21 +203,29 @@ class Propagator {
       operands.push_back(Moved(operand, strategy.operands[i++]));
     }
 
+    if (instruction.op == "stablehlo.fft") operands[0] = InRowMajorOrder(operands[0]);
+
     // As in FSDP, the gradient of a large bfloat16 weight is summed over the chips in bfloat16.
     // Float32 would double its traffic.
-    const Value& result = instruction.results[0];
     Instruction changed = instruction;
-    if (strategy.sums_over_rows && IsLarge(result.shape()) &&
+    if (strategy.sums_over_rows && IsLarge(changed.results[0].shape()) &&
         operands[0].dtype() == DType::BFloat16) {
       changed.results[0].type.dtype = DType::BFloat16;
     }
     copier_.Copy(changed, operands);
-    Value computed = copier_.Find(result);
-    // Asked for a split result at once, XLA would gather a whole table to look up a few rows.
-    if (instruction.op == "stablehlo.gather")
-      computed = hlo::Constrain(computed, strategy.computed);
-    computed = hlo::Constrain(computed, strategy.result);
-    copier_.Define({result}, {hlo::Convert(computed, result.dtype())});
+    for (const Value& result : instruction.results) {
+      Value computed = copier_.Find(result);
+      if (instruction.op == "stablehlo.fft") computed = InRowMajorOrder(computed);
+      // Asked for the final sharding at once, XLA would find its own way there, such as gathering a
+      // whole table to look up a few rows. Only a matrix product and a scatter gain by that.
+      bool goes_straight =
+          instruction.op == "stablehlo.dot_general" || instruction.op == "stablehlo.scatter";
+      if (!goes_straight && strategy.computed != strategy.result) {
+        computed = hlo::Constrain(computed, strategy.computed);
+      }
+      computed = hlo::Constrain(computed, ShardingOf(result));
+      copier_.Define({result}, {hlo::Convert(computed, result.dtype())});
+    }
   }
 
   bool trains_;

@@ -22,8 +22,8 @@ struct Propagated {
   hlo::Values results;
   std::vector<Sharding> shardings;
   std::vector<Resharding> reshardings;
-  // If this is false, the function has been emitted unchanged.
-  bool has_constraints = false;
+  // Whether the emitted ops differ from the function's own.
+  bool is_changed = false;
 };
 
 // Follows the shardings of a function's arguments through its ops. It emits the function on

@@ -19,10 +19,17 @@ class Chooser {
         strategy_{.operands = std::vector<Sharding>(operands.size())} {}
 
   Strategy Run() && {
+    int reducing = 0;
     for (int sub_axis = 0; sub_axis < mesh().sub_axis_count(); ++sub_axis) {
       if (JoinsSmallWholeArray(sub_axis)) continue;
-      std::optional<int64_t> factor = FactorOfRows(sub_axis);
-      Split(factor ? *factor : Cheapest(sub_axis), sub_axis);
+      std::optional<int64_t> rows = FactorOfRows(sub_axis);
+      int64_t factor = rows ? *rows : Cheapest(sub_axis);
+      if (factor == Factors::kWhole) factor = Refuge(sub_axis);
+      Split(factor, sub_axis);
+      reducing += IsReduced(factor);
+    }
+    if (factors_.reduces_over_all && reducing < mesh().sub_axis_count()) {
+      strategy_ = {.operands = std::vector<Sharding>(operands_.size())};
     }
     strategy_.result = PlaceResult();
     return std::move(strategy_);
@@ -107,6 +114,20 @@ class Chooser {
     return best;
   }
 
+  // If the op needs a split dimension of a large operand whole, the split moves to another
+  // dimension. The operand might not fit on one chip.
+  int64_t Refuge(int sub_axis) const {
+    for (size_t i = 0; factors_.kind < Factors::Kind::kProduct && i < operands_.size(); ++i) {
+      const Placed& operand = operands_[i];
+      bool is_large = !operand.is_broadcast && IsLarge(instruction_.operands[i].shape());
+      if (!is_large || !operand.sharding.Uses(sub_axis)) continue;
+      for (int64_t factor : factors_.operands[i]) {
+        if (!IsReduced(factor) && CanSplit(factor, sub_axis)) return factor;
+      }
+    }
+    return Factors::kWhole;
+  }
+
   void Split(int64_t factor, int sub_axis) {
     strategy_.computed.Set(sub_axis, DimWith(factors_.result, factor));
     for (size_t i = 0; i < operands_.size(); ++i) {
@@ -119,7 +140,7 @@ class Chooser {
 
   Sharding PlaceResult() const {
     Sharding placed = strategy_.computed;
-    if (!factors_.has_choices()) return placed;
+    if (factors_.kind < Factors::Kind::kProduct) return placed;
     // A batch of token ids is too small to be split, so the rows begin at its embedding.
     bool is_embedding = factors_.kind == Factors::Kind::kGather &&
                         instruction_.operands[0].rank() == 2 &&

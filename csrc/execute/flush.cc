@@ -183,6 +183,7 @@ void Flush::CompileAhead(std::span<const Piece> pieces, const Liveness& liveness
     Demand demand = Demand::Of(piece, liveness);
     if (!demand.IsEmpty() && !Partitioner::CanPlace(values_.recording, piece)) return;
     shared_.partitioner.Place(values_.recording, piece, demand);
+    Partitioner::Settle(values_.recording, piece, demand);
     CompilationRef compilation = shared_.programs.CompileAhead(values_.recording, piece, demand);
     if (compilation) compiling_ahead_.push_back(std::move(compilation));
   }

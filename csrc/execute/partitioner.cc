@@ -10,13 +10,12 @@ namespace {
 
 // Every value of a storage is split as the first one was, so that an update in place can take over
 // the buffers.
-Sharding Settle(Data& result, const Sharding& computed) {
+Sharding ShardingFor(const Data& result, const Sharding& computed) {
   const Dims& shape = result.buffer_type().shape;
-  Sharding own = computed.is_replicated() ? sharding::DefaultFor(shape) : computed;
-  if (!result.storage_sharding) return own;
-  std::optional<Sharding>& settled = result.storage_sharding->settled;
-  if (!settled) settled = own;
-  return settled->FittedTo(shape);
+  if (result.storage_sharding && result.storage_sharding->settled) {
+    return result.storage_sharding->settled->FittedTo(shape);
+  }
+  return computed.is_replicated() ? sharding::DefaultFor(shape) : computed;
 }
 
 ShardedKernel BuildSharded(const KernelRef& plain, const std::vector<Sharding>& operands,
@@ -67,8 +66,15 @@ void Partitioner::Place(const Recording& recording, const Piece& piece, Demand& 
   for (size_t i = 0; i < piece.results.size(); ++i) {
     if (!demand.results[i]) continue;
     Data& result = *recording.slots[piece.results[i]];
-    demand.shardings[i] = Settle(result, demand.partition->results[i]);
+    demand.shardings[i] = ShardingFor(result, demand.partition->results[i]);
     result.SetSharding(demand.shardings[i]);
+  }
+}
+
+void Partitioner::Settle(const Recording& recording, const Piece& piece, const Demand& demand) {
+  for (size_t i = 0; demand.partition && i < piece.results.size(); ++i) {
+    const auto& storage = recording.slots[piece.results[i]]->storage_sharding;
+    if (demand.results[i] && storage && !storage->settled) storage->settled = demand.shardings[i];
   }
 }
 

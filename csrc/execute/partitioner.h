@@ -12,6 +12,9 @@ class Partitioner {
   // Gives the demanded results their shardings, and completes the demand. Without a mesh, it does
   // nothing.
   void Place(const Recording& recording, const Piece& piece, Demand& demand);
+  // Makes the results' storages keep those shardings. Call it once the piece is sure to run as it
+  // is, and not with padding.
+  static void Settle(const Recording& recording, const Piece& piece, const Demand& demand);
   // Whether all inputs have their shardings. The results of a waiting flush may not.
   static bool CanPlace(const Recording& recording, const Piece& piece);
 

@@ -16,6 +16,7 @@ Step::Step(Shared& shared, FlushValues& values, const Piece& piece)
 
 Obstacle Step::Advance() {
   if (demand_.IsEmpty()) return Obstacle::kNone;
+  Partitioner::Settle(values_.recording, piece_, demand_);
   if (!program()) {
     if (Obstacle obstacle = Compile(); obstacle != Obstacle::kNone) return obstacle;
   }

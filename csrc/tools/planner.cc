@@ -102,6 +102,7 @@ void Planner::AddLaunch(const Recording& recording, const tape::Liveness& livene
   execute::Demand demand = execute::Demand::Of(piece, liveness);
   if (demand.IsEmpty()) return;
   executor_.partitioner().Place(recording, piece, demand);
+  execute::Partitioner::Settle(recording, piece, demand);
   Launch launch{.before = Count()};
   for (const tape::Node& node : piece.nodes) hlo::CountFlops(node.kernel->body, launch.flops);
 

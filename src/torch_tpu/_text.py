@@ -1,6 +1,6 @@
 """Formats the sizes, times and tables in reports."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 def size(count: float) -> str:
@@ -15,6 +15,11 @@ def duration(seconds: float) -> str:
     if seconds >= 0.9995:
         return f"{seconds:,.2f} s"
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
+
+
+def mesh_shape(axes: Mapping[str, int]) -> str:
+    """Returns the form that TORCH_TPU_MESH takes."""
+    return ",".join(f"{name}={count}" for name, count in axes.items())
 
 
 def printable(text: str) -> str:

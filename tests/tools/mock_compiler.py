@@ -44,20 +44,27 @@ class MockCompiler:
     def __init__(self, topology):
         self.topology = topology
 
-    def compile(self, stablehlo, optimization_level):
+    def compile(self, stablehlo, device_ids, optimization_level):
+        # The mock cannot partition, so it takes an equal share of the whole program.
+        chips = len(device_ids) or 1
+        assert (f"mhlo.num_partitions = {chips} " in stablehlo) == (chips > 1)
         signature = stablehlo.partition("\n")[0]
         arguments, _, results = signature.partition("->")
         argument_bytes, result_bytes = sum(bytes_in(arguments)), sum(bytes_in(results))
-        needed = argument_bytes + max(bytes_in(stablehlo.removeprefix(signature)), default=0)
+        largest = max(bytes_in(stablehlo.removeprefix(signature)), default=0)
+        needed = (argument_bytes + largest) / chips
         if needed > self.memory_bytes:
             raise RuntimeError(f"The program ({needed / 2**30:.2f}G) exceeds available HBM")
         return {
-            "argument bytes": argument_bytes,
+            "argument bytes": argument_bytes / chips,
             "temporary bytes": 0,
             "code bytes": 0,
-            "flops": flops_of("main", stablehlo),
-            "bytes accessed": argument_bytes + result_bytes,
+            "flops": flops_of("main", stablehlo) / chips,
+            "bytes accessed": (argument_bytes + result_bytes) / chips,
         }
+
+    def optimized_hlo(self):
+        return None
 
     def close(self):
         pass

@@ -2,6 +2,9 @@
 
 import atexit
 import json
+import math
+import os
+import re
 import runpy
 import sys
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
@@ -14,7 +17,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_tpu import _plan, _tpu, xla_compat
-from torch_tpu._plan._chips import CHIPS
+from torch_tpu._plan._chips import CHIPS, topology_for
 from torch_tpu._plan._files import spare_files
 
 
@@ -84,15 +87,36 @@ def _show(report: Any, options: Namespace) -> None:
 
 def add_plan_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--chip", required=True, choices=CHIPS)
-    parser.add_argument(
+    several = parser.add_mutually_exclusive_group()
+    several.add_argument(
+        "--mesh", metavar="SHAPE", help="plan one host as a mesh: all, or a shape such as data=8"
+    )
+    several.add_argument(
         "--world-size", type=positive, default=1, metavar="N", help="plan the first of N ranks"
     )
     _add_report_options(parser, steps=1)
     _add_script(parser)
 
 
+def _simulate_mesh(shape: str, chip: str) -> None:
+    """Gives this process a mesh of the CPU plugin's devices, whatever chips the machine has."""
+    _tpu.set_mesh(shape)
+    sizes = [int(size) for size in re.findall(r"=\s*(\d+)", shape)]
+    devices = max(CHIPS[chip].hosts) if shape.lower() == "all" else math.prod(sizes)
+    topology_for(chip, devices)
+    os.environ.update(
+        TORCH_TPU_MESH=shape, TORCH_TPU_PLUGIN="cpu", TORCH_TPU_CPU_DEVICES=str(devices)
+    )
+
+
 def plan(options: Namespace) -> int:
     """Tells whether a script fits on a TPU, without one."""
+    if options.mesh:
+        try:
+            _simulate_mesh(options.mesh, options.chip)
+        except ValueError as error:
+            print(error, file=sys.stderr)
+            return 2
     # Protect files until exit: the script's threads and exit handlers can save after the plan.
     until_exit = ExitStack()
     until_exit.enter_context(spare_files())

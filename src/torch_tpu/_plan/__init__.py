@@ -1,5 +1,6 @@
 """Tells whether a job fits on a TPU, and how fast it could be, without running it."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -7,16 +8,14 @@ from contextlib import ExitStack, closing, contextmanager
 from torch_tpu import _C
 from torch_tpu._journal import Entry, entries_of
 from torch_tpu._plan._background import finishing_background_work
-from torch_tpu._plan._chips import CHIPS
+from torch_tpu._plan._chips import CHIPS, topology_for
+from torch_tpu._plan._collectives import Exchange
 from torch_tpu._plan._compiler import Compiler
 from torch_tpu._plan._costs import Costs, exact_bytes
 from torch_tpu._plan._files import spare_files
 from torch_tpu._plan._ranks import simulate_ranks
 from torch_tpu._plan._recorder import Census, Launch, Recorder
-from torch_tpu._plan._report import MadeUpRead, Plan, Tensors
-
-# How many kinds of tensor the report lists as the largest, and as the most padded.
-LISTED = 5
+from torch_tpu._plan._report import LISTED, Collectives, MadeUpRead, Plan, Tensors
 
 
 @contextmanager
@@ -27,6 +26,9 @@ def plan(chip: str, *, world_size: int = 1) -> Iterator[Plan]:
     ``"v5e"``, ``"v5p"``, ``"v6e"`` or ``"tpu7x"``. With ``world_size=N``, the block acts as rank 0
     of N simulated ranks. ``"h100"`` plans for that GPU with XLA's CUDA plugin instead, and its
     figures do not hold for a TPU.
+
+    If the process has a mesh, the plan is for a host with as many chips, and its figures are those
+    of one chip.
 
     The context yields a report, which is filled in when the block ends. Large tensors have made-up
     values within the block, so the block's changes to files are discarded.
@@ -41,8 +43,15 @@ def plan(chip: str, *, world_size: int = 1) -> Iterator[Plan]:
         raise ValueError(f"the chip must be one of {', '.join(CHIPS)}, but is {chip!r}")
     if not isinstance(world_size, int) or world_size < 1:
         raise ValueError(f"world_size must be a positive integer, but is {world_size!r}")
+    mesh = dict(_C.mesh_axes())
+    topology = topology_for(chip, math.prod(mesh.values()))
+    if mesh and world_size > 1:
+        raise ValueError(
+            "a mesh is one process, so a plan cannot have a world_size too. Leave out world_size, "
+            "or unset TORCH_TPU_MESH"
+        )
     result, recorder = Plan.__new__(Plan), Recorder()
-    with closing(Compiler(CHIPS[chip].topology)) as compiler:
+    with closing(Compiler(topology)) as compiler:
         journal = _C.Journal()
         try:
             with ExitStack() as stack:
@@ -55,17 +64,22 @@ def plan(chip: str, *, world_size: int = 1) -> Iterator[Plan]:
             entries = entries_of(journal)
         finally:
             del journal
-        estimate = _estimate(chip, world_size, recorder, entries, compiler)
+        estimate = _estimate(chip, world_size, mesh, recorder, entries, compiler)
         vars(result).update(vars(estimate), spared_files=files.changed_paths())
 
 
 def _estimate(
-    chip: str, world_size: int, recorder: Recorder, entries: list[Entry], compiler: Compiler
+    chip: str,
+    world_size: int,
+    mesh: dict[str, int],
+    recorder: Recorder,
+    entries: list[Entry],
+    compiler: Compiler,
 ) -> Plan:
     launches = [(launch, i) for i, device in enumerate(recorder.launches) for launch in device]
     if not any(launch.arrays for launch, _ in launches):
         raise RuntimeError('there is nothing to plan: no tensor was put on the "tpu" device')
-    costs = Costs(compiler)
+    costs = Costs(compiler, math.prod(mesh.values()))
 
     def bytes_during(launch: Launch) -> int:
         return costs.of_census(launch.arrays) + costs.of_launch(launch).scratch_bytes
@@ -83,6 +97,7 @@ def _estimate(
     for compute, memory in zip(compute_times, memory_times, strict=True):
         seconds["compute" if compute > memory else "memory"] += max(compute, memory)
     steps = max(recorder.steps, 1)
+    exchanges = costs.exchanges_of([launch for launch, _ in launches])
 
     fallbacks: Counter[str] = Counter()
     for entry in (entry for entry in entries if entry.kind == "fallback"):
@@ -90,6 +105,7 @@ def _estimate(
     return Plan(
         chip=chip,
         world_size=world_size,
+        mesh=mesh,
         steps=recorder.steps,
         hbm_bytes=compiler.memory_bytes,
         weight_bytes=weight_bytes,
@@ -102,6 +118,7 @@ def _estimate(
         most_padded=sorted((k for k in kinds if k.padding_bytes), key=lambda k: -k.padding_bytes)[
             :LISTED
         ],
+        collectives=None if exchanges is None else _collectives(exchanges, steps),
         fallbacks=dict(fallbacks),
         made_up_reads=[
             MadeUpRead(entry.place, entry.detail, entry.count)
@@ -110,6 +127,14 @@ def _estimate(
         ],
         spared_files=[],
     )
+
+
+def _collectives(exchanges: Counter[Exchange], steps: int) -> list[Collectives]:
+    kinds = [
+        Collectives(op, shape, dtype, count / steps, sent_bytes * count / steps)
+        for (op, dtype, shape, sent_bytes), count in exchanges.items()
+    ]
+    return sorted(kinds, key=lambda kind: -kind.bytes)
 
 
 def _kinds_in(arrays: Census, costs: Costs) -> list[Tensors]:

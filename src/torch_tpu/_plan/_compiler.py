@@ -32,6 +32,8 @@ OFFLINE = {
     "--xla_tpu_enable_diagnostic_coordinator=false --remote_coredump_enabled=false",
     "XLA_FLAGS": "",
 }
+# Where the child writes optimized programs, relative to its own folder.
+DUMPS = "dumps"
 
 
 class CompilerDied(RuntimeError):
@@ -57,9 +59,10 @@ class Compiler:
     """
 
     def __init__(self, topology: str, library: str = "", timeout: int = 0) -> None:
-        if topology == H100.topology:
+        if topology in H100.hosts.values():
             self._kind, library = "GPU", library or _h100.plugin()
-            name, options, variables = "", _h100.TOPOLOGY_OPTIONS, _h100.variables(library)
+            name, options = "", _h100.topology_options(topology)
+            variables = _h100.variables(library, "" if topology == H100.topology else DUMPS)
         else:
             self._kind, library = "TPU", library or _libtpu()
             name, options, variables = topology, {}, OFFLINE
@@ -95,6 +98,8 @@ class Compiler:
     ) -> dict[str, float]:
         """Returns the program's memory sizes, and any cost estimates under XLA's names."""
         assert self._process.stdin
+        for dump in Path(self._folder.name, DUMPS).glob("*.*"):
+            dump.unlink()
         with contextlib.suppress(BrokenPipeError):
             request = json.dumps([stablehlo, list(device_ids), optimization_level])
             print(request, file=self._process.stdin, flush=True)
@@ -102,6 +107,11 @@ class Compiler:
         if isinstance(answer, str):
             raise RuntimeError(answer)
         return answer
+
+    def optimized_hlo(self) -> str | None:
+        """Returns what the last program has become. Only a compiler for several H100s tells."""
+        dumps = Path(self._folder.name, DUMPS).glob("*after_optimizations.txt")
+        return next((dump.read_text() for dump in dumps), None)
 
     def close(self) -> None:
         self._process.kill()

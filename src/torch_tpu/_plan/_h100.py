@@ -38,8 +38,11 @@ gpu_device_info {
   cub_version: "3.1.2"
 }
 """
-# One host with four devices, so that collectives compile too.
-TOPOLOGY_OPTIONS = {"target_config": TARGET, "topology": "1x1x4"}
+
+
+def topology_options(topology: str) -> dict[str, str]:
+    # Plain "h100" is a host with four devices, so that collectives compile too.
+    return {"target_config": TARGET, "topology": topology.partition(":")[2] or "1x1x4"}
 
 
 def plugin() -> str:
@@ -48,9 +51,13 @@ def plugin() -> str:
     raise ImportError(f"planning for an H100 needs XLA's CUDA plugin: {INSTALL}")
 
 
-def variables(library: str) -> dict[str, str]:
-    """Points the plugin at the parts of CUDA that pip has installed beside it."""
+def variables(library: str, dump_folder: str) -> dict[str, str]:
+    """Points the plugin at the parts of CUDA that pip has installed beside it.
+
+    If `dump_folder` is not empty, the plugin writes each optimized program there.
+    """
     cuda = Path(library).parents[2] / "nvidia" / "cu13"
     if not all((cuda / part).exists() for part in ("bin/ptxas", "nvvm/libdevice")):
         raise ImportError(f"planning for an H100 needs CUDA's compiler in {cuda}: {INSTALL}")
-    return {"XLA_FLAGS": f'--xla_gpu_cuda_data_dir="{cuda}"'}
+    dump = f" --xla_dump_to={dump_folder} --xla_dump_hlo_as_text" if dump_folder else ""
+    return {"XLA_FLAGS": f'--xla_gpu_cuda_data_dir="{cuda}"{dump}'}

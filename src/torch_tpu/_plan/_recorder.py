@@ -1,10 +1,11 @@
 """Collects the programs that a planned job would launch, and the arrays alive at each launch."""
 
 import gc
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,6 +65,17 @@ class _Device:
         yield Launch(Counter(self.planner.census()))
 
 
+def _shape_on_one_chip(tensor: torch.Tensor) -> tuple[int, ...]:
+    shape, unused = list(tensor.shape), dict(_C.mesh_axes())
+    for dim, names in enumerate(_C.sharding(tensor) if unused else ()):
+        # An axis that does not divide a dimension leaves its other factors to later dimensions.
+        for name in names:
+            parts = math.gcd(shape[dim], unused[name])
+            shape[dim] //= parts
+            unused[name] //= parts
+    return tuple(shape)
+
+
 def _census_of(tensors: Iterable[Any], device: int) -> Census:
     """Counts a device's tensors, once per storage. A sharded tensor counts as its local shard."""
     types = {}
@@ -71,7 +83,10 @@ def _census_of(tensors: Iterable[Any], device: int) -> Census:
         local = getattr(tensor, "_local_tensor", tensor)
         is_plain = type(local) in (torch.Tensor, torch.nn.Parameter)
         if is_plain and local.device == torch.device("tpu", device):
-            types[local.untyped_storage().data_ptr()] = (tuple(local.shape), local.dtype)
+            # A tensor that an earlier plan has left behind has no value, and so no sharding.
+            with suppress(RuntimeError):
+                kind = _shape_on_one_chip(local), local.dtype
+                types[local.untyped_storage().data_ptr()] = kind
     return Counter(kind for address, kind in types.items() if address)
 
 

@@ -1,10 +1,15 @@
 """The result of a plan, and its printed form."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any
 
-from torch_tpu._text import columns, duration, size
+from torch_tpu._plan._chips import CHIPS
+from torch_tpu._text import columns, duration, mesh_shape, size
+
+# How many kinds of tensor, or of collective, a section of the report lists.
+LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,20 @@ class Tensors:
     count: int
     bytes: int
     padding_bytes: int
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """All arrays of one shape and dtype that one kind of collective yields in a step.
+
+    ``op`` and ``dtype`` have XLA's names. ``bytes`` is the total that one chip sends for them.
+    """
+
+    op: str
+    shape: tuple[int, ...]
+    dtype: str
+    count: float
+    bytes: float
 
 
 @dataclass(frozen=True)
@@ -32,13 +51,16 @@ class Plan:
     """The estimates from ``torch.tpu.plan``. Print the plan for a readable report.
 
     Memory figures are for one device at its peak. FLOPs and time are for one optimizer step, or
-    for the whole block if it has no optimizer step.
+    for the whole block if it has no optimizer step. On a mesh, every figure is for one chip, and
+    the shapes are those of its shards.
     """
 
     #: The kind of chip that was planned for.
     chip: str
     #: The number of simulated ranks.
     world_size: int
+    #: The size of each axis of the mesh. It is empty without a mesh.
+    mesh: dict[str, int]
     #: The number of optimizer steps in the block.
     steps: int
     #: The memory that one device has.
@@ -59,6 +81,8 @@ class Plan:
     largest: list[Tensors]
     #: The tensors that lose the most memory to the chip's tiles, grouped likewise.
     most_padded: list[Tensors]
+    #: A mesh's collectives, the costliest first, or None if the compiler does not tell them.
+    collectives: list[Collectives] | None
     #: The ops that would run on the CPU, each with its number of calls.
     fallbacks: dict[str, int]
     #: The source lines that read a value which the plan had to make up.
@@ -81,22 +105,39 @@ class Plan:
         """Whether the peak is within the device's memory."""
         return self.excess_bytes == 0
 
+    @property
+    def sent_bytes(self) -> float | None:
+        """What one chip of a mesh sends to the others in a step, or None if that is unknown."""
+        return None if self.collectives is None else sum(kind.bytes for kind in self.collectives)
+
     def to_dict(self) -> dict[str, Any]:
         """Returns every figure in a form that ``json.dumps`` accepts."""
-        derived = {name: getattr(self, name) for name in ("fits", "peak_bytes", "excess_bytes")}
-        return derived | dataclasses.asdict(self)
+        derived = "fits", "peak_bytes", "excess_bytes", "sent_bytes"
+        return {name: getattr(self, name) for name in derived} | dataclasses.asdict(self)
 
     def __getattr__(self, name: str) -> Any:
         if name in self.__dataclass_fields__:
             raise RuntimeError("a plan has no figures until its block has ended without an error")
         raise AttributeError(f"a plan has no attribute {name!r}")
 
+    def _where(self) -> str:
+        devices = self.world_size * math.prod(self.mesh.values())
+        if devices == 1:
+            return f"one {self.chip} device"
+        in_mesh = f" in the mesh {mesh_shape(self.mesh)}" if self.mesh else ""
+        return f"each of {devices} {self.chip} devices{in_mesh}"
+
+    def _advice(self) -> list[str]:
+        largest = max(CHIPS[self.chip].hosts)
+        if self.fits or self.world_size > 1 or math.prod(self.mesh.values()) == largest:
+            return []
+        return [
+            f"A mesh can split the job among the {largest} devices of a host. To plan that, give "
+            f"the plan command --mesh data={largest}."
+        ]
+
     def __str__(self) -> str:
-        where = (
-            f"each of {self.world_size} {self.chip} devices"
-            if self.world_size > 1
-            else f"one {self.chip} device"
-        )
+        where = self._where()
         spare = size(abs(self.hbm_bytes - self.peak_bytes))
         verdict = (
             f"Fits on {where}, with {spare} to spare"
@@ -117,12 +158,21 @@ class Plan:
                 f"  {read.place}: {read.tensor} x{read.count}" for read in self.made_up_reads
             ],
         }
+        if self.collectives:
+            title = f"Sent to other chips in a step: {size(self.sent_bytes or 0)}"
+            sections[title] = columns(
+                [
+                    [f"{k.op} of {k.dtype}{list(k.shape)}", f"x{k.count:g}", size(k.bytes)]
+                    for k in self.collectives[:LISTED]
+                ]
+            )
         if self.spared_files:
             sections["Changes to files that were dropped"] = [f"  {p}" for p in self.spared_files]
         lines = [
             f"{verdict}.",
             f"A step: {self.flops:.3g} FLOPs, and at least {duration(self.min_seconds)} "
             f"(a lower bound, set by {self.bound}).",
+            *self._advice(),
         ]
         for title, rows in sections.items():
             lines += ["", title, *(rows or ["  None"])]

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch_tpu import _C, _text
 from torch_tpu._journal import Entry, entries_of
+from torch_tpu._tpu import _explain_mesh
 
 # A source line shows this many causes of each kind, and one more row for all the others.
 ROWS_PER_KIND = 3
@@ -25,13 +26,14 @@ class Explanation:
 
     def __str__(self) -> str:
         places: dict[str, list[Entry]] = defaultdict(list)
-        for entry in self.entries:
+        timed = [entry for entry in self.entries if entry.kind not in _explain_mesh.KINDS]
+        for entry in timed:
             places[entry.place].append(entry)
-        lines = [_summary(self.entries) or "Nothing was compiled, cut, read or run on the CPU."]
+        lines = [_summary(timed) or "Nothing was compiled, cut, read or run on the CPU."]
         advised: set[str] = set()
         for place, entries in sorted(places.items(), key=lambda item: -_seconds(item[1])):
             lines += ["", f"{_text.duration(_seconds(entries))}  {place}", *_rows(entries, advised)]
-        return "\n".join(lines)
+        return "\n".join([*lines, *_explain_mesh.sections(self.entries)])
 
 
 def _seconds(entries: list[Entry]) -> float:
@@ -73,7 +75,8 @@ def explain() -> Iterator[Explanation]:
 
     The context yields a report. For each line, the report lists the compilations, the cuts (where
     the recorded ops are run as a program), the reads of a value by the host, and the ops that fell
-    back to the CPU. It gives their time, and advice where there is some.
+    back to the CPU. It gives their time, and advice where there is some. On a mesh, it also tells
+    how large tensors are split, and which lines move them between chips.
 
     Example::
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import _torch_tpu_probe
 from torch_tpu import _C, _text
 from torch_tpu._cli import _cache, _full, _scripts, _secrets
-from torch_tpu._cli._checks import quick
+from torch_tpu._cli._checks import mesh, quick
 from torch_tpu._cli._report import Report
 
 PACKAGES = ("torch-tpu-pjrt", "torch", "xla-cpu-pjrt", "libtpu", "jax")
@@ -33,6 +33,8 @@ def _describe(report: Report) -> None:
     report.add(
         "TPU chips", f"{count} devices of {_torch_tpu_probe.tpu_kind()}" if count else "none"
     )
+    hint = f". TORCH_TPU_MESH=all makes these {count} one device" if count > 1 else ""
+    report.add("Mesh", _text.printable(mesh.requested()) or f"off{hint}")
     for variable in _secrets.variables():
         report.add("Variable", _text.printable(variable))
     report.add("Plugin", _text.printable(os.fsdecode(_C.paths()["plugin"])))
@@ -40,7 +42,7 @@ def _describe(report: Report) -> None:
 
 
 def _run_quick_checks(cache: str, report: Report) -> bool:
-    variables = {"TORCH_TPU_CPU_DEVICES": "2", "TORCH_TPU_CACHE_DIR": cache}
+    variables = _full.cpu_devices() | {"TORCH_TPU_CACHE_DIR": cache}
     code = f"from {quick.__name__} import main; main()"
     remaining, is_healthy = list(quick.CHECKS), True
     with subprocess.Popen(
@@ -74,7 +76,11 @@ def _examine(options: Namespace, report: Report) -> bool:
     if options.full:
         return _full.run_checks(options.only or list(_full.CHECKS), options.deadline, report)
     with tempfile.TemporaryDirectory() as cache:
-        return _run_quick_checks(cache, report)
+        is_healthy = _run_quick_checks(cache, report)
+    # A process has its mesh from the start, so this check needs a process of its own.
+    if is_healthy and (mesh.requested() or _torch_tpu_probe.count_tpu_devices() > 1):
+        return _full.run_checks(["mesh"], quick.SECONDS_PER_CHECK, report, str.capitalize)
+    return is_healthy
 
 
 def add_arguments(parser: ArgumentParser) -> None:

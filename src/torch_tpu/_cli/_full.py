@@ -6,13 +6,13 @@ Only one process can hold a TPU's chips, so this process never starts the device
 import os
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import _torch_tpu_probe
 from torch_tpu import _C, _text, _tpu
 from torch_tpu._cli import _child
-from torch_tpu._cli._checks import cache, collectives, memory, ops, padding, pallas, quick
+from torch_tpu._cli._checks import cache, collectives, memory, mesh, ops, padding, pallas, quick
 from torch_tpu._cli._report import Report
 
 # Without chips, this many processes are the fewest that make subgroups.
@@ -26,6 +26,7 @@ class Check:
     steps: Sequence[_child.Function]
     advice: str
     on_every_chip: bool = False
+    needs_mesh: bool = False
 
 
 NO_SETTING = "No setting gets round this."
@@ -50,6 +51,11 @@ CHECKS = {
         [memory.out_of_memory], f"{NO_SETTING} Restart a job that has run out of memory."
     ),
     "pallas": Check([pallas.kernel], f"{NO_SETTING} Write the op in PyTorch or in plain JAX."),
+    "mesh": Check(
+        [mesh.partitioned],
+        "Leave TORCH_TPU_MESH unset, and use torchrun with DDP or FSDP.",
+        needs_mesh=True,
+    ),
     "threads": Check([quick.collective], "Use one process for each chip, as torchrun does."),
     "collectives": Check([collectives.all_chips], OVER_GLOO, on_every_chip=True),
     "subgroups": Check([collectives.subgroups], OVER_GLOO, on_every_chip=True),
@@ -57,14 +63,27 @@ CHECKS = {
 }
 
 
+def cpu_devices() -> _child.Variables:
+    """Gives the CPU plugin a second device, unless the user's mesh says how many it needs."""
+    return {} if mesh.requested() else {"TORCH_TPU_CPU_DEVICES": "2"}
+
+
+def _chip_count() -> int:
+    if chips := _torch_tpu_probe.count_tpu_devices():
+        return chips if mesh.requested() else _tpu.device_count()
+    return RANKS_WITHOUT_CHIPS
+
+
 def _run_step(check: Check, step: _child.Function, cache: str, seconds: float) -> _child.Outcome:
     variables = {k: v for k, v in os.environ.items() if k not in LAUNCHER_VARIABLES}
     # An op that fell back to the CPU would agree with the CPU, and prove nothing.
     variables |= {"TORCH_TPU_FALLBACK": "error", "TORCH_TPU_CACHE_DIR": cache}
+    if check.needs_mesh:
+        variables["TORCH_TPU_MESH"] = mesh.requested() or "all"
     if not check.on_every_chip:
-        return _child.run(step, [{"TORCH_TPU_CPU_DEVICES": "2"} | variables], seconds)
-    count = _tpu.device_count() if _torch_tpu_probe.count_tpu_devices() else RANKS_WITHOUT_CHIPS
-    with _child.as_ranks(count, variables) as environments:
+        return _child.run(step, [cpu_devices() | variables], seconds)
+    # A process for each chip is the alternative to a mesh.
+    with _child.as_ranks(_chip_count(), variables | {"TORCH_TPU_MESH": "off"}) as environments:
         return _child.run(step, environments, seconds)
 
 
@@ -77,14 +96,16 @@ def _run_check(check: Check, seconds: float) -> _child.Outcome:
     return outcome
 
 
-def run_checks(names: Sequence[str], seconds: float, report: Report) -> bool:
+def run_checks(
+    names: Sequence[str], seconds: float, report: Report, title: Callable[[str], str] = str
+) -> bool:
     """Adds each outcome to the report as it comes, and returns whether none was a failure."""
     failures = {}
     for name in names:
         start = time.perf_counter()
         outcome = _run_check(CHECKS[name], seconds)
         summary = f"{outcome.status} in {_text.duration(time.perf_counter() - start)}"
-        report.add(name, f"{summary}: {outcome.remark}" if outcome.remark else summary)
+        report.add(title(name), f"{summary}: {outcome.remark}" if outcome.remark else summary)
         if outcome.is_failure:
             failures[name] = outcome
             report.add("", CHECKS[name].advice)
@@ -94,6 +115,6 @@ def run_checks(names: Sequence[str], seconds: float, report: Report) -> bool:
     for name, outcome in failures.items():
         for rank, log in enumerate(outcome.logs):
             report.add()
-            report.add(name, f"Output of process {rank}:")
+            report.add(title(name), f"Output of process {rank}:")
             report.add("", log or "(none)")
     return not failures

@@ -2,6 +2,7 @@
 
 import copy
 import faulthandler
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +23,9 @@ SECONDS_PER_CHECK = 60
 def devices() -> str:
     total = _text.size(_tpu.mem_get_info()[1])
     version = " ".join(_C.plugin_version().split())
-    return f"{_tpu.device_count()} x {_tpu.get_device_name()}, {total}; platform {version}"
+    mesh = f" as the mesh {_text.mesh_shape(axes)}" if (axes := dict(_C.mesh_axes())) else ""
+    count = _tpu.device_count() * math.prod(axes.values())
+    return f"{count} x {_tpu.get_device_name()}{mesh}, {total}; platform {version}"
 
 
 def transfers() -> None:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 # The advice comes from the first key that occurs in the missing module's or attribute's full name.
 REPLACEMENTS = {
-    "spmd": "DTensor, with one process for each chip",
+    "spmd": "mark_sharding, torch.tpu.shard or torch.tpu.sharding",
     "fsdp": "torch.distributed.fsdp.fully_shard",
     "metrics": "torch.tpu.metrics() or torch.tpu.explain()",
     "profiler": "torch.profiler or torch.tpu.trace()",

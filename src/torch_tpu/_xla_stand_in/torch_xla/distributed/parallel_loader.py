@@ -1,8 +1,9 @@
 """Loaders that move their batches to the device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .. import _missing
@@ -15,17 +16,33 @@ def _can_move(part: object) -> bool:
     return hasattr(part, "to")
 
 
+def _split(batch: Any, sharding: Any) -> None:
+    """`sharding` is one spec for all tensors of its rank, or a dict with a spec for each key."""
+    if isinstance(batch, Mapping):
+        for key, part in batch.items():
+            _split(part, sharding.get(key) if isinstance(sharding, Mapping) else sharding)
+    elif isinstance(batch, tuple | list):
+        for part in batch:
+            _split(part, sharding)
+    elif isinstance(batch, Tensor):
+        if isinstance(sharding, Mapping):
+            raise ValueError("`input_sharding` is a dict, so each batch must be a dict too")
+        if sharding and sharding.can_apply(batch):
+            sharding.apply(batch)
+
+
 class MpDeviceLoader:
-    """Refuses `input_sharding`, and ignores the other options, which only tune prefetching."""
+    """Ignores the options other than `input_sharding`, which only tune prefetching."""
 
     def __init__(self, loader: Any, device: Any, **options: Any) -> None:
-        if options.get("input_sharding"):
-            raise NotImplementedError("for `input_sharding`, use a DistributedSampler")
         self._loader, self._device = loader, device
+        self._sharding = options.get("input_sharding")
 
     def __iter__(self) -> Iterator[Any]:
         for batch in self._loader:
-            yield tree_map_only(_can_move, lambda part: part.to(self._device), batch)
+            moved = tree_map_only(_can_move, lambda part: part.to(self._device), batch)
+            _split(moved, self._sharding)
+            yield moved
 
     def __len__(self) -> int:
         return len(self._loader)

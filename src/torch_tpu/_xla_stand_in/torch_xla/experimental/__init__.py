@@ -1,0 +1,1 @@
+"""The substitute for `torch_xla.experimental`."""

@@ -29,7 +29,8 @@ SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_ma
 .PHONY: build build-tests extension demo test test-unit test-libtpu test-ray test-doctor \
         test-between-processes test-recent-xla test-h100 test-strict test-mixed test-ops \
         test-padding test-tpu-compile test-sanitize fuzz soak docs lint format clean bench \
-        bench-depth bench-workloads bench-tpu-costs bench-distributed bench-plans bench-tools
+        bench-depth bench-workloads bench-tpu-costs bench-distributed bench-plans bench-mesh \
+        bench-tools
 
 # With `make --jobs`, the other packages install while the extension compiles.
 build: extension .venv/ready
@@ -142,6 +143,9 @@ bench-distributed: build bench-tools
 
 bench-plans: build build/libtpu bench-tools
 	PYTHONPATH=build/libtpu $(BIN)/python benchmarks/plans.py $(ARGS)
+
+bench-mesh: build build/h100 bench-tools
+	$(BIN)/python benchmarks/mesh.py $(ARGS)
 
 bench-tools: .venv/ready
 	$(PIP) --requirement benchmarks/requirements.txt

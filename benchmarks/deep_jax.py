@@ -1,5 +1,9 @@
-"""The deep Llama as an expert writes it in JAX: stacked weights, and a scan over the layers."""
+"""The deep Llama as an expert writes it in JAX: stacked weights, and a scan over the layers.
 
+On a mesh it is FSDP by hand: weights and batch are split, and each layer gathers its weights.
+"""
+
+import os
 from functools import partial
 from typing import Any
 
@@ -9,15 +13,27 @@ import numpy as np
 import optax
 from deep_sizes import NEW_TOKENS, PROMPT_LENGTH, Size, parse
 from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax_workloads import Jax
 from torch_backends import Step
+
+IS_ON_MESH = "TORCH_TPU_MESH" in os.environ
+
+
+def split(*axes: str | None) -> NamedSharding:
+    return NamedSharding(Mesh(jax.devices(), ("data",)), PartitionSpec(*axes))
+
+
+def gathered(weights: Any) -> Any:
+    return lax.with_sharding_constraint(weights, split()) if IS_ON_MESH else weights
 
 
 def draw_weights(layers: int, size: Size) -> dict[str, Any]:
     rng = np.random.default_rng(0)
 
     def draw(*shape: int) -> Array:
-        return jax.device_put(rng.standard_normal(shape, np.float32) * 0.02)
+        by_last_dim = split(*[None] * (len(shape) - 1), "data") if IS_ON_MESH else None
+        return jax.device_put(rng.standard_normal(shape, np.float32) * 0.02, by_last_dim)
 
     wide, narrow, inner = size.width, size.width // size.heads * size.kv_heads, size.inner
     shapes = {"q": (wide, wide), "k": (wide, narrow), "v": (wide, narrow), "o": (wide, wide)}
@@ -43,7 +59,7 @@ def forward(size: Size, weights: Any, ids: Array, start: Any = 0, caches: Any = 
     head, positions = size.width // size.heads, start + jnp.arange(len(ids))
 
     def block(x: Array, layer: Any) -> Any:
-        w, cache = layer
+        w, cache = gathered(layer[0]), layer[1]
         h = norm(x, w["norm1"])
         q, k, v = ((h @ w[name]).reshape(len(x), -1, head) for name in "qkv")
         q, k = rotate(q, positions), rotate(k, positions)
@@ -58,19 +74,28 @@ def forward(size: Size, weights: Any, ids: Array, start: Any = 0, caches: Any = 
         h = norm(x, w["norm2"])
         return x + (jax.nn.silu(h @ w["gate"]) * (h @ w["up"])) @ w["down"], cache
 
-    x, caches = lax.scan(block, weights["embed"][ids], (weights["blocks"], caches))
-    return norm(x, weights["norm"]) @ weights["embed"].T, caches
+    embed = gathered(weights["embed"])
+    x, caches = lax.scan(block, embed[ids], (weights["blocks"], caches))
+    return norm(x, gathered(weights["norm"])) @ embed.T, caches
 
 
 def train(size: Size, weights: Any, ids: np.ndarray) -> Step:
     optimizer = optax.adamw(1e-4)
     state = optimizer.init(weights)
+    by_rows, kept = None, {}
+    if IS_ON_MESH:
+        state = jax.tree.map(lambda x: x if x.ndim else jax.device_put(x, split()), state)
+        # Otherwise XLA would choose new shardings, and the second step would compile again.
+        shardings = jax.tree.map(lambda x: x.sharding, (weights, state))
+        by_rows, kept = split("data"), {"out_shardings": (*shardings, split())}
 
     def loss_of(weights: Any, ids: Array) -> Array:
+        if ids.ndim == 2:
+            return jax.vmap(partial(loss_of, weights))(ids).mean()
         logits = forward(size, weights, ids)[0]
         return optax.softmax_cross_entropy_with_integer_labels(logits[:-1], ids[1:]).mean()
 
-    @partial(jax.jit, donate_argnums=(0, 1))
+    @partial(jax.jit, donate_argnums=(0, 1), **kept)
     def update(weights: Any, state: Any, ids: Array) -> Any:
         loss, gradients = jax.value_and_grad(loss_of)(weights, ids)
         changes, state = optimizer.update(gradients, state, weights)
@@ -78,7 +103,8 @@ def train(size: Size, weights: Any, ids: np.ndarray) -> Step:
 
     def step(_: int) -> float:
         nonlocal weights, state
-        weights, state, loss = jax.block_until_ready(update(weights, state, jax.device_put(ids)))
+        batch = jax.device_put(ids, by_rows)
+        weights, state, loss = jax.block_until_ready(update(weights, state, batch))
         return float(loss)
 
     return step
@@ -110,7 +136,8 @@ class DeepJax(Jax):
     def prepare(self, name: str) -> Step:
         job, layers, size = parse(name)
         length = size.tokens if job == "train" else PROMPT_LENGTH
-        ids = np.random.default_rng(0).integers(1, size.vocabulary, length, np.int32)
+        shape = (size.batch, length) if size.batch > 1 else length
+        ids = np.random.default_rng(0).integers(1, size.vocabulary, shape, np.int32)
         return {"train": train, "decode": decode}[job](size, draw_weights(layers, size), ids)
 
     def peak_device_bytes(self, step: Step) -> None:

@@ -13,12 +13,16 @@ class Size:
     heads: int
     kv_heads: int
     tokens: int = 64
+    # The sequences in a training step.
+    batch: int = 1
 
 
 SIZES = {
     # With next to no arithmetic, PyTorch's CPU shows what Python, the dispatcher and autograd cost.
     "empty": Size(8, 8, 8, 4, 2, tokens=2),
     "thin": Size(256, 32, 64, 4, 2),
+    # For a mesh of eight devices.
+    "medium": Size(4096, 512, 1408, 8, 4, batch=8),
     # The widths of SmolLM2-135M.
     "real": Size(49152, 576, 1536, 9, 3),
 }

@@ -99,7 +99,7 @@ class Deep:
         if self.mode == "compiled":
             model.forward = torch.compile(model.forward)
         if job == "train":
-            return self.train(model, torch.randint(1, size.vocabulary, (1, size.tokens)))
+            return self.train(model, torch.randint(1, size.vocabulary, (size.batch, size.tokens)))
         decode = self.decode_by_replay if self.mode == "replayed" else self.generate
         return decode(model.eval(), torch.randint(1, size.vocabulary, (1, PROMPT_LENGTH)))
 

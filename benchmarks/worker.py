@@ -36,7 +36,7 @@ class Worker:
         elif backend == "deep-jax":
             from deep_jax import DeepJax
 
-            self.backend = DeepJax(on_tpu)
+            self.backend = DeepJax(on_tpu, int(os.environ.get("TORCH_TPU_CPU_DEVICES", 1)))
         elif family == "deep":
             from deep_torch import Deep
 
@@ -54,17 +54,24 @@ class Worker:
 
     def start(self) -> dict[str, Any]:
         outputs, times = zip(*(self.timed_step() for _ in range(COLD_STEPS)), strict=True)
+        peak = peak_resident_bytes()
         # Reset the peak of resident memory, which until now mostly measures the compiler.
         Path("/proc/self/clear_refs").write_text("5")
-        return {"outputs": outputs, "cold_seconds": sum(times), "first_seconds": times[0]}
+        return {
+            "outputs": outputs,
+            "cold_seconds": sum(times),
+            "first_seconds": times[0],
+            "peak_resident_bytes": peak,
+        }
 
     def time(self, seconds: float) -> dict[str, Any]:
         # Discard one step, because the processor's caches still hold another backend's data.
         self.timed_step()
+        start = time.process_time()
         deadline, times = time.perf_counter() + seconds, []
         while len(times) < 2 or time.perf_counter() < deadline:
             times.append(self.timed_step()[1])
-        return {"times": times}
+        return {"times": times, "processor_seconds": (time.process_time() - start) / len(times)}
 
     def finish(self) -> dict[str, Any]:
         return {

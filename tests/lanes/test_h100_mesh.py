@@ -66,10 +66,10 @@ def test_a_training_step_sends_no_more_than_textbook_fsdp(mesh_traffic):
 @pytest.mark.parametrize(
     ("batch", "cache"),
     [
-        (8, "dynamic"),
+        (1, "static"),
         pytest.param(1, "dynamic", marks=pytest.mark.whole_lane),
         pytest.param(8, "static", marks=pytest.mark.whole_lane),
-        pytest.param(1, "static", marks=pytest.mark.whole_lane),
+        pytest.param(8, "dynamic", marks=pytest.mark.whole_lane),
     ],
 )
 def test_a_decoded_token_sends_no_weight_and_no_cache(mesh_traffic, batch, cache):

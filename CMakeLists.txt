@@ -64,8 +64,8 @@ endfunction()
 
 file(GLOB core_sources CONFIGURE_DEPENDS
      csrc/base/*.cc csrc/pjrt/*.cc csrc/hlo/*.cc csrc/cache/*.cc csrc/padding/*.cc
-     csrc/padding/rules/*.cc csrc/sharding/*.cc csrc/tape/*.cc csrc/padding_policy/*.cc
-     csrc/execute/*.cc)
+     csrc/padding/rules/*.cc csrc/sharding/*.cc csrc/vote/*.cc csrc/tape/*.cc
+     csrc/padding_policy/*.cc csrc/execute/*.cc)
 add_library(core OBJECT ${core_sources})
 share_headers(core TABLE kRules HEADERS <c10/core/Scalar.h> <algorithm> <functional> <vector>)
 

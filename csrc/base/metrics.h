@@ -18,6 +18,8 @@ struct Metrics {
   std::atomic<int64_t> bytes_to_device = 0;
   std::atomic<int64_t> bytes_to_host = 0;
   std::atomic<int64_t> padding_failures = 0;
+  std::atomic<int64_t> collectives = 0;
+  std::atomic<int64_t> host_meetings = 0;
 
   std::mutex fallbacks_mutex;
   std::map<std::string, int64_t> cpu_fallbacks;
@@ -25,6 +27,7 @@ struct Metrics {
   void Reset() {
     compilations = cache_hits = disk_cache_hits = executions = 0;
     bytes_to_device = bytes_to_host = padding_failures = 0;
+    collectives = host_meetings = 0;
     compile_seconds = 0;
     std::scoped_lock lock(fallbacks_mutex);
     cpu_fallbacks.clear();

@@ -99,7 +99,7 @@ void DeviceState::Download(const tape::DataRef& data, const tape::HostArray& hos
 void DeviceState::Require(const tape::DataRef& data, Progress progress, CutReason reason) {
   Capture::Forbid("Saving a tensor, or sending it to another device,");
   recorder_.Need(*data, reason);
-  runner().Await(Work::Of(data->ticket()), progress);
+  runner().AwaitProducer(*data, progress);
   Raise(data->FaultFor(tape::CurrentThread()));
 }
 

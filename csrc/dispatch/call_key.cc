@@ -11,10 +11,25 @@ using device::DeviceState;
 using device::StateOf;
 using trace::Call;
 
+// The least common multiple of the sizes of the process groups.
+std::atomic<int64_t> parts_by_rank = 1;
+
+// A rank takes one of as many equal parts as its group has members, or fills a part of a flat
+// buffer. The answer must be the same on all ranks, so it cannot depend on the offset.
+bool MayDependOnRank(const at::Tensor& tensor, const device::Storage& state) {
+  int64_t parts = parts_by_rank.load(std::memory_order_relaxed);
+  if (parts == 1 || tensor.numel() == 0) return false;
+  if (!state.data || state.data->type().shape.size() == 1) return true;
+  int64_t count = Product(state.data->type().shape);
+  return count > tensor.numel() && count % tensor.numel() == 0 &&
+         parts % (count / tensor.numel()) == 0;
+}
+
 bool HasRuntimeOffset(const at::Tensor& tensor, const tape::Tape& tape, RuntimeOffsets which) {
   const device::Storage& state = StateOf(tensor);
   bool is_meant = state.data && (which == RuntimeOffsets::kAll || !tape.IsRecent(state.birth));
-  return is_meant && tensor.numel() > 0 && !device::FillsStorage(tensor);
+  return (is_meant || MayDependOnRank(tensor, state)) && tensor.numel() > 0 &&
+         !device::FillsStorage(tensor);
 }
 
 }  // namespace
@@ -26,7 +41,11 @@ std::optional<Hash> KeyOf(const Call& call, const tape::Tape& tape, RuntimeOffse
     device::Storage& state = StateOf(tensor);
     TORCH_CHECK(!state.traced, "a placeholder has outlived the decomposition that it was made for");
     if (!state.data) {
-      key.Add(~tensor.storage_offset());
+      if (HasRuntimeOffset(tensor, tape, which)) {
+        key.Add(trace::View(trace::GeometryOf(tensor), nullptr).Solution());
+      } else {
+        key.Add(~tensor.storage_offset());
+      }
       continue;
     }
     if (state.data->on_host.is_untyped && NeedsRetyping(tensor)) return std::nullopt;
@@ -39,6 +58,12 @@ std::optional<Hash> KeyOf(const Call& call, const tape::Tape& tape, RuntimeOffse
     }
   }
   return key;
+}
+
+void ExpectPartsByRank(int64_t ranks) {
+  int64_t parts = parts_by_rank;
+  while (!parts_by_rank.compare_exchange_weak(parts, std::lcm(parts, ranks))) {
+  }
 }
 
 RuntimeOffsets ChooseOffsets(const Call& call, const DeviceState::Access& state, Hash& key) {

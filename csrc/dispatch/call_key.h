@@ -28,4 +28,8 @@ RuntimeOffsets ChooseOffsets(const trace::Call& call, const device::DeviceState:
 std::vector<trace::OperandState> StatesOf(const trace::Call& call, const tape::Tape& tape,
                                           RuntimeOffsets which);
 
+// Call it for each process group whose collectives are fused. Ranks have the same programs only if
+// the offsets that depend on the rank are runtime scalars.
+void ExpectPartsByRank(int64_t ranks);
+
 }  // namespace torch_tpu::dispatch

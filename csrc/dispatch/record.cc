@@ -9,6 +9,7 @@
 #include "device/state.h"
 #include "device/tensor.h"
 #include "dispatch/call_key.h"
+#include "dispatch/collective.h"
 #include "dispatch/composites.h"
 #include "dispatch/fallback.h"
 #include "dispatch/phase.h"
@@ -124,8 +125,14 @@ Tensors Append(const Call& call, const Signature& signature, const DeviceState::
     return fresh;
   }
 
-  std::span results = state->recorder().Append(
-      {signature.kernel, operands.list, PreviousValues(call, signature, tape), phase, trains});
+  CollectiveMarks& marks = CurrentCollectiveMarks();
+  std::span results = state->recorder().Append({.kernel = signature.kernel,
+                                                .operands = operands.list,
+                                                .previous = PreviousValues(call, signature, tape),
+                                                .phase = phase,
+                                                .trains = trains,
+                                                .collective = std::move(marks.call),
+                                                .is_detached = marks.are_detached});
   for (size_t i = 0; i < results.size(); ++i) {
     device::Storage& storage = StateOf(*destinations[i]);
     if (!storage.data) storage.birth = tape.latest();

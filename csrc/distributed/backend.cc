@@ -6,12 +6,14 @@
 #include "device/state.h"
 #include "distributed/exchange.h"
 #include "distributed/job.h"
+#include "distributed/link.h"
+#include "pjrt/client.h"
 
 namespace torch_tpu::distributed {
 namespace {
 
-// A device runs its work in order. So as with NCCL, `wait` does not block for a collective that has
-// been launched, and `isCompleted` may still be false afterwards.
+// As with NCCL, `wait` does not block for a collective on the device, and `isCompleted` may still
+// be false afterwards.
 class Work final : public c10d::Work {
  public:
   Work(Tensors results, std::vector<Completion> parts)
@@ -67,126 +69,149 @@ Dims CountsOf(const Tensors& tensors) {
 
 class TpuBackend final : public c10d::Backend {
  public:
-  explicit TpuBackend(const Hosts& hosts) : Backend(hosts.rank(), hosts.size()), exchange_(hosts) {
+  TpuBackend(const Hosts& hosts, const Membership& membership)
+      : Backend(hosts.rank(), hosts.size()),
+        exchange_(std::make_shared<Exchange>(hosts, membership)) {
     init();
   }
 
   // NOLINTNEXTLINE(readability-const-return-type)
   const std::string getBackendName() const override { return "tpu_dist"; }
   c10::intrusive_ptr<Options> getBackendOptions() override {
-    return c10::make_intrusive<Options>(getBackendName(), exchange_.hosts().timeout());
+    return c10::make_intrusive<Options>(getBackendName(), exchange_->hosts().timeout());
   }
   void setTimeout(std::chrono::milliseconds timeout) override {
-    exchange_.hosts().SetTimeout(timeout);
+    exchange_->hosts().SetTimeout(timeout);
   }
-  void abort() override { exchange_.hosts().Abort(); }
+  void abort() override { exchange_->Abort(); }
+  void shutdown() override { exchange_->Shutdown(); }
+  vote::DelegateRef delegate() const { return exchange_->delegate(); }
 
   WorkRef broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
-    exchange_.Broadcast("broadcast", Only(tensors), Checked(options.rootRank));
-    return Launched(tensors);
+    return Call(options.asyncOp, tensors,
+                [tensor = Only(tensors), root = Checked(options.rootRank)](Exchange& exchange) {
+                  exchange.Broadcast("broadcast", tensor, root);
+                });
   }
 
   WorkRef allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    exchange_.AllReduce("all_reduce", Only(tensors), Only(tensors), options.reduceOp);
-    return Launched(tensors);
+    return Call(options.asyncOp, tensors, [tensor = Only(tensors), options](Exchange& exchange) {
+      exchange.AllReduce("all_reduce", tensor, tensor, options.reduceOp);
+    });
   }
 
   WorkRef allreduce_coalesced(Tensors& tensors,
                               const c10d::AllreduceCoalescedOptions& options) override {
-    for (const Tensor& tensor : tensors)
-      exchange_.AllReduce("all_reduce", tensor, tensor, options.reduceOp);
-    return Launched(tensors);
+    return Call(options.asyncOp, tensors, [=](Exchange& exchange) {
+      for (const Tensor& tensor : tensors)
+        exchange.AllReduce("all_reduce", tensor, tensor, options.reduceOp);
+    });
   }
 
   WorkRef reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
     const Tensor& tensor = Only(tensors);
     Tensor out = Checked(options.rootRank) == rank_ ? tensor : at::empty_like(tensor);
-    exchange_.AllReduce(c10::str("reduce to rank ", options.rootRank), out, tensor,
-                        options.reduceOp);
-    return Launched(tensors);
+    return Call(options.asyncOp, tensors, [=](Exchange& exchange) {
+      exchange.AllReduce(c10::str("reduce to rank ", options.rootRank), out, tensor,
+                         options.reduceOp);
+    });
   }
 
   WorkRef allgather(std::vector<Tensors>& outs, Tensors& ins,
-                    const c10d::AllgatherOptions& /*options*/) override {
-    exchange_.AllGather("all_gather", PerRank(Only(outs)), Only(ins));
-    return Launched(outs[0]);
+                    const c10d::AllgatherOptions& options) override {
+    return Call(options.asyncOp, Only(outs),
+                [parts = PerRank(outs[0]), in = Only(ins)](Exchange& exchange) {
+                  exchange.AllGather("all_gather", parts, in);
+                });
   }
 
-  WorkRef _allgather_base(Tensor& out, Tensor& in,
-                          const c10d::AllgatherOptions& /*options*/) override {
-    exchange_.AllGather("all_gather", {out}, in);
-    return Launched({out});
+  WorkRef _allgather_base(Tensor& out, Tensor& in, const c10d::AllgatherOptions& options) override {
+    return Call(options.asyncOp, {out},
+                [=](Exchange& exchange) { exchange.AllGather("all_gather", {out}, in); });
   }
 
   // `outs` has a list for each rank, with a tensor for each of `ins`.
   WorkRef allgather_coalesced(std::vector<Tensors>& outs, Tensors& ins,
-                              const c10d::AllgatherOptions& /*options*/) override {
+                              const c10d::AllgatherOptions& options) override {
+    std::vector<Tensors> columns(ins.size());
     Tensors all;
     for (size_t i = 0; i < ins.size(); ++i) {
-      Tensors column;
-      for (const Tensors& of_rank : outs) column.push_back(of_rank.at(i));
-      exchange_.AllGather("all_gather", PerRank(column), ins[i]);
-      all.insert(all.end(), column.begin(), column.end());
+      for (const Tensors& of_rank : outs) columns[i].push_back(of_rank.at(i));
+      std::ranges::copy(PerRank(columns[i]), std::back_inserter(all));
     }
-    return Launched(all);
+    return Call(options.asyncOp, all, [=](Exchange& exchange) {
+      for (size_t i = 0; i < ins.size(); ++i) exchange.AllGather("all_gather", columns[i], ins[i]);
+    });
   }
 
   WorkRef allgather_into_tensor_coalesced(Tensors& outs, Tensors& ins,
-                                          const c10d::AllgatherOptions& /*options*/) override {
-    for (size_t i = 0; i < ins.size(); ++i) exchange_.AllGather("all_gather", {outs.at(i)}, ins[i]);
-    return Launched(outs);
+                                          const c10d::AllgatherOptions& options) override {
+    return Call(options.asyncOp, outs, [=](Exchange& exchange) {
+      for (size_t i = 0; i < ins.size(); ++i)
+        exchange.AllGather("all_gather", {outs.at(i)}, ins[i]);
+    });
   }
 
   WorkRef gather(std::vector<Tensors>& outs, Tensors& ins,
                  const c10d::GatherOptions& options) override {
     Tensors parts = Checked(options.rootRank) == rank_ ? PerRank(Only(outs)) : Tensors();
-    exchange_.AllGather(c10::str("gather to rank ", options.rootRank), parts, Only(ins));
-    return Launched(parts);
+    return Call(options.asyncOp, parts, [parts, options, in = Only(ins)](Exchange& exchange) {
+      exchange.AllGather(c10::str("gather to rank ", options.rootRank), parts, in);
+    });
   }
 
   WorkRef scatter(Tensors& outs, std::vector<Tensors>& ins,
                   const c10d::ScatterOptions& options) override {
     int root = Checked(options.rootRank);
-    exchange_.Scatter(Only(outs), root == rank_ ? PerRank(Only(ins)) : Tensors(), root);
-    return Launched(outs);
+    Tensors parts = root == rank_ ? PerRank(Only(ins)) : Tensors();
+    return Call(options.asyncOp, outs, [parts, root, out = Only(outs)](Exchange& exchange) {
+      exchange.Scatter(out, parts, root);
+    });
   }
 
   WorkRef reduce_scatter(Tensors& outs, std::vector<Tensors>& ins,
                          const c10d::ReduceScatterOptions& options) override {
-    exchange_.ReduceScatter("reduce_scatter", Only(outs), PerRank(Only(ins)), options.reduceOp);
-    return Launched(outs);
+    return Call(options.asyncOp, outs,
+                [options, out = Only(outs), parts = PerRank(Only(ins))](Exchange& exchange) {
+                  exchange.ReduceScatter("reduce_scatter", out, parts, options.reduceOp);
+                });
   }
 
   WorkRef _reduce_scatter_base(Tensor& out, Tensor& in,
                                const c10d::ReduceScatterOptions& options) override {
-    exchange_.ReduceScatter("reduce_scatter", out, {in}, options.reduceOp);
-    return Launched({out});
+    return Call(options.asyncOp, {out}, [=](Exchange& exchange) {
+      exchange.ReduceScatter("reduce_scatter", out, {in}, options.reduceOp);
+    });
   }
 
   WorkRef reduce_scatter_tensor_coalesced(Tensors& outs, Tensors& ins,
                                           const c10d::ReduceScatterOptions& options) override {
-    for (size_t i = 0; i < ins.size(); ++i)
-      exchange_.ReduceScatter("reduce_scatter", outs.at(i), {ins[i]}, options.reduceOp);
-    return Launched(outs);
+    return Call(options.asyncOp, outs, [=](Exchange& exchange) {
+      for (size_t i = 0; i < ins.size(); ++i) {
+        exchange.ReduceScatter("reduce_scatter", outs.at(i), {ins[i]}, options.reduceOp);
+      }
+    });
   }
 
   WorkRef alltoall_base(Tensor& out, Tensor& in, Dims& out_counts, Dims& in_counts,
-                        const c10d::AllToAllOptions& /*options*/) override {
-    exchange_.AllToAll(out, in, out_counts, in_counts);
-    return Launched({out});
+                        const c10d::AllToAllOptions& options) override {
+    return Call(options.asyncOp, {out},
+                [=](Exchange& exchange) { exchange.AllToAll(out, in, out_counts, in_counts); });
   }
 
-  WorkRef alltoall(Tensors& outs, Tensors& ins, const c10d::AllToAllOptions& /*options*/) override {
-    Tensors flat;
-    for (const Tensor& in : PerRank(ins)) flat.push_back(in.detach().flatten());
-    Dims counts = CountsOf(PerRank(outs));
-    Tensor all = outs[0].new_empty({c10::sum_integers(counts)});
-    exchange_.AllToAll(all, at::cat(flat), counts, CountsOf(ins));
-    for (size_t i = 0; const Tensor& part : all.split_with_sizes(counts)) {
-      outs[i].variable_data().copy_(part.view(outs[i].sizes()));
-      ++i;
-    }
-    return Launched(outs);
+  WorkRef alltoall(Tensors& outs, Tensors& ins, const c10d::AllToAllOptions& options) override {
+    return Call(options.asyncOp, outs,
+                [outs = PerRank(outs), ins = PerRank(ins)](Exchange& exchange) {
+                  Tensors flat;
+                  for (const Tensor& in : ins) flat.push_back(in.detach().flatten());
+                  Dims counts = CountsOf(outs);
+                  Tensor all = outs[0].new_empty({c10::sum_integers(counts)});
+                  exchange.AllToAll(all, at::cat(flat), counts, CountsOf(ins));
+                  for (size_t i = 0; const Tensor& part : all.split_with_sizes(counts)) {
+                    outs[i].variable_data().copy_(part.view(outs[i].sizes()));
+                    ++i;
+                  }
+                });
   }
 
   WorkRef send(Tensors& tensors, int to, int tag) override {
@@ -200,33 +225,27 @@ class TpuBackend final : public c10d::Backend {
   WorkRef recvAnysource(Tensors& tensors, int tag) override {
     TORCH_CHECK_VALUE(size_ > 1, "a group of one rank has no other rank to receive from");
     TORCH_CHECK_VALUE(!batch_, "a receive in a batch needs a source rank");
-    int from = exchange_.hosts().AreSimulated() ? (rank_ + 1) % size_ : kAnyRank;
+    int from = exchange_->hosts().AreSimulated() ? (rank_ + 1) % size_ : kAnyRank;
     return Submit({from, rank_, tag, Only(tensors)});
   }
 
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override { batch_.emplace(); }
 
-  // A transfer may wait for its peer, so all ranks have to take a batch in one order.
   WorkRef endCoalescing() override {
-    std::vector<Transfer> batch =
-        std::exchange(batch_, std::nullopt).value_or(std::vector<Transfer>());
-    std::ranges::stable_sort(batch, {},
-                             [](const Transfer& t) { return std::tuple(t.from, t.to, t.tag); });
-    std::vector<Completion> parts;
-    parts.reserve(batch.size());
-    for (const Transfer& transfer : batch) parts.push_back(Start(transfer));
-    return c10::make_intrusive<Work>(Tensors(), std::move(parts));
+    return c10::make_intrusive<Work>(
+        Tensors(), std::exchange(batch_, std::nullopt).value_or(std::vector<Completion>()));
   }
 
   WorkRef barrier(const c10d::BarrierOptions& /*options*/) override {
-    device::DeviceState::Lock(device::CurrentDevice())->Synchronize(tape::CutReason::kBarrier);
-    exchange_.hosts().Rendezvous("barrier");
-    return Launched({});
+    return Call(/*is_async=*/false, {}, [](Exchange& exchange) {
+      device::DeviceState::Lock(device::CurrentDevice())->Synchronize(tape::CutReason::kBarrier);
+      exchange.hosts().Rendezvous("barrier");
+    });
   }
 
   void monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) override {
-    const Hosts& hosts = exchange_.hosts();
+    const Hosts& hosts = exchange_->hosts();
     hosts.RollCall(options.timeout == c10d::kUnsetTimeout ? hosts.timeout() : options.timeout);
   }
 
@@ -236,8 +255,15 @@ class TpuBackend final : public c10d::Backend {
     Tensor tensor;
   };
 
-  WorkRef Launched(Tensors results) {
-    return c10::make_intrusive<Work>(std::move(results), std::vector{exchange_.TakeLatest()});
+  WorkRef Call(bool is_async, Tensors results, std::function<void(Exchange&)> run) {
+    auto call = [exchange = exchange_, run = std::move(run)] { run(*exchange); };
+    return NewWork(std::move(results), exchange_->Call(is_async, std::move(call)));
+  }
+
+  // Within a batch, the work that ends the batch stands for all.
+  WorkRef NewWork(Tensors results, Completion completion) {
+    if (batch_) batch_->push_back(std::exchange(completion, {}));
+    return c10::make_intrusive<Work>(std::move(results), std::vector{std::move(completion)});
   }
 
   int Checked(int64_t rank) const {
@@ -255,18 +281,14 @@ class TpuBackend final : public c10d::Backend {
   WorkRef Submit(const Transfer& transfer) {
     TORCH_CHECK_VALUE(transfer.from != transfer.to, "a rank cannot send to itself");
     TORCH_CHECK_VALUE(transfer.tag >= 0, "a tag must not be negative");
-    if (batch_) batch_->push_back(transfer);
-    return c10::make_intrusive<Work>(Tensors{transfer.tensor},
-                                     std::vector{batch_ ? Completion() : Start(transfer)});
-  }
-
-  Completion Start(const Transfer& transfer) {
     const auto& [from, to, tag, tensor] = transfer;
-    return from == rank_ ? exchange_.Send(tensor, to, tag) : exchange_.Receive(tensor, from, tag);
+    return NewWork({tensor}, from == rank_ ? exchange_->Send(tensor, to, tag)
+                                           : exchange_->Receive(tensor, from, tag));
   }
 
-  Exchange exchange_;
-  std::optional<std::vector<Transfer>> batch_;
+  // An asynchronous call may outlive the backend.
+  std::shared_ptr<Exchange> exchange_;
+  std::optional<std::vector<Completion>> batch_;
 };
 
 // DDP warns of a device that has no timer. Timing the device's work would mean waiting for it.
@@ -283,9 +305,25 @@ const c10d::RegistererTimerRegistry kTimer(c10::kPrivateUse1, c10d::TimerRegistr
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Backend> NewBackend(const Hosts& hosts) {
+c10::intrusive_ptr<c10d::Backend> NewBackend(const Hosts& hosts, const c10d::Backend* job,
+                                             const Dims& ranks) {
   if (!hosts.AreSimulated()) InferJob(hosts);
-  return c10::make_intrusive<TpuBackend>(hosts);
+  const auto* ours = dynamic_cast<const TpuBackend*>(job);
+  return c10::make_intrusive<TpuBackend>(hosts,
+                                         Membership{ours ? ours->delegate() : nullptr, ranks});
+}
+
+void LeaveJobs(const std::string& error) {
+  if (!pjrt::HasClient() || pjrt::IsForkedChild()) return;
+  if (!error.empty()) return LeaveArbiters("has ended with " + error);
+  Backlog::DrainAll();
+  for (c10::DeviceIndex index = 0; HasArbiters() && index < device::DeviceCount(); ++index) {
+    device::DeviceState::Access state = device::DeviceState::Lock(index);
+    if (state->recorder().HasCollectives()) state->recorder().Report(tape::CutReason::kGroupEnds);
+    state->runner().Await(tape::Work::All(), tape::Progress::kFinished);
+  }
+  LeaveArbiters("has ended");
+  AwaitOtherRanks();
 }
 
 }  // namespace torch_tpu::distributed

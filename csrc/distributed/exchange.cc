@@ -1,7 +1,10 @@
 #include "distributed/exchange.h"
 
+#include <ATen/MemoryOverlap.h>
+
 #include <bit>
 
+#include "base/metrics.h"
 #include "base/settings.h"
 #include "device/runtime.h"
 #include "dispatch/record.h"
@@ -129,10 +132,32 @@ void RequireCounts(Dims& counts, const Tensor& tensor, int64_t ranks) {
 
 }  // namespace
 
-Exchange::Exchange(Hosts hosts)
+Exchange::Exchange(Hosts hosts, const Membership& membership)
     : hosts_(std::move(hosts)),
-      gloo_(hosts_.AreSimulated() ? NewEchoTransport(hosts_.size()) : NewGlooTransport(hosts_)),
-      xla_(!hosts_.AreSimulated() && UsesXla(hosts_) ? NewXlaTransport(hosts_) : nullptr) {}
+      gloo_(hosts_.AreSimulated() ? NewEchoTransport(hosts_.size()) : NewGlooTransport(hosts_)) {
+  if (hosts_.AreSimulated() || !UsesXla(hosts_)) return;
+  xla_ = std::make_shared<XlaTransport>(hosts_, membership);
+  hosts_.MeetFirst([xla = xla_.get()](const std::string& call) { xla->Meet(call); });
+}
+
+Completion Exchange::Call(bool is_async, std::function<void()> run) {
+  hosts_.RequireNotAborted();
+  if (xla_) return xla_->Call(is_async, run);
+  if (is_async && hosts_.size() > 1 && !hosts_.AreSimulated()) return backlog_->Add(std::move(run));
+  backlog_->Drain();
+  run();
+  return {};
+}
+
+void Exchange::Abort() {
+  hosts_.Abort();
+  if (xla_) xla_->Abort();
+}
+
+void Exchange::Shutdown() {
+  backlog_->Drain();
+  if (xla_) xla_->Shutdown();
+}
 
 Transport& Exchange::TransportFor(const Tensor& tensor) const {
   TORCH_CHECK(!device::IsPlanning() || hosts_.AreSimulated(),
@@ -142,26 +167,31 @@ Transport& Exchange::TransportFor(const Tensor& tensor) const {
 }
 
 Tensor Exchange::Run(const Collective& collective, const Tensor& vector) const {
+  ++metrics().collectives;
   return TransportFor(vector).Run(collective, vector);
 }
 
 void Exchange::AllReduce(const std::string& name, const Tensor& out, const Tensor& in,
                          const Op& op) {
   CompareShapesIfDebugging(name, in, hosts_);
-  Fill(out, Reduce({name, Collective::kAllReduce}, AsVector(in), in.scalar_type(), op));
+  Fill(out, Reduce({{Collective::kAllReduce}, name, in.sizes().vec()}, AsVector(in),
+                   in.scalar_type(), op));
 }
 
 void Exchange::Broadcast(const std::string& name, const Tensor& tensor, int root) {
   CompareShapesIfDebugging(name, tensor, hosts_);
-  Tensor vector =
-      Run({.name = name, .kind = Collective::kBroadcast, .root = root}, AsVector(tensor));
-  if (root != hosts_.rank()) Fill(tensor, vector);
+  Tensor vector = Run({{.kind = Collective::kBroadcast, .root = root}, name, tensor.sizes().vec()},
+                      AsVector(tensor));
+  // On the tape, the root has to run the same ops as the other ranks.
+  bool is_recorded =
+      xla_ && !tensor.is_cpu() && at::has_internal_overlap(tensor) != at::MemOverlap::Yes;
+  if (root != hosts_.rank() || is_recorded) Fill(tensor, vector);
 }
 
 void Exchange::AllGather(const std::string& name, const Tensors& outs, const Tensor& in) {
   if (outs.size() == 1) CompareShapesIfDebugging(name, in, hosts_);
   int64_t room = outs.empty() ? LengthOf(in) : RoomPerRank(name, outs, in, hosts_);
-  Tensor all = Run({name, Collective::kAllGather}, Padded(AsVector(in), room));
+  Tensor all = Run({{Collective::kAllGather}, name, in.sizes().vec()}, Padded(AsVector(in), room));
   for (int64_t i = 0; i < std::ssize(outs); ++i)
     Fill(outs[i], all.narrow(0, i * room, LengthOf(outs[i])));
 }
@@ -170,7 +200,8 @@ void Exchange::ReduceScatter(const std::string& name, const Tensor& out, const T
                              const Op& op) {
   if (ins.size() == 1) CompareShapesIfDebugging(name, out, hosts_);
   Tensor all = Joined(ins, RoomPerRank(name, ins, out, hosts_));
-  Fill(out, Reduce({name, Collective::kReduceScatter}, all, out.scalar_type(), op)
+  Fill(out, Reduce({{Collective::kReduceScatter}, name, ins[0].sizes().vec()}, all,
+                   out.scalar_type(), op)
                 .narrow(0, 0, LengthOf(out)));
 }
 
@@ -178,7 +209,7 @@ void Exchange::Scatter(const Tensor& out, const Tensors& ins, int root) {
   int64_t room = LengthOf(out);
   Tensor all = root == hosts_.rank() ? Joined(ins, RoomPerRank("scatter", ins, out, hosts_))
                                      : AsVector(out).new_zeros({room * hosts_.size()});
-  all = Run({.name = "scatter", .kind = Collective::kBroadcast, .root = root}, all);
+  all = Run({{.kind = Collective::kBroadcast, .root = root}, "scatter", out.sizes().vec()}, all);
   Fill(out, all.narrow(0, hosts_.rank() * room, room));
 }
 
@@ -198,7 +229,8 @@ void Exchange::AllToAll(const Tensor& out, const Tensor& in, Dims out_counts, Di
     rows = rows.new_zeros({room * hosts_.size(), width})
                .index_copy_(0, Places(in_counts, room).to(in.device()), rows);
   }
-  rows = Run({"all_to_all", Collective::kAllToAll}, rows.flatten()).view(rows.sizes());
+  rows = Run({{Collective::kAllToAll}, "all_to_all", in.sizes().vec()}, rows.flatten())
+             .view(rows.sizes());
   if (!is_full(out_counts)) rows = rows.index_select(0, Places(out_counts, room).to(in.device()));
   Fill(out, rows.flatten());
 }
@@ -227,15 +259,15 @@ int64_t Exchange::AgreeOnCounts(const Dims& out_counts, const Dims& in_counts) c
 }
 
 Completion Exchange::Send(const Tensor& tensor, int to, int tag) {
+  ++metrics().collectives;
   return TransportFor(tensor).Send(AsVector(tensor), to, tag);
 }
 
 Completion Exchange::Receive(const Tensor& tensor, int from, int tag) {
+  ++metrics().collectives;
   return TransportFor(tensor).Receive(AsVector(tensor), from, tag,
                                       [tensor](const Tensor& vector) { Fill(tensor, vector); });
 }
-
-Completion Exchange::TakeLatest() { return xla_ ? xla_->TakeLatest() : Completion(); }
 
 // `dtype` is the dtype of the user's tensor, which may differ from the vector's.
 Tensor Exchange::Reduce(Collective collective, Tensor vector, DType dtype, const Op& op) {
@@ -272,7 +304,7 @@ Tensor Exchange::ReduceOnEachRank(const Collective& collective, const Tensor& ve
                                   const Op& op) {
   Collective::Kind kind =
       collective.kind == Collective::kAllReduce ? Collective::kAllGather : Collective::kAllToAll;
-  Tensor all = Run({collective.name, kind}, vector);
+  Tensor all = Run({{kind}, collective.name, collective.shape}, vector);
   Tensors parts = all.view({hosts_.size(), all.numel() / hosts_.size()}).unbind();
   return std::accumulate(parts.begin() + 1, parts.end(), parts[0],
                          [&](const Tensor& a, const Tensor& b) { return Combine(a, b, op); });

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "distributed/transport.h"
+#include "distributed/backlog.h"
+#include "distributed/xla_transport.h"
 
 namespace torch_tpu::distributed {
 
@@ -13,7 +14,11 @@ using Tensors = std::vector<Tensor>;
 class Exchange {
  public:
   // The ranks agree on a transport here, so every rank of the group must call this constructor.
-  explicit Exchange(Hosts hosts);
+  Exchange(Hosts hosts, const Membership& membership);
+
+  // Each collective has to be called within `run`. If `is_async`, that may happen later, so `run`
+  // has to own all that it uses.
+  Completion Call(bool is_async, std::function<void()> run);
 
   void AllReduce(const std::string& name, const Tensor& out, const Tensor& in,
                  const c10d::ReduceOp& op);
@@ -28,10 +33,12 @@ class Exchange {
   void AllToAll(const Tensor& out, const Tensor& in, Dims out_counts, Dims in_counts);
   Completion Send(const Tensor& tensor, int to, int tag);
   Completion Receive(const Tensor& tensor, int from, int tag);
-  // Returns what is left of the collectives since the last call of this method.
-  Completion TakeLatest();
+  void Abort();
+  // Finishes the calls that the other ranks may be waiting for.
+  void Shutdown();
 
   const Hosts& hosts() const { return hosts_; }
+  vote::DelegateRef delegate() const { return xla_ ? xla_->delegate() : nullptr; }
 
  private:
   Transport& TransportFor(const Tensor& tensor) const;
@@ -45,7 +52,8 @@ class Exchange {
   Hosts hosts_;
   std::unique_ptr<Transport> gloo_;
   // Null if tpu tensors go through Gloo as CPU tensors do.
-  std::unique_ptr<Transport> xla_;
+  std::shared_ptr<XlaTransport> xla_;
+  std::shared_ptr<Backlog> backlog_ = std::make_shared<Backlog>();
 };
 
 }  // namespace torch_tpu::distributed

@@ -4,17 +4,18 @@
 #include <unistd.h>
 
 #include <climits>
-#include <map>
 #include <random>
 #include <set>
 
 #include "base/hash.h"
 #include "base/interpreter.h"
+#include "base/metrics.h"
+#include "vote/message.h"
 
 namespace torch_tpu::distributed {
 namespace {
 
-constexpr int kGroupTag = 0, kPeerTag = 1, kRollCallTag = 2;
+constexpr int kGroupTag = 0, kRollCallTag = 2;
 constexpr int64_t kLongestCall = 200;
 constexpr const char* kAborted = "the process group has been aborted";
 
@@ -41,31 +42,18 @@ at::Tensor Swap(const Hosts& hosts, const std::string& call, const at::Tensor& o
   return received[0];
 }
 
-[[noreturn]] void ThrowMismatch(int rank, const std::string& call, int other,
-                                const std::string& other_call) {
-  C10_THROW_ERROR(DistBackendError,
-                  c10::str("the ranks of a group disagree: rank ", rank, " called ", call,
-                           ", but rank ", other, " called ", other_call));
-}
-
 [[noreturn]] void FindMismatch(const Hosts& hosts, const std::string& call) {
   at::Tensor ours = AsTensor(call);
   at::Tensor all = at::empty({hosts.size() * kLongestCall}, at::kByte);
   hosts.Await(call, [&] { return hosts.gloo->_allgather_base(all, ours); });
   std::vector<at::Tensor> calls = all.split(kLongestCall);
-  auto other = std::ranges::find_if_not(calls, [&](const at::Tensor& c) { return c.equal(ours); });
+  auto other = std::ranges::find_if(calls, [&](const at::Tensor& one) {
+    return vote::WithoutRemark(AsText(one)) != vote::WithoutRemark(AsText(ours));
+  });
   TORCH_INTERNAL_ASSERT(other != calls.end());
-  ThrowMismatch(hosts.rank(), call, static_cast<int>(other - calls.begin()), AsText(*other));
-}
-
-// Gloo throws both for a rank that is late and for one that has died.
-bool Succeeds(const std::function<void()>& use_gloo) {
-  try {
-    use_gloo();
-    return true;
-  } catch (const std::exception&) {
-    return false;
-  }
+  C10_THROW_ERROR(DistBackendError,
+                  c10::str("the ranks of a group disagree: rank ", hosts.rank(), " called ", call,
+                           ", but rank ", other - calls.begin(), " called ", AsText(*other)));
 }
 
 // Two containers can have the same host name and process id, so the name has a random part too.
@@ -79,13 +67,12 @@ std::string ProcessName() {
 struct Hosts::State {
   std::atomic<std::chrono::milliseconds> timeout;
   std::atomic<bool> is_aborted = false;
+  std::function<void(const std::string&)> meet_first;
 
   // Guards the members below.
   std::mutex mutex;
   // The sends and receives that threads are waiting for.
   std::set<c10d::Work*> awaited;
-  // The calls that FindPeer has heard and that are still unanswered, by peer.
-  std::map<int, std::string> unanswered;
 };
 
 Hosts::Hosts(c10::intrusive_ptr<c10d::Backend> gloo, c10::intrusive_ptr<c10d::Store> store,
@@ -96,7 +83,13 @@ Hosts::Hosts(c10::intrusive_ptr<c10d::Backend> gloo, c10::intrusive_ptr<c10d::St
 
 int64_t Hosts::Rendezvous(const std::string& call, int64_t number) const {
   if (AreSimulated()) return number;
-  auto hash = static_cast<int64_t>(Hash::Bucket()(Hash().Add(call)));
+  RequireNotAborted();
+  if (state_->meet_first) {
+    state_->meet_first(call);
+  } else if (size() > 1) {
+    ++metrics().host_meetings;
+  }
+  auto hash = static_cast<int64_t>(Hash::Bucket()(Hash().Add(vote::WithoutRemark(call))));
   // A max over (hash, ~hash) gives the max and the min of the hashes at once. They are equal only
   // if every rank made the same call. Each round doubles the number of ranks heard from.
   at::Tensor greatest = at::tensor({number, hash, ~hash});
@@ -110,29 +103,8 @@ int64_t Hosts::Rendezvous(const std::string& call, int64_t number) const {
   return found[0];
 }
 
-void Hosts::RendezvousWith(const std::string& call, int peer) const {
-  std::vector<at::Tensor> ours = {AsTensor(call)};
-  std::unique_lock lock(state_->mutex);
-  auto heard = state_->unanswered.extract(peer);
-  lock.unlock();
-  if (heard) Await(call, [&] { return gloo->send(ours, peer, kPeerTag); });
-  std::string theirs =
-      heard ? heard.mapped() : AsText(Swap(*this, call, ours[0], peer, peer, kPeerTag));
-  if (theirs != call) ThrowMismatch(rank(), call, peer, theirs);
-}
-
-int Hosts::FindPeer(const std::function<bool(int, const std::string&)>& is_wanted) const {
-  std::unique_lock lock(state_->mutex);
-  while (true) {
-    for (const auto& [peer, call] : state_->unanswered) {
-      if (is_wanted(peer, call)) return peer;
-    }
-    lock.unlock();
-    std::vector<at::Tensor> call = {AsTensor("")};
-    int peer = Await("recv", [&] { return gloo->recvAnysource(call, kPeerTag); })->sourceRank();
-    lock.lock();
-    state_->unanswered[peer] = AsText(call[0]);
-  }
+void Hosts::MeetFirst(std::function<void(const std::string&)> meet) const {
+  state_->meet_first = std::move(meet);
 }
 
 // Gloo's own monitored barrier takes its tags from a counter, so they would collide with ours.
@@ -229,6 +201,15 @@ std::vector<std::string> Hosts::Processes() const {
   names.reserve(size());
   for (int other = 0; other < size(); ++other) names.push_back(Lookup("process", other));
   return names;
+}
+
+bool Succeeds(const std::function<void()>& use_gloo) {
+  try {
+    use_gloo();
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
 }
 
 std::string HostName() {

@@ -21,11 +21,8 @@ class Hosts {
   // Throws if a rank is absent or passed a different `call`. A collective on the device would hang
   // in those cases.
   int64_t Rendezvous(const std::string& call, int64_t number = 0) const;
-  // Like Rendezvous, but only between this rank and `peer`.
-  void RendezvousWith(const std::string& call, int peer) const;
-  // Blocks until a peer has begun a rendezvous with this rank for a call that `is_wanted` accepts.
-  // Returns that peer, which goes on waiting for RendezvousWith.
-  int FindPeer(const std::function<bool(int peer, const std::string& call)>& is_wanted) const;
+  // Has each rendezvous begin with this function.
+  void MeetFirst(std::function<void(const std::string& call)> meet) const;
   // A barrier at which rank 0 throws the list of all ranks that have not come within `patience`.
   void RollCall(std::chrono::milliseconds patience) const;
 
@@ -64,6 +61,10 @@ class Hosts {
 
 // Gloo's tags below this one are reserved for Hosts.
 constexpr int kFirstFreeTag = 4;
+constexpr int kArbiterTag = 1;
+
+// Gloo throws both for a rank that is late and for one that has died.
+bool Succeeds(const std::function<void()>& use_gloo);
 
 std::string HostName();
 

@@ -11,6 +11,16 @@ namespace torch_tpu::distributed {
 using at::Tensor;
 using tape::DataRef;
 
+std::string Collective::Describe(const Type& input, const char* suffix) const {
+  constexpr std::array kReductions = {"sum", "product", "min", "max"};
+  std::string text = c10::str(name, " on ", Product(input.shape), " elements of ", input.dtype);
+  if (kind == kAllReduce || kind == kReduceScatter)
+    text += c10::str(" by ", kReductions.at(reduction));
+  if (kind == kBroadcast && !name.starts_with("send")) text += c10::str(" from rank ", root);
+  text += suffix;
+  return shape.empty() ? text : c10::str(text, " (shape ", c10::IntArrayRef(shape), ")");
+}
+
 Tensor Whole(const Tensor& vector) {
   bool is_whole = [&] {
     auto state = device::DeviceState::Lock(vector.device().index());

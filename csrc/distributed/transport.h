@@ -1,16 +1,27 @@
 #pragma once
 
-#include "distributed/collective.h"
 #include "distributed/hosts.h"
+#include "hlo/collective.h"
 
 namespace torch_tpu::distributed {
 
 // As the source of a receive, this accepts whichever rank sends first.
 constexpr int kAnyRank = -1;
 
+// A primitive collective as a part of one call of the user's.
+struct Collective : hlo::Collective {
+  // The function that the user called, and the shape of the tensor, for error messages.
+  std::string name;
+  Dims shape;
+
+  // Returns what the ranks must agree on, and the shape as a remark, such as "all_reduce on 8
+  // elements of Float by sum (shape [2, 4])".
+  std::string Describe(const Type& input, const char* suffix = "") const;
+};
+
 // What is left of a call that has begun. The default is for a call that has already ended.
 struct Completion {
-  // Never blocks, and throws if the device has missed the call's deadline.
+  // Never blocks, and throws if the call has failed or has missed its deadline.
   std::function<bool()> has_ended = [] { return true; };
   // Blocks until later ops can use the result. For a receive, it returns the sender's rank.
   std::function<int()> finish = [] { return kAnyRank; };
@@ -22,17 +33,13 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual at::Tensor Run(const Collective& collective, const at::Tensor& vector) = 0;
-  // Returns what is left of the latest Run, and forgets it.
-  virtual Completion TakeLatest() { return {}; }
-  // Both may block until the peer comes. `deliver` gets a new vector of the type of `like`.
+  // Neither waits for the peer. `deliver` gets a new vector of the type of `like`.
   virtual Completion Send(const at::Tensor& vector, int to, int tag) = 0;
   virtual Completion Receive(const at::Tensor& like, int from, int tag,
                              std::function<void(const at::Tensor&)> deliver) = 0;
 };
 
-// Runs programs on all devices together, for a plugin that connects them.
-std::unique_ptr<Transport> NewXlaTransport(Hosts hosts);
-// Copies through the hosts, for a plugin that does not.
+// Copies through the hosts, for a plugin that does not connect the devices.
 std::unique_ptr<Transport> NewGlooTransport(Hosts hosts);
 // For a plan: answers as if each of the other ranks had the same vector.
 std::unique_ptr<Transport> NewEchoTransport(int ranks);

@@ -10,7 +10,8 @@ Executor::Executor(int device, DeviceMutex& mutex)
       memory_(device),
       background_(mutex, [this] { return AdvanceInBackground(); }),
       queue_(device, mutex, memory_, faults_, background_),
-      shared_{faults_, memory_, queue_, std::bind_front(&Uploads::UploadPadded, &uploads_)},
+      shared_{faults_, memory_, queue_, background_,
+              std::bind_front(&Uploads::UploadPadded, &uploads_)},
       scheduler_(shared_, mutex),
       transfers_(shared_, scheduler_, mutex, background_),
       uploads_(mutex, memory_, transfers_) {}
@@ -51,8 +52,8 @@ FaultRef Executor::Download(const DataRef& data, const HostArray& host) {
   }
 
   // A download that is queued behind its program saves a round trip, but cannot have a deadline.
+  if (scheduler_.Has(Work::Of(data->ticket()))) AwaitProducer(*data, Progress::kLaunched);
   Work producer = Work::Of(data->ticket());
-  if (scheduler_.Has(producer)) Await(producer, Progress::kLaunched);
   if (queue_.HasDeadline()) Await(producer, Progress::kFinished);
   if (FaultRef fault = data->FaultFor(CurrentThread())) return fault;
   int64_t failures = queue_.failures();
@@ -111,28 +112,6 @@ std::string Executor::DeviceName() const {
   const pjrt::Client& client = pjrt::client();
   return client.platform() == "cpu" ? "XLA CPU plugin (not a TPU)"
                                     : client.Kind(memory_.chips()[0]);
-}
-
-std::variant<DataRef, FaultRef> Executor::Launch(const pjrt::Executable& executable,
-                                                 const DataRef& input, const Type& result_type,
-                                                 const Peers* peers) {
-  queue_.Retire();
-  while (queue_.IsFull()) queue_.AwaitOldest();
-  if (FaultRef fault = input->FaultFor(CurrentThread())) return fault;
-
-  Span span("tpu::launch");
-  auto [buffers, execution] = queue_.Launch(
-      executable,
-      {.ticket = NewTicket(),
-       .thread = CurrentThread(),
-       .call = {.arguments = {input->buffer()}, .launch_id = peers ? peers->launch_id : 0},
-       .new_bytes = result_type.bytes()});
-  DataRef result = Data::New(result_type);
-  result->SetTicket(execution->ticket);
-  memory_.Attach(*result, std::move(buffers[0]));
-  execution->outputs.emplace_back(result, DataRef());
-  if (peers) execution->deadline = peers->deadline;
-  return result;
 }
 
 std::shared_ptr<const Timer> Executor::StartTimer() {

@@ -25,11 +25,6 @@ class Executor final : public Runner {
   int64_t MemoryBytes() const override { return memory_.total_bytes(); }
   int64_t LargestTensorBytes() const override { return memory_.Info().total; }
 
-  // Launches a program of one argument and one result that is on no tape, such as a collective.
-  // Returns the result, or the fault of `input`, which must have been launched. `peers` may be
-  // null.
-  std::variant<DataRef, FaultRef> Launch(const pjrt::Executable& executable, const DataRef& input,
-                                         const Type& result_type, const Peers* peers);
   // Unlike `Upload`, this keeps the lock, so it is for small arrays only.
   DataRef UploadUnderLock(const Type& type, const void* host) {
     return uploads_.UploadPadded(type, host, nullptr);

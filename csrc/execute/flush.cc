@@ -14,7 +14,11 @@ Flush::Flush(Shared& shared, Recording recording, Discarded discarded)
       values_(std::move(recording), shared.faults),
       recovery_(shared, values_),
       discarded_(discarded),
-      has_checks_(values_.recording.HasChecksOnDevice()) {}
+      has_checks_(values_.recording.HasChecksOnDevice()) {
+  if (values_.recording.collectives == 0) return;
+  exact_nodes_ = values_.recording.nodes;
+  exact_operands_ = values_.recording.operands;
+}
 
 Obstacle Flush::Advance() {
   while (stage_ != Stage::kDone) {
@@ -38,6 +42,7 @@ Obstacle Flush::RunStage() {
     case Stage::kPadInputs: return PadInputs();
     case Stage::kPadOps:    PadOps(); break;
     case Stage::kSplit:     Split(); break;
+    case Stage::kVote:      return Vote();
     case Stage::kRun:       return Run();
     case Stage::kFinish:    Finish(); break;
     case Stage::kDone:      break;
@@ -80,8 +85,7 @@ void Flush::LookUp() {
   const Recording& recording = values_.recording;
   bool is_timing_loop = pieces_.size() > 1 && !discarded_rounds_.empty();
   if (!padding_policy::Padder::IsNeeded(recording) && (ArePiecesKnown() || is_timing_loop)) {
-    stage_ = Stage::kRun;
-    return;
+    return FinishPieces();
   }
   step_ = nullptr;
   dynamisms_ = shared_.padder.Choose(recording, values_.liveness, pieces_);
@@ -123,31 +127,74 @@ void Flush::PadOps() {
   buckets_ = shared_.padder.Pad(values_.recording, dynamisms_);
   values_.liveness.Update(values_.recording);
   pieces_ = PiecesOf(values_.recording, values_.recording.ends);
-  stage_ = ArePiecesKnown() ? Stage::kRun : Stage::kSplit;
+  stage_ = Stage::kSplit;
+  if (ArePiecesKnown()) FinishPieces();
 }
 
 void Flush::Split() {
   step_ = nullptr;
-  if (pieces_.size() == 1) {
+  // The splitter follows this rank's history, which the other ranks do not share.
+  if (pieces_.size() == 1 && !pieces_[0].collective) {
     pieces_ = PiecesOf(values_.recording, shared_.splitter.Split(values_.recording, buckets_));
   }
-  stage_ = Stage::kRun;
+  FinishPieces();
+}
+
+void Flush::FinishPieces() {
+  stage_ = values_.recording.collectives > 0 ? Stage::kVote : Stage::kRun;
+}
+
+Obstacle Flush::Vote() {
+  const Recording& recording = values_.recording;
+  step_ = nullptr;
+  if (!proposal_) {
+    auto is_spoiled = [&](const DataRef& data) {
+      return data->FaultFor(recording.thread) != nullptr;
+    };
+    if (std::ranges::any_of(recording.slots, is_spoiled) ||
+        shared_.faults.StopperOf(recording.thread)) {
+      return Obstacle::kDisagreement;
+    }
+    proposal_.emplace(shared_, values_, pieces_);
+  }
+  Obstacle obstacle = proposal_->Advance();
+  if (obstacle == Obstacle::kCompiler && !std::exchange(has_compiled_ahead_, true)) {
+    CompileAhead(pieces_, values_.liveness);
+  }
+  if (obstacle == Obstacle::kNone) stage_ = Stage::kRun;
+  return obstacle;
+}
+
+Recording Flush::TakeRecording(std::vector<DataRef>& live) && {
+  --shared_.running_flushes;
+  Recording& recording = values_.recording;
+  recording.nodes = std::move(exact_nodes_);
+  recording.operands = std::move(exact_operands_);
+  for (const Node& node : recording.nodes) {
+    for (int slot : node.results()) {
+      recording.slots[slot]->SetPadding(nullptr);
+      if (values_.liveness.Outlasts(slot)) live.push_back(recording.slots[slot]);
+    }
+  }
+  return std::move(recording);
 }
 
 Obstacle Flush::Run() {
+  if (!step_ || step_->is_stale()) NewStep();
+  if (step_->piece().collective && !step_->is_launched()) {
+    proposal_->Require(step_->piece(), step_->demand());
+  }
   try {
-    if (!step_ || step_->is_stale()) NewStep();
     if (!step_->is_launched() && recovery_.HasUnretiredFailure(step_->piece())) {
       return Obstacle::kDevice;
     }
-    Obstacle obstacle = step_->Advance();
+    Obstacle obstacle = step_->Advance(proposal_ ? &*proposal_ : nullptr);
     if (obstacle == Obstacle::kCompiler && !std::exchange(has_compiled_ahead_, true)) {
       CompileAhead(std::span(pieces_).subspan(next_ + 1), values_.liveness);
     }
     if (obstacle != Obstacle::kNone) return obstacle;
     EndPiece();
   } catch (const c10::Error& error) {
-    if (!step_) throw;
     Recover(error);
   }
   if (next_ == pieces_.size()) stage_ = Stage::kFinish;
@@ -157,6 +204,7 @@ Obstacle Flush::Run() {
 void Flush::Finish() {
   stage_ = Stage::kDone;
   --shared_.running_flushes;
+  if (proposal_) proposal_->End();
   values_.outcomes.UndoUpdates();
   recovery_.Warn();
 }
@@ -193,7 +241,8 @@ bool Flush::CompileWhileWaiting() {
   if (is_sure_to_be_exact_) return *is_sure_to_be_exact_;
   const Recording& recording = values_.recording;
   std::vector<Piece> pieces = PiecesOf(recording, recording.ends);
-  is_sure_to_be_exact_ = !has_checks_ && shared_.padder.StaysExact(recording, pieces);
+  is_sure_to_be_exact_ =
+      !has_checks_ && recording.collectives == 0 && shared_.padder.StaysExact(recording, pieces);
   if (!*is_sure_to_be_exact_) return false;
   Liveness liveness = values_.liveness;
   liveness.Start(recording);
@@ -204,6 +253,10 @@ bool Flush::CompileWhileWaiting() {
 void Flush::Recover(const c10::Error& error) {
   using Remedy = Recovery::Remedy;
   Remedy remedy = recovery_.Treat(*step_, error);
+  // The other ranks are counting on this very program, and on its being launched just once.
+  bool can_retry =
+      (remedy == Remedy::kRetry || remedy == Remedy::kRetryLater) && !step_->is_launched();
+  if (step_->piece().collective && !can_retry) throw;
   if (remedy == Remedy::kGiveUp) return EndPiece();
   if (remedy == Remedy::kRetryLater) waits_until_ = shared_.queue.launched();
   step_ = nullptr;
@@ -239,6 +292,7 @@ void Flush::EndPiece() {
 }
 
 const CompilationRef& Flush::compilation() const {
+  if (stage_ == Stage::kVote) return proposal_->compilation();
   return input_flush_ ? input_flush_->compilation() : step_->compilation();
 }
 

@@ -1,13 +1,14 @@
 #pragma once
 
 #include "execute/recovery.h"
+#include "execute/task.h"
 #include "padding_policy/inputs.h"
 
 namespace torch_tpu::execute {
 
 // Takes one recording from its cut to the device, through the stages below. In the end, every
 // result that a tensor still holds has a buffer or a fault.
-class Flush {
+class Flush final : public Task {
  public:
   enum class Stage : uint8_t {
     // Adds gates to updates that follow from checks, and finds the rounds of a timing loop.
@@ -20,6 +21,8 @@ class Flush {
     kPadOps,
     // Divides a recording that keeps missing the cache.
     kSplit,
+    // Asks the other ranks whether they have the same programs with collectives.
+    kVote,
     // Runs the pieces one after another, and recovers from their failures.
     kRun,
     // Undoes the updates that faults have stopped, and warns of slow paths.
@@ -29,18 +32,17 @@ class Flush {
 
   Flush(Shared& shared, Recording recording, Discarded discarded);
 
-  // Goes as far as it can without waiting. The flush is done when this returns no obstacle.
-  Obstacle Advance();
-
-  // The compilation behind an obstacle of the kind `kCompiler`.
-  const CompilationRef& compilation() const;
-  // For a flush that has to wait for another one's compilation: starts its own compilations, if it
-  // is sure to run with exact shapes. Returns whether it is.
-  bool CompileWhileWaiting();
-  // Whether faults may yet come from checks, or from a program's first run.
-  bool awaits_outcome() const {
+  Obstacle Advance() override;
+  const CompilationRef& compilation() const override;
+  bool CompileWhileWaiting() override;
+  bool awaits_outcome() const override {
     return has_checks_ || has_new_pieces_ || (step_ && step_->is_launched());
   }
+  const Recording& recording() const override { return values_.recording; }
+
+  // After a disagreement: returns the recording as it was cut. Its slots are all that keeps the
+  // arrays alive that no tensor had then. `live` gets the others.
+  Recording TakeRecording(std::vector<DataRef>& live) &&;
 
  private:
   Obstacle RunStage();
@@ -49,6 +51,9 @@ class Flush {
   Obstacle PadInputs();
   void PadOps();
   void Split();
+  Obstacle Vote();
+  // Goes on to the vote, if one is needed, and otherwise to running the pieces.
+  void FinishPieces();
   Obstacle Run();
   void Finish();
 
@@ -76,6 +81,11 @@ class Flush {
   // Runs the ops that pad or crop inputs on the device.
   std::unique_ptr<Flush> input_flush_;
   Hash buckets_;
+
+  // For a recording with collectives: its ops from before any padding.
+  std::vector<Node> exact_nodes_;
+  std::vector<int> exact_operands_;
+  std::optional<Proposal> proposal_;
 
   std::vector<Piece> pieces_;
   // The index of the piece that `step_` runs.

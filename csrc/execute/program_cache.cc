@@ -15,6 +15,8 @@ bool Satisfies(const Program& program, const Recording& recording, const Piece& 
                const Demand& demand) {
   if (program.provides.checks != demand.checks) return false;
   if (program.provides.partition_key() != demand.partition_key()) return false;
+  // The other ranks may not have the program with spare outputs.
+  if (piece.collective) return program.provides.results == demand.results;
   int64_t spare_bytes = 0;
   for (size_t i = 0; i < demand.results.size(); ++i) {
     bool needs_sharding = demand.partition && demand.results[i];
@@ -49,11 +51,24 @@ Compiled ProgramCache::Find(const Recording& recording, const Piece& piece, cons
     for (const ProgramRef& program : *programs) {
       if (!Satisfies(*program, recording, piece, demand)) continue;
       if (!HasArguments(*program, recording, piece)) continue;
-      if (auto executable = cache::Find(program->text_hash, device_.ids()))
+      if (auto executable = cache::Find(program->text_hash, DeviceIdsOf(piece)))
         return {program, executable};
     }
   }
   return {};
+}
+
+Hash ProgramCache::TextHashOf(const Recording& recording, const Piece& piece,
+                              const Demand& demand) {
+  Hash key = KeyOf(piece, demand);
+  if (const Hash* known = text_hashes_.Find(key)) return *known;
+  Hash text_hash = Assemble(recording, piece, demand).program.text_hash;
+  return text_hashes_[key] = text_hash;
+}
+
+// A program with collectives has a replica on each rank's device.
+std::span<const int64_t> ProgramCache::DeviceIdsOf(const Piece& piece) const {
+  return piece.collective ? piece.collective->delegate->world().device_ids : device_.ids();
 }
 
 CompilationRef ProgramCache::Prepare(const Recording& recording, const Piece& piece,
@@ -62,7 +77,8 @@ CompilationRef ProgramCache::Prepare(const Recording& recording, const Piece& pi
     std::rethrow_exception(known->error);
   }
   CompilationRef begun = FindUnfinished(recording, piece, demand);
-  if (begun && HasArguments(begun->assembly.program, recording, piece)) return begun;
+  if (begun && (piece.collective || HasArguments(begun->assembly.program, recording, piece)))
+    return begun;
   return Begin(recording, piece, demand);
 }
 
@@ -96,7 +112,7 @@ CompilationRef ProgramCache::FindUnfinished(const Recording& recording, const Pi
 
 CompilationRef ProgramCache::Begin(const Recording& recording, const Piece& piece,
                                    const Demand& demand) {
-  std::span ids = device_.ids();
+  std::span ids = DeviceIdsOf(piece);
   auto compilation = std::make_shared<Compilation>(Assemble(recording, piece, demand),
                                                    Dims(ids.begin(), ids.end()));
   compilation->last_site = piece.nodes.back().site;
@@ -119,6 +135,9 @@ Compiled ProgramCache::Add(const Piece& piece, const Demand& demand,
   }
   auto program = std::make_shared<const Program>(compilation.assembly.program);
   std::vector<ProgramRef>& programs = programs_[piece.key];
+  std::erase_if(programs, [&](const ProgramRef& old) {
+    return piece.collective && old->text_hash == program->text_hash;
+  });
   if (programs.size() == kProgramsPerPiece) programs.erase(programs.begin());
   programs.push_back(program);
   return {program, executable};

@@ -44,6 +44,8 @@ class ProgramCache {
   Compiled Find(const Recording& recording, const Piece& piece, const Demand& demand);
   // Whether the piece has had a program, for any demand.
   bool Knows(const Piece& piece) { return programs_.Find(piece.key) != nullptr; }
+  // Returns what `text_hash` the program for exactly this demand has.
+  Hash TextHashOf(const Recording& recording, const Piece& piece, const Demand& demand);
   // Assembles a program. Throws at once if an earlier try has shown that it does not compile.
   CompilationRef Prepare(const Recording& recording, const Piece& piece, const Demand& demand);
   // Starts the compiler for a piece whose turn has yet to come. Returns null if there is no need.
@@ -62,6 +64,7 @@ class ProgramCache {
     int left = 0;
   };
 
+  std::span<const int64_t> DeviceIdsOf(const Piece& piece) const;
   CompilationRef FindUnfinished(const Recording& recording, const Piece& piece,
                                 const Demand& demand);
   CompilationRef Begin(const Recording& recording, const Piece& piece, const Demand& demand);
@@ -74,6 +77,7 @@ class ProgramCache {
   // The compilations that `Add` has yet to take, by their pieces.
   Lru<std::vector<std::weak_ptr<Compilation>>> unfinished_{2048};
   Lru<Failure> failures_{256};
+  Lru<Hash> text_hashes_{2048};
 };
 
 }  // namespace torch_tpu::execute

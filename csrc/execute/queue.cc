@@ -75,6 +75,7 @@ void Queue::Retire() {
     if (oldest.error) {
       ++failures_;
       SpoilOutputs(oldest);
+      if (oldest.ballot) oldest.ballot->Abandon(Fault{oldest.error}.Message());
     } else {
       latest_failure_ = nullptr;
     }
@@ -90,9 +91,9 @@ void Queue::AwaitOldest() {
   std::exception_ptr error;
   mutex_.Released([&] {
     Span span("tpu::wait");
-    const std::optional<Deadline>& deadline = oldest->deadline;
-    TORCH_CHECK_WITH(DistBackendError, !deadline || oldest->done.IsReadyBy(deadline->time),
-                     deadline->message);
+    while (oldest->ballot && !oldest->done.IsReadyBy(Clock::now() + 4 * kBetweenInterruptChecks)) {
+      oldest->ballot->CheckLaunch(oldest->launched_at);
+    }
     error = oldest->done.AwaitOutcome();
   });
   if (!std::exchange(oldest->has_ended, true)) oldest->error = error;
@@ -116,7 +117,12 @@ bool Queue::Has(const Work& work) const {
 
 bool Queue::HasDeadline() const {
   return std::ranges::any_of(in_flight_,
-                             [](const ExecutionRef& one) { return one->deadline.has_value(); });
+                             [](const ExecutionRef& one) { return one->ballot != nullptr; });
+}
+
+void Queue::CheckDeadline() const {
+  if (in_flight_.empty() || !in_flight_.front()->ballot) return;
+  in_flight_.front()->ballot->CheckLaunch(in_flight_.front()->launched_at);
 }
 
 void Queue::SpoilOutputs(const Execution& failed) {

@@ -27,20 +27,6 @@ struct Request {
   int verdicts = 0;
 };
 
-// A limit on the wait for an execution that needs other processes, which may never come.
-struct Deadline {
-  Clock::time_point time;
-  // The message of the error that every wait throws from then on.
-  std::string message;
-};
-
-// What a program needs that several devices run together.
-struct Peers {
-  // The plugin matches the devices' launches by this id, and takes zero for "no partner".
-  int launch_id;
-  Deadline deadline;
-};
-
 // One run of a program that the device has been given.
 struct Execution {
   struct Output {
@@ -58,7 +44,10 @@ struct Execution {
   int64_t serial;
   // The memory that the launch has taken.
   int64_t bytes = 0;
-  std::optional<Deadline> deadline;
+  // Set if other ranks have to launch the program too. A wait for it then has a deadline, because
+  // they may never do so.
+  vote::BallotRef ballot;
+  Clock::time_point launched_at = Clock::now();
 
   // If the execution fails, the queue gives these arrays a fault. With none, the launcher has to do
   // that.
@@ -100,6 +89,8 @@ class Queue {
   bool IsFull() const;
   bool Has(const Work& work) const;
   bool HasDeadline() const;
+  // Throws if the oldest execution has missed its deadline.
+  void CheckDeadline() const;
 
   // How many executions have been launched, and how many of those have been retired.
   int64_t launched() const { return retired_ + std::ssize(in_flight_); }

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "execute/lone_collective.h"
+#include "tape/unfuse.h"
+
 namespace torch_tpu::execute {
 namespace {
 
@@ -11,37 +14,100 @@ constexpr size_t kMostQueued = 8;
 }  // namespace
 
 void Scheduler::Submit(Recording recording, Discarded discarded) {
-  Entry entry{.thread = recording.thread};
-  bool others_are_pending = false;
-  for (const auto& [ticket, earlier] : entries_) {
-    if (earlier.thread == entry.thread) entry.after.insert(ticket);
-    others_are_pending |= earlier.thread != entry.thread;
+  if (const char* objection =
+          recording.collectives > 0 ? Proposal::FindObjection(recording) : nullptr) {
+    ReportUnfused(recording, objection);
+    return SubmitUnfused(std::move(recording));
   }
-  for (size_t slot = 0; others_are_pending && slot < recording.slots.size(); ++slot) {
-    Ticket producer = recording.slots[slot]->ticket();
-    if (entries_.contains(producer)) entry.after.insert(producer);
-  }
-  Ticket ticket = recording.ticket;
-  entry.flush = std::make_unique<Flush>(shared_, std::move(recording), discarded);
+  auto [ticket, thread] = std::pair(recording.ticket, recording.thread);
+  Add(ticket, std::make_unique<Flush>(shared_, std::move(recording), discarded), thread);
+}
+
+void Scheduler::Add(Ticket ticket, std::unique_ptr<Task> task, ThreadId thread) {
+  Entry entry{std::move(task), thread};
+  tickets_[thread].insert(ticket);
+  FindProducers(entry);
   entries_.emplace(ticket, std::move(entry));
 }
 
+void Scheduler::FindProducers(Entry& entry) {
+  if (tickets_.size() == 1 && entry.thread != kNoThread) return;
+  const Recording& recording = entry.task->recording();
+  for (const DataRef& data : recording.slots) {
+    if (data->ticket() != recording.ticket && entries_.contains(data->ticket()))
+      entry.after.insert(data->ticket());
+  }
+}
+
+void Scheduler::Remove(Ticket ticket) {
+  auto removed = entries_.extract(ticket);
+  auto own = tickets_.find(removed.mapped().thread);
+  own->second.erase(ticket);
+  if (own->second.empty()) tickets_.erase(own);
+  if (peer_waiters_ > 0) shared_.bell.Ring();
+}
+
+void Scheduler::SubmitUnfused(Recording recording) {
+  std::vector<Recording> parts = tape::Unfuse(recording);
+  // The whole recording would make all results look live.
+  recording = {};
+  for (Recording& part : parts) {
+    auto [ticket, thread] = std::pair(part.ticket, IsDetached(part) ? kNoThread : part.thread);
+    if (part.collectives > 0) {
+      Add(ticket, std::make_unique<LoneCollective>(shared_, std::move(part)), thread);
+    } else {
+      Add(ticket, std::make_unique<Flush>(shared_, std::move(part), Discarded::kSkipped), thread);
+    }
+  }
+  shared_.background.Wake();
+}
+
+void Scheduler::Unfuse(Ticket ticket) {
+  std::vector<DataRef> live;
+  Recording recording =
+      std::move(static_cast<Flush&>(*entries_.at(ticket).task)).TakeRecording(live);
+  Remove(ticket);
+  SubmitUnfused(std::move(recording));
+  for (auto later = entries_.upper_bound(ticket); later != entries_.end(); ++later) {
+    FindProducers(later->second);
+  }
+}
+
 void Scheduler::Await(const Work& work, Progress progress) {
+  int64_t rings = shared_.bell.rings();
   Entry* blocked = Advance(work);
   if (HasReached(work, progress)) return;
 
-  auto waiting = waiting_threads_.insert(CurrentThread());
-  auto stop_waiting = c10::make_scope_exit([&] { waiting_threads_.erase(waiting); });
   do {
-    if (blocked && blocked->obstacle == Obstacle::kCompiler) {
-      Compile(blocked->flush->compilation());
+    if (blocked && blocked->obstacle == Obstacle::kPeers) {
+      AwaitPeers(rings);
     } else {
-      shared_.queue.AwaitOldest();
+      auto waiting = waiting_threads_.insert(CurrentThread());
+      auto stop_waiting = c10::make_scope_exit([&] { waiting_threads_.erase(waiting); });
+      if (blocked && blocked->obstacle == Obstacle::kCompiler) {
+        Compile(blocked->task->compilation());
+      } else {
+        shared_.queue.AwaitOldest();
+      }
     }
+    rings = shared_.bell.rings();
     blocked = Advance(work);
   } while (!HasReached(work, progress));
   // The wait may have freed a held program, which the background thread has left to this one.
   Advance(Work::OfThread(CurrentThread()));
+}
+
+// The other ranks may be waiting for any of this thread's tasks, so the background thread goes on
+// with them.
+void Scheduler::AwaitPeers(int64_t rings) {
+  shared_.background.Wake();
+  shared_.queue.CheckDeadline();
+  ++peer_waiters_;
+  auto stop_waiting = c10::make_scope_exit([&] { --peer_waiters_; });
+  mutex_.Released([&] {
+    Span span("tpu::wait for ranks");
+    shared_.bell.WaitAfter(rings);
+  });
 }
 
 bool Scheduler::Poll(const Work& work) {
@@ -61,7 +127,7 @@ bool Scheduler::AdvanceUnattended() {
       Entry* blocked = Advance(Work::OfThread(thread));
       is_any_left |= blocked != nullptr;
       if (blocked && blocked->obstacle == Obstacle::kCompiler) {
-        compilation = blocked->flush->compilation();
+        compilation = blocked->task->compilation();
       }
     }
     if (!compilation) return is_any_left;
@@ -72,7 +138,7 @@ bool Scheduler::AdvanceUnattended() {
 bool Scheduler::AwaitsOutcome(const Work& work) const {
   return std::ranges::any_of(entries_, [&](const auto& pair) {
     const auto& [ticket, entry] = pair;
-    return work.Includes(ticket, entry.thread) && entry.flush->awaits_outcome();
+    return work.Includes(ticket, entry.thread) && entry.task->awaits_outcome();
   });
 }
 
@@ -83,36 +149,50 @@ size_t Scheduler::Count(const Work& work) const {
 
 Scheduler::Entry* Scheduler::Advance(const Work& work) {
   shared_.queue.Retire();
-  Entry* blocked = nullptr;
+  std::optional<Ticket> blocked;
+  std::set<ThreadId> stuck;
   for (auto next = entries_.begin(); next != entries_.end();) {
-    Ticket ticket = next->first;
-    if (work.Includes(ticket, next->second.thread)) {
-      Entry* in_the_way = Advance(ticket);
-      if (!blocked) blocked = in_the_way;
+    auto [ticket, thread] = std::pair(next->first, next->second.thread);
+    Entry* in_the_way =
+        work.Includes(ticket, thread) && !stuck.contains(thread) ? Advance(ticket) : nullptr;
+    if (in_the_way && in_the_way->obstacle == Obstacle::kDisagreement) {
+      Unfuse(in_the_way->task->recording().ticket);
+      return Advance(work);
     }
+    if (in_the_way && thread != kNoThread) stuck.insert(thread);
+    // Waiting for other ranks is the last resort.
+    auto is_for_peers = [&] {
+      return !entries_.contains(*blocked) || entries_.at(*blocked).obstacle == Obstacle::kPeers;
+    };
+    if (in_the_way && (!blocked || is_for_peers())) blocked = in_the_way->task->recording().ticket;
     next = entries_.upper_bound(ticket);
   }
-  return blocked;
+  if (!blocked) return nullptr;
+  return entries_.contains(*blocked) ? &entries_.at(*blocked) : Advance(work);
 }
 
 Scheduler::Entry* Scheduler::Advance(Ticket ticket) {
   auto found = entries_.find(ticket);
   if (found == entries_.end()) return nullptr;
   Entry& entry = found->second;
+  while (entry.thread != kNoThread && *tickets_.at(entry.thread).begin() != ticket) {
+    if (Entry* blocked = Advance(*tickets_.at(entry.thread).begin())) return blocked;
+  }
   for (Ticket earlier : entry.after) {
     if (Entry* blocked = Advance(earlier)) return blocked;
   }
-  entry.obstacle = entry.flush->Advance();
+  entry.obstacle = entry.task->Advance();
   if (entry.obstacle == Obstacle::kCompiler) CompileBehind(ticket);
   if (entry.obstacle != Obstacle::kNone) return &entry;
-  entries_.erase(found);
+  Remove(ticket);
   return nullptr;
 }
 
 bool Scheduler::HasReached(const Work& work, Progress progress) const {
   auto is_underway = [&](const auto& pair) {
     const auto& [ticket, entry] = pair;
-    return !work.Includes(ticket, entry.thread) || entry.obstacle == Obstacle::kHeld;
+    return !work.Includes(ticket, entry.thread) || entry.obstacle == Obstacle::kHeld ||
+           entry.obstacle == Obstacle::kPeers;
   };
   switch (progress) {
     case Progress::kQueued:
@@ -128,9 +208,10 @@ bool Scheduler::HasReached(const Work& work, Progress progress) const {
 
 void Scheduler::CompileBehind(Ticket ticket) {
   ThreadId thread = entries_.at(ticket).thread;
+  if (thread == kNoThread) return;
   for (auto later = entries_.upper_bound(ticket); later != entries_.end(); ++later) {
     // What a flush pads decides what the flushes after it have to pad.
-    if (later->second.thread == thread && !later->second.flush->CompileWhileWaiting()) return;
+    if (later->second.thread == thread && !later->second.task->CompileWhileWaiting()) return;
   }
 }
 

@@ -31,13 +31,21 @@ class Scheduler {
 
  private:
   struct Entry {
-    std::unique_ptr<Flush> flush;
+    std::unique_ptr<Task> task;
+    // A detached task has no thread: it keeps no order, and the background thread attends to it.
     ThreadId thread;
-    // The tickets of the flushes that have to be done before this one starts.
+    // The tickets of other threads' tasks that compute this one's inputs.
     std::set<Ticket> after;
     Obstacle obstacle = Obstacle::kNone;
   };
 
+  void Add(Ticket ticket, std::unique_ptr<Task> task, ThreadId thread);
+  void FindProducers(Entry& entry);
+  void Remove(Ticket ticket);
+  // Submits the recording in parts, so that each collective is a program of its own.
+  void SubmitUnfused(Recording recording);
+  void Unfuse(Ticket ticket);
+  void AwaitPeers(int64_t rings);
   size_t Count(const Work& work) const;
   // Both overloads return a flush whose obstacle is in the way, or null if the work has been
   // launched.
@@ -51,7 +59,10 @@ class Scheduler {
   Shared& shared_;
   DeviceMutex& mutex_;
   std::map<Ticket, Entry> entries_;
+  // The tickets of each thread that has any.
+  std::map<ThreadId, std::set<Ticket>> tickets_;
   std::multiset<ThreadId> waiting_threads_;
+  int peer_waiters_ = 0;
 };
 
 }  // namespace torch_tpu::execute

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/bell.h"
 #include "execute/gates.h"
 #include "execute/outcomes.h"
 #include "execute/partitioner.h"
@@ -15,6 +16,7 @@ struct Shared {
   Faults& faults;
   DeviceMemory& memory;
   Queue& queue;
+  Background& background;
   Uploader upload;
   RuntimeScalars scalars{upload};
   Gates gates{scalars};
@@ -24,6 +26,15 @@ struct Shared {
   ProgramCache programs{memory};
   // How many flushes have begun and not ended.
   int running_flushes = 0;
+  // Rings when a task that waits for other ranks may be able to go on.
+  Bell bell;
+
+  std::function<void()> NewsBell() {
+    return [this] {
+      bell.Ring();
+      background.NoteProgress();
+    };
+  }
 };
 
 // One flush's recording, and what the flush knows about its values.
@@ -49,6 +60,10 @@ enum class Obstacle : uint8_t {
   kDevice,
   // An execution has to end first, but the flush's program is ready and its thread may go on.
   kHeld,
+  // The other ranks have to answer first. The thread may go on.
+  kPeers,
+  // The flush's collectives have to run on their own, so other tasks take its place.
+  kDisagreement,
 };
 
 }  // namespace torch_tpu::execute

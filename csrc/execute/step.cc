@@ -14,14 +14,14 @@ Step::Step(Shared& shared, FlushValues& values, const Piece& piece)
   if (!demand_.IsEmpty()) compiled_ = shared.programs.Find(values.recording, piece_, demand_);
 }
 
-Obstacle Step::Advance() {
+Obstacle Step::Advance(Proposal* proposal) {
   if (demand_.IsEmpty()) return Obstacle::kNone;
   Partitioner::Settle(values_.recording, piece_, demand_);
   if (!program()) {
     if (Obstacle obstacle = Compile(); obstacle != Obstacle::kNone) return obstacle;
   }
   if (!execution_) {
-    if (Obstacle obstacle = TryLaunch(); obstacle != Obstacle::kNone) return obstacle;
+    if (Obstacle obstacle = TryLaunch(proposal); obstacle != Obstacle::kNone) return obstacle;
     if (program()->verdicts == 0 && program()->has_run) {
       TellQueueOfOutputs();
       return Obstacle::kNone;
@@ -40,7 +40,7 @@ Obstacle Step::Compile() {
   return Obstacle::kNone;
 }
 
-Obstacle Step::TryLaunch() {
+Obstacle Step::TryLaunch(Proposal* proposal) {
   Queue& queue = shared_.queue;
   // The later pieces of a recording need not keep its thread waiting, or else the device would have
   // little left to do when the thread went on.
@@ -53,16 +53,20 @@ Obstacle Step::TryLaunch() {
   if (!donation.slots.empty() && queue.retired() < values_.earlier_executions) {
     return Obstacle::kHeld;
   }
-  Launch(std::move(donation));
+  Launch(std::move(donation), piece_.collective ? proposal->NextLaunchId() : 0);
+  if (piece_.collective) {
+    execution_->ballot = proposal->ballot();
+    proposal->NoteLaunch();
+  }
   return Obstacle::kNone;
 }
 
-void Step::Launch(Donation donation) {
+void Step::Launch(Donation donation, int launch_id) {
   Span span("tpu::launch");
   const Program& program = *compiled_.program;
   Request request{.ticket = values_.recording.ticket,
                   .thread = values_.recording.thread,
-                  .call = {.kept = std::move(donation.kept_arguments)},
+                  .call = {.kept = std::move(donation.kept_arguments), .launch_id = launch_id},
                   .verdicts = program.verdicts};
   request.call.arguments.reserve(program.arguments.size());
   for (int input : program.arguments) {

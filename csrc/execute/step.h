@@ -1,7 +1,7 @@
 #pragma once
 
 #include "execute/donation.h"
-#include "execute/shared.h"
+#include "execute/proposal.h"
 
 namespace torch_tpu::execute {
 
@@ -17,9 +17,11 @@ class Step {
   Step(Shared& shared, FlushValues& values, const Piece& piece);
 
   // Throws if the program cannot compile or run.
-  Obstacle Advance();
+  // A piece with collectives needs the proposal that the ranks have agreed on.
+  Obstacle Advance(Proposal* proposal);
 
   const Piece& piece() const { return piece_; }
+  const Demand& demand() const { return demand_; }
   // Null until the program has been found or compiled.
   const Program* program() const { return compiled_.program.get(); }
   const CompilationRef& compilation() const { return compilation_; }
@@ -32,8 +34,8 @@ class Step {
 
  private:
   Obstacle Compile();
-  Obstacle TryLaunch();
-  void Launch(Donation donation);
+  Obstacle TryLaunch(Proposal* proposal);
+  void Launch(Donation donation, int launch_id);
   void TellQueueOfOutputs();
   void ReadOutcome();
 

@@ -70,7 +70,8 @@ py::dict ReadMetrics() {
       "cache_hits"_a = all.cache_hits.load(), "disk_cache_hits"_a = all.disk_cache_hits.load(),
       "executions"_a = all.executions.load(), "bytes_to_device"_a = all.bytes_to_device.load(),
       "bytes_to_host"_a = all.bytes_to_host.load(), "cpu_fallbacks"_a = all.cpu_fallbacks,
-      "padding_failures"_a = all.padding_failures.load());
+      "padding_failures"_a = all.padding_failures.load(), "collectives"_a = all.collectives.load(),
+      "host_meetings"_a = all.host_meetings.load());
 }
 
 std::string DeviceName(c10::DeviceIndex index) {
@@ -131,10 +132,12 @@ std::string Export(py::function function, const TensorList& examples,
   return trace::Export(AsTensorFunction(function), examples, names);
 }
 
-c10::intrusive_ptr<c10d::Backend> NewBackend(c10::intrusive_ptr<c10d::Backend> gloo,
-                                             c10::intrusive_ptr<c10d::Store> store,
-                                             std::chrono::milliseconds timeout) {
-  return distributed::NewBackend({std::move(gloo), std::move(store), timeout});
+c10::intrusive_ptr<c10d::Backend> NewBackend(
+    c10::intrusive_ptr<c10d::Backend> gloo, c10::intrusive_ptr<c10d::Store> store,
+    std::chrono::milliseconds timeout, const std::optional<c10::intrusive_ptr<c10d::Backend>>& job,
+    const Dims& ranks) {
+  return distributed::NewBackend({std::move(gloo), std::move(store), timeout},
+                                 job ? job->get() : nullptr, ranks);
 }
 
 void Define(py::module_& module) {
@@ -178,6 +181,7 @@ void Define(py::module_& module) {
 
   module.def("unused_part", waiting(distributed::FreshPrefixStore));
   module.def("new_backend", waiting(NewBackend));
+  module.def("leave_jobs", waiting(distributed::LeaveJobs));
   module.def("new_simulated_backend", [](c10::intrusive_ptr<c10d::Backend> ranks) {
     return distributed::NewBackend({std::move(ranks), {}, {}});
   });

@@ -31,6 +31,7 @@ std::optional<CutPolicy::Cut> CutPolicy::OnOp(const Recording& recording) {
     return earlier_ops >= kMostOptimizerOps ? before_this_op(CutReason::kLength) : std::nullopt;
   }
   if (std::optional<Cut> cut = PutOffCut()) return cut;
+  if (AwaitsVote(recording)) return std::nullopt;
   if (earlier_ops >= searched_ops_ + kLoopOps) {
     searched_ops_ = earlier_ops;
     if (int count = divider_.FindBoundary(recording)) return Cut{count, CutReason::kBlock};
@@ -99,10 +100,14 @@ std::optional<int> CutPolicy::OnEvent(const CutEvent& event, const Recording& re
       forward_graph_ = event.graph;
       return std::nullopt;
     case CutReason::kBackwardGraphBegins:
-      return all_unless(forward_graph_ == event.graph);
+      return all_unless(forward_graph_ == event.graph || AwaitsVote(recording));
     case CutReason::kGraphEnds:
       forward_graph_.reset();
-      return recording.node_count();
+      return all_unless(AwaitsVote(recording));
+    case CutReason::kGraphBegins:
+      return all_unless(AwaitsVote(recording));
+    case CutReason::kHostsMeet:
+      return all_unless(recording.collectives == 0);
     default:
       return recording.node_count();
   }

@@ -24,6 +24,9 @@ class CutPolicy {
   // none, it is cut as soon as a loop begins its next round.
   static constexpr int kLoopOps = 1024;
   static constexpr int kMostOps = 5 * kLoopOps;
+  // Each cut of a tape with collectives takes a vote among the ranks, so such a tape grows until
+  // its backward pass ends.
+  static constexpr int kMostOpsWithCollectives = 64 * kLoopOps;
   // An optimizer's ops can be put in a good order only if they are all in one recording.
   static constexpr int kMostOptimizerOps = 256 * kLoopOps;
   // A tape keeps the uploads that it reads, even after their tensors have been deleted. They may
@@ -44,6 +47,9 @@ class CutPolicy {
  private:
   static constexpr int kNone = std::numeric_limits<int>::max();
 
+  static bool AwaitsVote(const Recording& recording) {
+    return recording.collectives > 0 && recording.node_count() < kMostOpsWithCollectives;
+  }
   // Returns the cut that has been put off to join a step, if there is one.
   std::optional<Cut> PutOffCut() const;
   // Notes which inputs the node is the first to read, and returns whether it begins a loop's round.

@@ -28,7 +28,10 @@ CutRule RuleOf(CutReason reason) {
     case kBackwardGraphBegins:
                           return {"a compiled graph runs"};
     case kReplay:         return {"a captured graph is replayed"};
-    case kCollective:     return {"a collective runs", kLaunched};
+    case kTransfer:       return {"a send or a receive begins", kQueued};
+    case kHostsMeet:      return {"the ranks meet on their hosts", kQueued};
+    case kPeersWait:      return {"another rank is waiting for a collective", kQueued};
+    case kGroupEnds:      return {"a process group is destroyed", kQueued, kAll};
     case kBarrier:        return {"the ranks wait at a barrier", kFinished};
     case kMarkStep:       return {"the script calls sync or mark_step"};
     case kLongList:       return {"the results of many programs are joined"};

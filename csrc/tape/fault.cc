@@ -17,7 +17,7 @@ std::exception_ptr FirstThatFits(const c10::Error& error, const std::string& mes
 
 std::exception_ptr Reworded(const c10::Error& error, const std::string& message) {
   return FirstThatFits<c10::OutOfMemoryError, c10::IndexError, c10::LinAlgError,
-                       c10::NotImplementedError, c10::Error>(error, message);
+                       c10::NotImplementedError, c10::DistBackendError, c10::Error>(error, message);
 }
 
 std::string Fault::Message() const {

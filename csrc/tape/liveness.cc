@@ -44,6 +44,9 @@ void Liveness::Update(const Recording& recording) {
     auto use = [&](int slot) { last_use_[slot] = std::max(last_use_[slot], i); };
     // An op that nothing depends on uses nothing.
     bool runs = node.checks_on_device;
+    // The other ranks need a collective even if this one does not, and XLA keeps only outputs.
+    if (node.collective && last_use_[node.first_result] < 0)
+      last_use_[node.first_result] = node_count_;
     for (int slot : node.results()) {
       runs |= last_use_[slot] >= 0;
       if (is_wanted_[slot] && recording.previous[slot] >= 0) use(recording.previous[slot]);

@@ -18,6 +18,7 @@ Piece::Piece(const Recording& recording, int begin, int end)
   wiring.reserve(2 * nodes.size());
   for (const Node& node : nodes) {
     key.Add(node.kernel->id);
+    if (node.collective) collective = node.collective.get();
     for (int slot : recording.OperandsOf(node)) {
       if (codes[slot] == kUnseen) {
         codes[slot] = ~static_cast<int>(inputs.size());

@@ -20,6 +20,8 @@ struct Piece {
   // For all operands in turn: an index into `results`, or the complement of one into `inputs`.
   std::vector<int> wiring;
   Hash key;
+  // One of the piece's collectives, or null.
+  const CollectiveCall* collective = nullptr;
 
  private:
   // The results in ascending order. It is empty if `results` itself is in that order.

@@ -92,6 +92,24 @@ void Recorder::Need(const Data& data, CutReason reason) {
   Cut(lane, lane.tape.OpsUpTo(recorded->slot), CutReason::kOtherThread);
 }
 
+void Recorder::CutIdleCollectives() {
+  constexpr std::chrono::milliseconds kIdle(200);
+  for (Lane& lane : lanes_) {
+    if (std::exchange(lane.seen_end, lane.tape.end().ops) != lane.tape.end().ops) {
+      lane.seen_at = Clock::now();
+    } else if (lane.tape.recording().collectives > 0 && Clock::now() - lane.seen_at >= kIdle) {
+      Submit(lane, lane.tape.size(), CutReason::kPeersWait);
+    }
+  }
+  // No work is to be waited for, but all is to be set going.
+  runner_->Await(Work::Of(kNoTicket), Progress::kQueued);
+}
+
+bool Recorder::HasCollectives() const {
+  return std::ranges::any_of(
+      lanes_, [](const Lane& lane) { return lane.tape.recording().collectives > 0; });
+}
+
 std::shared_ptr<Mark> Recorder::NewMark() {
   Lane* lane = FindLane(CurrentThread());
   if (!lane || lane->tape.size() == 0) return std::make_shared<Mark>(Position(), latest_ticket);
@@ -141,6 +159,7 @@ void Recorder::RemoveLanesOfEndedThreads() {
 
 void Recorder::Submit(Lane& lane, int count, CutReason reason) {
   Recording recording = lane.tape.Cut(count, reason == CutReason::kBlock);
+  recording.reason = RuleOf(reason).description;
   lane.policy.OnCut(recording);
   std::erase_if(lane.marks, [&](const std::weak_ptr<Mark>& weak) {
     std::shared_ptr<Mark> mark = weak.lock();

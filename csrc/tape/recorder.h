@@ -42,6 +42,11 @@ class Recorder {
   // to the one that computes the array.
   void Need(const Data& data, CutReason reason);
 
+  // Call it now and then while another rank is waiting. It cuts the tapes with collectives whose
+  // threads have stopped recording, because they may be waiting for that rank.
+  void CutIdleCollectives();
+  bool HasCollectives() const;
+
   std::shared_ptr<Mark> NewMark();
   // Cuts at the mark if ops before it are still on a tape. Returns the work before the mark.
   Work WorkBefore(const Mark& mark, CutReason reason);
@@ -55,6 +60,9 @@ class Recorder {
     std::vector<std::weak_ptr<Mark>> marks;
     // Expires when the thread ends.
     std::weak_ptr<const void> thread_life;
+    // Where the tape ended when it was last seen to have grown, and when that was.
+    uint64_t seen_end = 0;
+    Clock::time_point seen_at;
   };
 
   std::span<const DataRef> AppendPart(Op op);

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "tape/collective_call.h"
 #include "tape/data.h"
 #include "tape/kernel.h"
 
@@ -31,6 +32,10 @@ struct Node {
   bool ends_piece;
   // The user's line. It is null unless a report or a dump is being made.
   const Site* site;
+  // Null unless the op is a collective.
+  CollectiveRef collective;
+  // The op finishes an asynchronous collective.
+  bool is_detached;
 
   int result_count() const { return static_cast<int>(kernel->results.size()); }
   auto results() const { return std::views::iota(first_result, first_result + result_count()); }
@@ -54,6 +59,9 @@ struct Recording {
   std::vector<int> ends_if_apart;
   // Whether any op belongs to a training step. Only a mesh needs to know.
   bool trains = false;
+  int collectives = 0;
+  // Why the tape was cut, for reports.
+  const char* reason = "";
 
   int node_count() const { return static_cast<int>(nodes.size()); }
   bool HasChecksOnDevice() const { return std::ranges::any_of(nodes, &Node::checks_on_device); }

@@ -60,6 +60,14 @@ class Runner {
   virtual void Submit(Recording recording, Discarded discarded) = 0;
   // Throws no fault. Ctrl-C ends the wait and loses nothing.
   virtual void Await(const Work& work, Progress progress) = 0;
+  // An array gets another ticket if the ranks disagree on its recording.
+  void AwaitProducer(const Data& data, Progress progress) {
+    Ticket ticket = kNoTicket;
+    do {
+      ticket = data.ticket();
+      Await(Work::Of(ticket), progress);
+    } while (ticket != data.ticket());
+  }
   virtual bool HasFinished(const Work& work) = 0;
   // Whether faults may yet come from checks on the device, or from a program's first run.
   virtual bool AwaitsOutcome(const Work& work) const = 0;

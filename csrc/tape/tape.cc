@@ -3,6 +3,7 @@
 #include <c10/util/SmallVector.h>
 
 #include "base/activity.h"
+#include "tape/unfuse.h"
 
 namespace torch_tpu::tape {
 
@@ -26,7 +27,8 @@ std::span<const DataRef> Tape::Append(const Op& op) {
   }
   recording_.nodes.push_back({op.kernel, first_operand, static_cast<int>(op.operands.size()),
                               first_result, op.phase, op.checks_on_device, op.ends_piece,
-                              CurrentSite()});
+                              CurrentSite(), op.collective, op.is_detached});
+  recording_.collectives += op.collective != nullptr;
   return std::span(recording_.slots).subspan(first_result);
 }
 
@@ -44,7 +46,6 @@ int Tape::OpsUpTo(int slot) const {
 
 Recording Tape::Cut(int count, bool is_between_blocks) {
   Recording cut = std::exchange(recording_, {.thread = thread()});
-  cut.ticket = NewTicket();
   recording_.trains = cut.trains && count < cut.node_count();
   input_slots_.clear();
   cut_ops_ += count;
@@ -56,10 +57,7 @@ Recording Tape::Cut(int count, bool is_between_blocks) {
   recording_.previous.reserve(cut.slots.size());
 
   for (const Node& node : std::span(cut.nodes).first(count)) {
-    for (int slot : node.results()) {
-      cut.slots[slot]->Become(Data::Unwritten());
-      cut.slots[slot]->SetTicket(cut.ticket);
-    }
+    for (int slot : node.results()) cut.slots[slot]->Become(Data::Unwritten());
   }
   for (const Node& node : std::span(cut.nodes).subspan(count)) CarryOver(cut, node);
 
@@ -69,11 +67,19 @@ Recording Tape::Cut(int count, bool is_between_blocks) {
   cut.slots.resize(last.first_result + last.result_count());
   cut.previous.resize(cut.slots.size());
   cut.nodes.resize(count);
+  cut.collectives -= recording_.collectives;
+
+  cut.ticket = NewTicket(TicketsToUnfuse(cut));
+  for (const Node& node : cut.nodes) {
+    for (int slot : node.results()) cut.slots[slot]->SetTicket(cut.ticket);
+    if (node.collective) node.collective->ticket = cut.ticket;
+  }
   return cut;
 }
 
 void Tape::CarryOver(const Recording& old, const Node& node) {
   Node& carried = recording_.nodes.emplace_back(node);
+  recording_.collectives += node.collective != nullptr;
   carried.first_operand = static_cast<int>(recording_.operands.size());
   for (int slot : old.OperandsOf(node)) {
     const DataRef& data = old.slots[slot];

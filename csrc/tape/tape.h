@@ -31,6 +31,8 @@ struct Op {
   bool trains = false;
   bool checks_on_device = false;
   bool ends_piece = false;
+  CollectiveRef collective;
+  bool is_detached = false;
 };
 
 // The ops that one thread has called on one device, and that have not been cut yet.

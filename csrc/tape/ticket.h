@@ -22,6 +22,7 @@ constexpr Ticket kNoTicket = 0;
 
 inline std::atomic<Ticket> latest_ticket = kNoTicket;
 
-inline Ticket NewTicket() { return ++latest_ticket; }
+// The `spare` tickets before the new one go to nobody else.
+inline Ticket NewTicket(int spare = 0) { return latest_ticket += spare + 1; }
 
 }  // namespace torch_tpu::tape

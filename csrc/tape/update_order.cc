@@ -83,7 +83,11 @@ class UpdateOrder {
 int OrderUpdatesByParameter(Recording& recording) {
   int first = recording.node_count();
   while (first > 0 && recording.nodes[first - 1].phase == Phase::kOptimizer) --first;
-  if (first == recording.node_count()) return 0;
+  // Ranks that have cut in other places would put their collectives in other orders.
+  auto is_collective = [](const Node& node) { return node.collective != nullptr; };
+  if (first == recording.node_count() ||
+      std::ranges::any_of(recording.nodes | std::views::drop(first), is_collective))
+    return 0;
 
   UpdateOrder order(recording, first);
   int initial_states = order.PlaceInitialStates();

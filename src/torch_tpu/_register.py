@@ -37,6 +37,7 @@ def _lend_interpreter() -> None:
 
 
 def _finish() -> None:
+    _distributed.leave_jobs()
     # After an uncaught exception, what is left on the tape is not worth compiling.
     has_crashed = hasattr(sys, "last_value")
     for message in _C.finish(not has_crashed):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
 from torch.distributed.rendezvous import register_rendezvous_handler, rendezvous
 
@@ -18,5 +17,5 @@ def _rendezvous(url: str, **options: Any) -> Iterator[Any]:
     return rendezvous("env://", **options)  # type: ignore[no-any-return]
 
 
-dist.Backend.register_backend("xla", _distributed.new_group, devices=["tpu"])
+_distributed.register("xla")
 register_rendezvous_handler("xla", _rendezvous)

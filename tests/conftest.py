@@ -18,7 +18,14 @@ import tpu_compiler
 from fresh_device import call_on_a_fresh_device, fresh_device
 
 from forking import fork
-from support import BUCKETS, QUICK_COMPILES, buckets, mesh_variables, reset_accelerate, split_small_arrays
+from support import (
+    BUCKETS,
+    QUICK_COMPILES,
+    buckets,
+    mesh_variables,
+    reset_accelerate,
+    split_small_arrays,
+)
 
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
 

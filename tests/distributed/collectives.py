@@ -289,10 +289,13 @@ def check_bad_arguments():
 def check_ranks_that_disagree():
     rank, size = get_rank(), get_world_size()
     with pytest.raises(dist.DistBackendError, match=r"all_reduce on 2 elements.*"):
-        dist.all_reduce(own(3 if rank == 1 else 2))
+        dist.all_reduce(x := own(3 if rank == 1 else 2))
+        x.cpu()
     with pytest.raises(dist.DistBackendError, match="barrier"):
         dist.barrier() if rank == 0 else dist.broadcast(own(), 0)
+        torch.tpu.synchronize()
     with pytest.raises(dist.DistBackendError, match="rank 1 expects other numbers of rows"):
         counts = [1] * size if rank != 1 else [0, 2] + [1] * (size - 2)
         dist.all_to_all_single(own(size), own(size), counts, [1] * size)
+        torch.tpu.synchronize()
     check_each_kind()

@@ -56,6 +56,7 @@ def check_an_absent_rank():
             start = time.monotonic()
             with pytest.raises(dist.DistBackendError, match=f"{name}.* did not come in time"):
                 call(group)
+                torch.tpu.synchronize()
             assert time.monotonic() - start < 30
     dist.all_reduce(x := own())
     assert_equal(x, sum(of_all()))

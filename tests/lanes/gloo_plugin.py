@@ -1,8 +1,8 @@
 """A PJRT plugin over jaxlib's CPU client, whose XLA collectives reach other processes by Gloo.
 
-As on a TPU, each process has one device, and the devices' ids do not follow the ranks. Every call
-is synchronous, and no buffer is donated. jaxlib does not take a launch id, so the plugin itself
-refuses a collective whose id is 0 or differs between its devices.
+As on a TPU, each process has one device, the devices' ids do not follow the ranks, and a device
+runs its programs in order while the host goes on. jaxlib does not take a launch id, so the plugin
+itself refuses a launch whose id is 0, or whose id or program differs between its devices.
 """
 
 import ctypes
@@ -10,10 +10,15 @@ import itertools
 import json
 import math
 import os
+import queue
 import re
+import threading
 import traceback
+import zlib
 from collections import Counter
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -27,10 +32,12 @@ TIMEOUT_SECONDS = 180
 # The position of a dtype is its number in PJRT_Buffer_Type.
 DTYPES = [None, "?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
 DTYPES += [ml_dtypes.bfloat16, "c8", "c16", ml_dtypes.float8_e5m2, ml_dtypes.float8_e4m3fn]
-INTERNAL_ERROR = 13
-# The handle of the client and of every event, which need no state.
+RESOURCE_EXHAUSTED, INTERNAL_ERROR = 8, 13
+OUT_OF_MEMORY = "RESOURCE_EXHAUSTED: Out of memory, as the test has asked"
+# The handle of the client, and of any event that is ready from the start.
 STATELESS = 1
 GROUPS = re.compile(r"(?:replica_groups|source_target_pairs) = dense<(\[.*?\])>")
+PARAMETERS = re.compile(r"@main\((.*)")
 ENTRY = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 EVENT_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
@@ -38,13 +45,29 @@ EVENT_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 @dataclass
 class Executable:
     loaded: Any
-    # The ids of the devices that launch the program together. Empty if it has no collective.
-    group: tuple[int, ...]
+    result_count: int
+    # The positions of the arguments whose memory the results may take.
+    aliased: set[int]
+    # The ids of the devices in each group with which this device has a collective.
+    groups: list[tuple[int, ...]]
+    checksum: int
+
+
+@dataclass(slots=True)
+class Buffer:
+    ready: Future
+    array: Any = None
+    is_donated: bool = False
 
 
 def words(address, count):
     """Returns a view of a C array of pointers or 64-bit integers."""
     return (ctypes.c_int64 * count).from_address(address) if count else []
+
+
+def host_bytes(address, count):
+    """Returns a view of the host's memory."""
+    return np.frombuffer((ctypes.c_char * count).from_address(address or 0), np.uint8)
 
 
 def assigned_ids(options):
@@ -53,12 +76,27 @@ def assigned_ids(options):
     return [int(number) for number in listed.split()]
 
 
-def group_of(device_id, replica_ids, stablehlo):
-    if not (found := GROUPS.search(stablehlo)):
-        return ()
-    groups = [tuple(replica_ids[replica] for replica in group) for group in json.loads(found[1])]
-    (own,) = (group for group in groups if device_id in group)
-    return own
+def groups_of(device_id, replica_ids, stablehlo):
+    groups = {
+        tuple(sorted(replica_ids[replica] for replica in group))
+        for listed in set(GROUPS.findall(stablehlo))
+        for group in json.loads(listed)
+    }
+    return sorted(group for group in groups if device_id in group)
+
+
+def aliased_arguments(stablehlo):
+    parameters = PARAMETERS.search(stablehlo)[1].split("%")[1:]
+    return {index for index, text in enumerate(parameters) if "tf.aliasing_output" in text}
+
+
+def settle(future, work):
+    try:
+        work()
+    except Exception as error:
+        future.set_exception(error)
+    else:
+        future.set_result(None)
 
 
 class Plugin:
@@ -80,13 +118,23 @@ class Plugin:
         )
         (self.device,) = self.client.local_devices()
         self.devices = {device.id: device for device in self.client.devices()}
-        # How many collectives each group of devices has launched.
+        # How many launches of each group of devices have been checked.
         self.launches = Counter()
-        self._objects = {}
+        # A benchmark turns this off, because the check is a round trip to the coordinator.
+        self.checks_launches = True
+        # A test replaces these to choose the executables that run out of memory: in the call that
+        # launches them, or later on the device.
+        self.fails_at_launch = self.fails_on_device = lambda executable: False
+        self._ready = Future()
+        self._ready.set_result(None)
+        self._objects = {STATELESS: self._ready}
         self._handles = itertools.count(STATELESS + 1)
         self._device_handles = {key: self._hold(device) for key, device in self.devices.items()}
         # C holds pointers into these objects.
         self._lasting = []
+        self._executions = queue.SimpleQueue()
+        # Python stops a thread pool before the exit handlers, which still launch programs.
+        threading.Thread(target=self._be_device, daemon=True).start()
 
     def install(self, loader):
         """Makes this the plugin that the device starts. `loader` is loader.cc as a library."""
@@ -97,18 +145,50 @@ class Plugin:
         ctypes.c_void_p.in_dll(ctypes.CDLL(loader), "pjrt_api").value = self._address_of(api)
         os.environ["TORCH_TPU_PLUGIN"] = str(loader)
 
-    def check_launch_id(self, group, launch_id):
-        self.launches[group] += 1
-        key = f"launch/{'-'.join(map(str, group))}/{self.launches[group]}"
-        self.store.key_value_set(f"{key}/{self.device.id}", str(launch_id))
-        launch_ids = [
-            int(self.store.blocking_key_value_get(f"{key}/{member}", TIMEOUT_SECONDS * 1000))
-            for member in group
-        ]
-        if 0 in launch_ids:
-            raise ValueError(f"a collective has the launch id 0 on one of the devices {group}")
-        if len(set(launch_ids)) > 1:
-            raise ValueError(f"the launch ids {launch_ids} differ on the devices {group}")
+    def check_launch(self, groups, launch_id, checksum):
+        self.launches.update(groups)
+        keys = {group: f"launch/{group}/{self.launches[group]}" for group in groups}
+        for key in keys.values():
+            self.store.key_value_set(f"{key}/{self.device.id}", f"{launch_id} {checksum}")
+        for group, key in keys.items():
+            launches = [
+                self.store.blocking_key_value_get(f"{key}/{member}", TIMEOUT_SECONDS * 1000).split()
+                for member in group
+            ]
+            launch_ids, checksums = zip(*launches, strict=True)
+            if "0" in launch_ids:
+                raise ValueError(f"a collective has the launch id 0 on one of the devices {group}")
+            if len(set(launch_ids)) > 1:
+                raise ValueError(f"the launch ids {launch_ids} differ on the devices {group}")
+            if len(set(checksums)) > 1:
+                raise ValueError(f"the programs differ on the devices {group}")
+
+    def _be_device(self):
+        while True:
+            settle(*self._executions.get())
+
+    def _execute(self, executable, launch_id, arguments, kept, results):
+        for argument in arguments:
+            if argument.array is None:
+                argument.ready.result()
+        if self.fails_on_device(executable):
+            raise MemoryError(OUT_OF_MEMORY)
+        if self.checks_launches:
+            self.check_launch(executable.groups, launch_id, executable.checksum)
+        arrays = [argument.array for argument in arguments]
+        # jaxlib donates every aliased argument, so it gets a copy of one that has to be kept.
+        for index in kept:
+            arrays[index] = self._put(arrays[index])
+        outputs = executable.loaded.execute_sharded(arrays).disassemble_into_single_device_arrays()
+        # All results of a program become ready, or fail, together.
+        if outputs:
+            outputs[0][0].block_until_ready()
+        for result, (array,) in zip(results, outputs, strict=True):
+            result.array = array
+
+    def _put(self, array):
+        """jaxlib may go on using the memory that it is given, so it gets a copy."""
+        return jax.device_put(np.array(array), self.device)
 
     def _address_of_entry(self, name):
         method, struct = getattr(self, name), pjrt_header.struct(f"{name}_Args")
@@ -118,8 +198,8 @@ class Plugin:
         def call(address):
             try:
                 method(struct.from_address(address))
-            except Exception:
-                return self._hold(traceback.format_exc())
+            except Exception as error:
+                return self._hold_error(error)
             return None
 
         self._lasting.append(entry := ENTRY(call))
@@ -129,6 +209,13 @@ class Plugin:
         handle = next(self._handles)
         self._objects[handle] = value
         return handle
+
+    def _hold_error(self, error):
+        if error is None:
+            return None
+        if isinstance(error, MemoryError):
+            return self._hold((RESOURCE_EXHAUSTED, str(error)))
+        return self._hold((INTERNAL_ERROR, "".join(traceback.format_exception(error))))
 
     def _address_of(self, value):
         self._lasting.append(value)
@@ -147,22 +234,31 @@ class Plugin:
         pass
 
     Plugin_Initialize = Client_Destroy = Executable_Destroy = _do_nothing
-    Event_Await = Event_Destroy = _do_nothing
 
     def Error_Message(self, args):
-        self._set_text(args, "message", self._objects[args.error])
+        self._set_text(args, "message", self._objects[args.error][1])
 
     def Error_GetCode(self, args):
-        args.code = INTERNAL_ERROR
+        args.code = self._objects[args.error][0]
 
     def Error_Destroy(self, args):
         self._objects.pop(args.error, None)
 
     def Event_IsReady(self, args):
-        args.is_ready = True
+        args.is_ready = self._objects[args.event].done()
+
+    def Event_Await(self, args):
+        self._objects[args.event].result()
 
     def Event_OnReady(self, args):
-        EVENT_CALLBACK(args.callback)(None, args.user_arg)
+        callback, user_arg = EVENT_CALLBACK(args.callback), args.user_arg
+        self._objects[args.event].add_done_callback(
+            lambda event: callback(self._hold_error(event.exception()), user_arg)
+        )
+
+    def Event_Destroy(self, args):
+        if args.event != STATELESS:
+            del self._objects[args.event]
 
     def Client_Create(self, args):
         args.client = STATELESS
@@ -200,46 +296,71 @@ class Plugin:
         replica_ids = assigned_ids(options)
         devices = xla_client.DeviceList(tuple(self.devices[key] for key in replica_ids))
         loaded = self.client.compile_and_load(stablehlo, devices, options)
-        group = group_of(self.device.id, replica_ids, stablehlo)
-        args.executable = self._hold(Executable(loaded, group))
+        executable = Executable(
+            loaded,
+            result_count=len(loaded.get_output_layouts()),
+            aliased=aliased_arguments(stablehlo),
+            groups=groups_of(self.device.id, replica_ids, stablehlo),
+            checksum=zlib.crc32(stablehlo.encode()),
+        )
+        args.executable = self._hold(executable)
 
     def LoadedExecutable_GetExecutable(self, args):
         args.executable = args.loaded_executable
 
     def Executable_NumOutputs(self, args):
-        args.num_outputs = len(self._objects[args.executable].loaded.get_output_layouts())
+        args.num_outputs = self._objects[args.executable].result_count
 
     def LoadedExecutable_Destroy(self, args):
         del self._objects[args.executable]
 
     def LoadedExecutable_Execute(self, args):
         executable = self._objects[args.executable]
-        if executable.group:
-            options = pjrt_header.struct("ExecuteOptions").from_address(args.options)
-            self.check_launch_id(executable.group, options.launch_id)
+        if self.fails_at_launch(executable):
+            raise MemoryError(OUT_OF_MEMORY)
+        options = pjrt_header.struct("ExecuteOptions").from_address(args.options)
         handles = words(words(args.argument_lists, 1)[0], args.num_args)
-        # jaxlib may donate an array's memory, so it gets copies.
-        arrays = [jax.device_put(self._objects[handle].copy(), self.device) for handle in handles]
-        results = executable.loaded.execute_sharded(arrays).disassemble_into_single_device_arrays()
-        outputs = words(words(args.output_lists, 1)[0], len(results))
-        outputs[:] = [self._hold(np.array(result)) for (result,) in results]
-        words(args.device_complete_events, 1)[0] = STATELESS
+        arguments = [self._objects[handle] for handle in handles]
+        if any(argument.is_donated for argument in arguments):
+            raise ValueError("an argument has been donated to an earlier program")
+        kept = executable.aliased.intersection(
+            words(options.non_donatable_input_indices, options.num_non_donatable_input_indices)
+        )
+        for index in executable.aliased - kept:
+            arguments[index].is_donated = True
+
+        done = Future()
+        results = [Buffer(done) for _ in range(executable.result_count)]
+        words(words(args.output_lists, 1)[0], len(results))[:] = [*map(self._hold, results)]
+        words(args.device_complete_events, 1)[0] = self._hold(done)
+        work = partial(self._execute, executable, options.launch_id, arguments, kept, results)
+        self._executions.put((done, work))
 
     def Client_BufferFromHostBuffer(self, args):
         shape, dtype = list(words(args.dims, args.num_dims)), np.dtype(DTYPES[args.type])
-        content = ctypes.string_at(args.data, math.prod(shape) * dtype.itemsize)
-        args.buffer = self._hold(np.frombuffer(content, dtype).reshape(shape))
+        content = host_bytes(args.data, math.prod(shape) * dtype.itemsize)
+        args.buffer = self._hold(Buffer(self._ready, self._put(content.view(dtype).reshape(shape))))
         args.done_with_host_buffer = STATELESS
 
     def Buffer_ToHostBuffer(self, args):
-        ctypes.memmove(args.dst, self._objects[args.src].tobytes(), args.dst_size)
-        args.event = STATELESS
+        buffer, target, done = (
+            self._objects[args.src],
+            host_bytes(args.dst, args.dst_size),
+            Future(),
+        )
+
+        def copy():
+            buffer.ready.result()
+            target[:] = np.asarray(buffer.array).reshape(-1).view(np.uint8)
+
+        buffer.ready.add_done_callback(lambda _: settle(done, copy))
+        args.event = self._hold(done)
 
     def Buffer_ReadyEvent(self, args):
-        args.event = STATELESS
+        args.event = self._hold(self._objects[args.buffer].ready)
 
     def Buffer_IsDeleted(self, args):
-        args.is_deleted = False
+        args.is_deleted = self._objects[args.buffer].is_donated
 
     def Buffer_Destroy(self, args):
         del self._objects[args.buffer]

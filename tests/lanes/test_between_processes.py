@@ -62,12 +62,14 @@ def save_programs_of(plugin, folder, *checks):
 
 
 def launch_with_wrong_ids(plugin):
-    group = tuple(plugin.devices)
-    plugin.check_launch_id(group, 7)
+    groups = [tuple(plugin.devices)]
+    plugin.check_launch(groups, 7, checksum=1)
     with pytest.raises(ValueError, match="launch id 0"):
-        plugin.check_launch_id(group, 0)
-    with pytest.raises(ValueError, match="differ"):
-        plugin.check_launch_id(group, 1 + plugin.device.id)
+        plugin.check_launch(groups, 0, checksum=1)
+    with pytest.raises(ValueError, match=r"launch ids .* differ"):
+        plugin.check_launch(groups, 1 + plugin.device.id, checksum=1)
+    with pytest.raises(ValueError, match="programs differ"):
+        plugin.check_launch(groups, 7, checksum=plugin.device.id)
 
 
 def test_the_plugin_refuses_wrong_launch_ids(on_plugins):

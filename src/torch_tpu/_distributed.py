@@ -48,8 +48,10 @@ def _default_backend() -> Any:
 def leave_jobs() -> None:
     """Runs the collectives that other ranks may be waiting for, or tells them why it will not."""
     error = getattr(sys, "last_value", None) or sys.exc_info()[1]
-    has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
-    _C.leave_jobs(f"{type(error).__name__}: {error}" if has_failed else "")
+    if isinstance(error, SystemExit):
+        # `mp.spawn` exits while it handles the script's exception, which says more than a status.
+        error = (error.__context__ or error) if error.code else None
+    _C.leave_jobs("" if error is None else f"{type(error).__name__}: {error}")
 
 
 def register(name: str = "tpu_dist") -> None:

@@ -31,6 +31,15 @@ def for_each(*checks):
     return pytest.mark.parametrize("check", checks, ids=names)
 
 
+def tell(news):
+    """Tells the other ranks something through the store, of which the device knows nothing."""
+    dist.distributed_c10d._get_default_store().set(news, "")
+
+
+def wait_to_hear(news):
+    dist.distributed_c10d._get_default_store().wait([news], TIMEOUT)
+
+
 def on_processes(count, *checks, **variables):
     """Ranks in processes of their own exchange through Gloo."""
     fork_ranks(count, run_as_process, checks, **variables)
@@ -42,9 +51,13 @@ def on_threads(count, *checks, save_programs_in=None, **variables):
     fork(run_as_threads, checks, save_programs_in, **suite_variables() | devices | variables)
 
 
-def run_as_process(functions):
+def join_as_process():
     torch.tpu.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(timeout=TIMEOUT)
+
+
+def run_as_process(functions):
+    join_as_process()
     for function in functions:
         function()
     dist.destroy_process_group()

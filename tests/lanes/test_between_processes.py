@@ -1,13 +1,17 @@
 """XLA's collectives between ranks that are processes, as on a TPU. See gloo_plugin.py."""
 
+import atexit
 import os
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import collectives
+import differences
+import failures
 import pytest
 import strategies
-from ranks import checks_in, for_each, run_as_process
+from ranks import checks_in, for_each, join_as_process, run_as_process
 
 from forking import fork_ranks
 from torch_tpu import _C
@@ -30,7 +34,8 @@ def on_plugins(loader, tmp_path_factory):
 
         # jaxlib aborts a rank that loses the coordinator, so the coordinator outlives all ranks.
         address = f"unix:{tmp_path_factory.mktemp('xla')}/socket"
-        coordinator = _jax.get_distributed_runtime_service(address, count)
+        # It is not to report the ranks that have ended, since the device has to find that out.
+        coordinator = _jax.get_distributed_runtime_service(address, count, heartbeat_timeout=3600)
         try:
             fork_ranks(count, be_rank, loader, address, function, arguments, JAX_PLATFORMS="cpu")
         finally:
@@ -46,7 +51,6 @@ def be_rank(loader, coordinator, function, arguments):
     plugin = Plugin(coordinator, size - 1 - rank, size)
     plugin.install(loader)
     function(plugin, *arguments)
-    plugin.store.shutdown()
 
 
 def run_checks(plugin, *checks):
@@ -59,6 +63,21 @@ def save_programs_of(plugin, folder, *checks):
         _C.save_programs_in(str(folder))
 
     run_checks(plugin, start_saving, *checks)
+
+
+def run_out_of_memory(plugin, moment, only_collectives):
+    def is_chosen(executable):
+        return bool(executable.groups) or not only_collectives
+
+    fail = partial(setattr, plugin, moment, is_chosen)
+    run_checks(plugin, partial(failures.a_rank_runs_out_of_memory, fail))
+
+
+def end_without_destroying(plugin, last_words, has_exit_handlers):
+    join_as_process()
+    last_words()
+    if not has_exit_handlers:
+        atexit._clear()
 
 
 def launch_with_wrong_ids(plugin):
@@ -104,3 +123,41 @@ def test_strategies(on_plugins, check):
 @pytest.mark.whole_lane
 def test_fsdp_with_tensor_parallelism(on_plugins):
     on_plugins(4, run_checks, strategies.check_fsdp_with_tensor_parallelism)
+
+
+@pytest.mark.whole_lane
+@pytest.mark.parametrize("culprit", [0, 2])
+def test_the_others_name_a_rank_that_dies(on_plugins, culprit):
+    on_plugins(3, run_checks, partial(failures.a_rank_dies, culprit))
+
+
+@pytest.mark.whole_lane
+def test_the_others_name_the_exception_that_ends_a_rank(on_plugins):
+    on_plugins(3, run_checks, failures.a_rank_ends_with_a_bad_index)
+
+
+@pytest.mark.whole_lane
+@pytest.mark.parametrize("moment", ["fails_at_launch", "fails_on_device"])
+@pytest.mark.parametrize("only_collectives", [True, False])
+def test_the_others_name_a_rank_that_runs_out_of_memory(on_plugins, moment, only_collectives):
+    on_plugins(2, run_out_of_memory, moment, only_collectives)
+
+
+LAST_WORDS = [
+    failures.only_rank_1_reads_the_last_collective,
+    failures.nobody_reads_the_last_collective,
+    failures.a_subgroup_goes_on_after_rank_0,
+]
+
+
+@pytest.mark.whole_lane
+@for_each(*LAST_WORDS)
+def test_destroying_the_group(on_plugins, check):
+    on_plugins(3, run_checks, check)
+
+
+@pytest.mark.whole_lane
+@pytest.mark.parametrize("has_exit_handlers", [True, False], ids=["torchrun", "spawn"])
+@for_each(*LAST_WORDS)
+def test_exiting(on_plugins, check, has_exit_handlers):
+    on_plugins(3, end_without_destroying, check, has_exit_handlers)

@@ -217,3 +217,12 @@ def check_all_ranks_send_first():
         assert_equal(x, data(before) + tag)
     for work in sends:
         work.wait()
+
+
+ASYNCHRONOUS = [
+    check_a_rank_that_waits_on_the_host_for_a_reader,
+    check_groups_with_the_same_members_in_opposite_orders,
+    check_a_cycle_of_groups,
+    check_calls_return_before_the_peers_come,
+    check_all_ranks_send_first,
+]

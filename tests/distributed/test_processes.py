@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import collectives
+import differences
 import faults
 import pytest
 import ranks
@@ -73,6 +74,10 @@ def test_faults(check):
 def test_polling_timeouts_monitored_barriers_and_aborts():
     checks = faults.check_a_late_sender, faults.check_a_new_timeout
     on_processes(3, *checks, faults.check_a_monitored_barrier, faults.check_an_abort)
+
+
+def test_asynchronous_calls_do_not_wait_for_the_other_ranks():
+    on_processes(3, *differences.ASYNCHRONOUS)
 
 
 def test_a_killed_run_resumes_to_the_same_result(tmp_path):

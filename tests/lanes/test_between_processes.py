@@ -9,7 +9,9 @@ from pathlib import Path
 import collectives
 import differences
 import failures
+import fusion
 import pytest
+import random_jobs
 import strategies
 from ranks import checks_in, for_each, join_as_process, run_as_process
 
@@ -104,8 +106,27 @@ def test_each_kind_of_collective_and_subgroups(on_plugins, tmp_path):
     assert "tensor<1x2xi64>" not in texts
 
 
-def test_ddp(on_plugins):
-    on_plugins(2, run_checks, strategies.check_ddp)
+def test_ranks_that_agree_run_fused_steps(on_plugins):
+    checks = strategies.check_ddp, *fusion.EAGER, fusion.check_explain_tells_where_ranks_disagree
+    on_plugins(2, run_checks, *checks)
+
+
+def test_ranks_that_differ_mismatch_and_at_last_die(on_plugins):
+    checks = *checks_in(differences), *checks_in(failures)
+    random_job = partial(random_jobs.run_jobs, seeds=[1], rounds=3)
+    on_plugins(3, run_checks, *checks, random_job, partial(failures.a_rank_dies, 2))
+
+
+@pytest.mark.whole_lane
+@for_each(*(check for check in checks_in(fusion) if check not in fusion.EAGER))
+def test_fusion(on_plugins, check):
+    on_plugins(2, run_checks, check)
+
+
+@pytest.mark.whole_lane
+@pytest.mark.parametrize(("count", "seeds"), [(3, [2, 3]), (4, [4, 5]), (4, [6, 7])])
+def test_random_jobs(on_plugins, count, seeds):
+    on_plugins(count, run_checks, partial(random_jobs.run_jobs, seeds, rounds=8))
 
 
 @pytest.mark.whole_lane
@@ -122,13 +143,13 @@ def test_strategies(on_plugins, check):
 
 @pytest.mark.whole_lane
 def test_fsdp_with_tensor_parallelism(on_plugins):
-    on_plugins(4, run_checks, strategies.check_fsdp_with_tensor_parallelism)
+    checks = strategies.check_fsdp_with_tensor_parallelism, fusion.fsdp_with_tensor_parallelism
+    on_plugins(4, run_checks, *checks)
 
 
 @pytest.mark.whole_lane
-@pytest.mark.parametrize("culprit", [0, 2])
-def test_the_others_name_a_rank_that_dies(on_plugins, culprit):
-    on_plugins(3, run_checks, partial(failures.a_rank_dies, culprit))
+def test_the_others_name_rank_0_if_it_dies(on_plugins):
+    on_plugins(3, run_checks, partial(failures.a_rank_dies, 0))
 
 
 @pytest.mark.whole_lane

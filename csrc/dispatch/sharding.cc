@@ -61,8 +61,9 @@ class GradientHook final : public torch::autograd::FunctionPreHook {
 
   torch::autograd::variable_list operator()(const torch::autograd::variable_list& inputs) override {
     const at::Tensor& parameter = node_.variable;
-    if (IsPlain(parameter) && IsPlain(inputs[0])) Settle(inputs[0], parameter);
-    return inputs;
+    if (!IsPlain(parameter) || !IsPlain(inputs[0])) return inputs;
+    std::optional<Dims> dims = Settle(inputs[0], parameter);
+    return dims && !c10::GradMode::is_enabled() ? torch::autograd::variable_list{Shard(inputs[0], *dims)} : inputs;
   }
 
  private:
@@ -71,14 +72,22 @@ class GradientHook final : public torch::autograd::FunctionPreHook {
            !tensor.key_set().has(c10::DispatchKey::Python);
   }
 
-  static void Settle(const at::Tensor& gradient, const at::Tensor& parameter) {
+  // Once the gradient has left the tape, as a compiled graph's has, a program may be counting on its
+  // sharding. If the user has chosen the parameter's, this then returns the one to copy it to.
+  static std::optional<Dims> Settle(const at::Tensor& gradient, const at::Tensor& parameter) {
     DeviceState::Access state = DeviceState::Lock(parameter.device().index());
     const std::shared_ptr<StorageSharding>& wanted = StateOf(parameter).sharding;
     const std::shared_ptr<StorageSharding>& own = StateOf(gradient).sharding;
-    // Once the gradient has left the tape, a program may be counting on its sharding.
     const tape::DataRef& data = StateOf(gradient).data;
-    bool is_open = data && data->As<tape::Data::Recorded>() && own && !own->settled;
-    if (is_open && wanted && wanted->shape == own->shape) own->settled = wanted->settled;
+    if (!data || !own || !wanted || !wanted->settled) return std::nullopt;
+    if (data->As<tape::Data::Recorded>() && !own->settled && wanted->shape == own->shape) {
+      own->settled = wanted->settled;
+      return std::nullopt;
+    }
+    if (!wanted->is_chosen || gradient.sizes() != wanted->shape) return std::nullopt;
+    Dims dims;
+    for (int i = 0; i < mesh().sub_axis_count(); ++i) dims.push_back(wanted->settled->DimOf(i));
+    return dims;
   }
 
   // The node owns its hooks.

@@ -72,7 +72,7 @@ void Flush::Prepare() {
     recording.ends.assign(ends.begin(), ends.end());
     liveness.Update(recording);
   }
-  pieces_ = PiecesOf(recording, recording.ends);
+  DivideIntoPieces(recording.ends);
   stage_ = Stage::kLookUp;
 }
 
@@ -122,14 +122,14 @@ void Flush::PadOps() {
   recovery_.RememberExactNodes();
   buckets_ = shared_.padder.Pad(values_.recording, dynamisms_);
   values_.liveness.Update(values_.recording);
-  pieces_ = PiecesOf(values_.recording, values_.recording.ends);
+  DivideIntoPieces(values_.recording.ends);
   stage_ = ArePiecesKnown() ? Stage::kRun : Stage::kSplit;
 }
 
 void Flush::Split() {
   step_ = nullptr;
   if (pieces_.size() == 1) {
-    pieces_ = PiecesOf(values_.recording, shared_.splitter.Split(values_.recording, buckets_));
+    DivideIntoPieces(shared_.splitter.Split(values_.recording, buckets_));
   }
   stage_ = Stage::kRun;
 }
@@ -159,6 +159,13 @@ void Flush::Finish() {
   --shared_.running_flushes;
   values_.outcomes.UndoUpdates();
   recovery_.Warn();
+}
+
+void Flush::DivideIntoPieces(const std::vector<int>& ends) {
+  pieces_ = PiecesOf(values_.recording, ends);
+  if (!IsOnMesh()) return;
+  pieces_ = shared_.partitioner.FitToChips(values_.recording, values_.liveness, std::move(pieces_),
+                                           shared_.memory.total_bytes() / mesh().size());
 }
 
 void Flush::NewStep() {

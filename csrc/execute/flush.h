@@ -54,6 +54,7 @@ class Flush {
 
   // For a recording that is padded already.
   void SkipToRun();
+  void DivideIntoPieces(const std::vector<int>& ends);
   void NewStep();
   // Returns whether the pieces have their programs.
   bool ArePiecesKnown();

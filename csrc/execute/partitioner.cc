@@ -1,6 +1,7 @@
 #include "execute/partitioner.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/activity.h"
 #include "sharding/defaults.h"
@@ -45,6 +46,14 @@ ShardedKernel BuildSharded(const KernelRef& plain, const std::vector<Sharding>& 
           std::move(reshardings)};
 }
 
+int64_t GatheredBytes(const ShardedKernel& kernel) {
+  int64_t bytes = 0;
+  for (const auto& [type, from, to] : kernel.reshardings) {
+    bytes += std::max<int64_t>(to.ShardType(type).bytes() - from.ShardType(type).bytes(), 0);
+  }
+  return bytes;
+}
+
 void ReportSharding(const Data& data, const Site* site) {
   const Type& type = data.buffer_type();
   if (!sharding::IsLarge(type.shape)) return;
@@ -78,6 +87,26 @@ void Partitioner::Settle(const Recording& recording, const Piece& piece, const D
   }
 }
 
+std::vector<Piece> Partitioner::FitToChips(const Recording& recording, const Liveness& liveness,
+                                           std::vector<Piece> pieces, int64_t chip_bytes) {
+  // The weights' gradients take as much again, and a compiler may make float32 copies of both.
+  constexpr int kChipBytesPerGathered = 8;
+  for (auto next = pieces.begin(); next != pieces.end();) {
+    Demand demand = Demand::Of(*next, liveness);
+    Place(recording, *next, demand);
+    bool fits = !demand.partition || demand.partition->gathered_bytes <= chip_bytes / kChipBytesPerGathered;
+    if (fits || demand.partition->gathering_nodes < 2) {
+      ++next;
+      continue;
+    }
+    int middle = std::midpoint(next->begin, next->end);
+    Piece first_half(recording, next->begin, middle);
+    *next = Piece(recording, middle, next->end);
+    next = pieces.insert(next, std::move(first_half));
+  }
+  return pieces;
+}
+
 bool Partitioner::CanPlace(const Recording& recording, const Piece& piece) {
   return !IsOnMesh() || std::ranges::all_of(piece.inputs, [&](int slot) {
     return recording.slots[slot]->has_sharding();
@@ -99,6 +128,9 @@ PartitionRef Partitioner::PartitionOf(const Recording& recording, const Piece& p
     }
     wiring = wiring.subspan(node.operand_count);
     partition.kernels.push_back(Sharded(node.kernel, operands, recording.trains));
+    int64_t gathered_bytes = GatheredBytes(*partition.kernels.back());
+    partition.gathered_bytes += gathered_bytes;
+    partition.gathering_nodes += gathered_bytes > 0;
     std::ranges::copy(partition.kernels.back()->results, std::back_inserter(partition.results));
   }
   return partitions_[key] = std::make_shared<Partition>(std::move(partition));

@@ -15,6 +15,10 @@ class Partitioner {
   // Makes the results' storages keep those shardings. Call it once the piece is sure to run as it
   // is, and not with padding.
   static void Settle(const Recording& recording, const Piece& piece, const Demand& demand);
+  // Halves the pieces that would gather too much. XLA may gather all of a program's weights before
+  // it uses the first, so a model of few ops would otherwise be whole on each chip.
+  std::vector<Piece> FitToChips(const Recording& recording, const Liveness& liveness,
+                                std::vector<Piece> pieces, int64_t chip_bytes);
   // Whether all inputs have their shardings. The results of a waiting flush may not.
   static bool CanPlace(const Recording& recording, const Piece& piece);
 

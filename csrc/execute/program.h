@@ -27,6 +27,9 @@ struct Partition {
   std::vector<Sharding> inputs;
   std::vector<std::shared_ptr<const ShardedKernel>> kernels;
   std::vector<Sharding> results;
+  // What each chip gathers from the others, and for how many of the ops.
+  int64_t gathered_bytes = 0;
+  int gathering_nodes = 0;
 };
 using PartitionRef = std::shared_ptr<const Partition>;
 

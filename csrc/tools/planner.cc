@@ -83,7 +83,11 @@ void Planner::Submit(Recording recording, tape::Discarded /*discarded*/) {
     }
   });
   RecordSmallOps(recording, values);
-  for (const tape::Piece& piece : tape::PiecesOf(recording, recording.ends)) {
+  std::vector<tape::Piece> pieces = tape::PiecesOf(recording, recording.ends);
+  if (IsOnMesh()) {
+    pieces = executor_.partitioner().FitToChips(recording, liveness, std::move(pieces), capacity_bytes_ / mesh().size());
+  }
+  for (const tape::Piece& piece : pieces) {
     AddLaunch(recording, liveness, piece);
     for (int slot : piece.results) {
       if (liveness.IsNeededFrom(slot, piece.end))

@@ -88,14 +88,36 @@ def signature(text: str) -> tuple[list[str], list[str]]:
     raise ValueError("the StableHLO module has no `func.func @main`")
 
 
+def _without_aliases(text: str) -> str:
+    """Writes each alias out where it is used. MLIR takes no definition of one within a module."""
+    items = _items(text)
+    starts = [i for i, (a, b) in enumerate(pairwise(items)) if a.text[0] in "#!" and b.text == "="]
+    functions = [i for i, item in enumerate(items) if item.text.strip('"') == "func.func"]
+    meanings: dict[str, str] = {}
+
+    def expanded(part: str) -> str:
+        return TOKEN.sub(lambda token: meanings.get(token[0], token[0]), part)
+
+    kept, position = "", 0
+    for start in starts:
+        last = min((i for i in starts + functions if i > start), default=len(items)) - 1
+        meaning = expanded(text[items[start + 2].start : items[last].end])
+        # The alias of a location is used within `loc(...)` already.
+        is_location = items[start + 2].text == "loc"
+        meanings[items[start].text] = meaning[meaning.index("(") + 1 : -1] if is_location else meaning
+        kept += text[position : items[start].start]
+        position = items[last].end
+    return expanded(kept + text[position:])
+
+
 def as_library(text: str, prefix: str) -> str:
     """Returns an unwrapped module's functions in a form that can join another program.
 
-    The functions become private, and every symbol and alias gets `prefix`, so that none clashes.
+    The functions become private, and every symbol gets `prefix`, so that none clashes.
     """
+    text = _without_aliases(text)
     items = _items(text)
     names = {_unquoted(item.text) for item in items if item.text.startswith("@")}
-    names |= {a.text for a, b in pairwise(items) if a.text[0] in "#!" and b.text == "="}
     for keyword, following in reversed(list(pairwise(items))):
         if keyword.text == "func.func":
             rest = following.end if following.text in VISIBILITIES else following.start

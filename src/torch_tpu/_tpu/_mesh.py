@@ -26,9 +26,10 @@ def set_mesh(shape: str | Mapping[str, int] = "", /, **sizes: int) -> None:
     if shape and sizes:
         raise TypeError("give the mesh as one argument or as keywords, but not as both")
     if isinstance(shape, Mapping):
-        shape, sizes = "", dict(shape)
-    if not isinstance(shape, str):
-        raise TypeError(f'a mesh is "all", or sizes by name such as data=2, but got {shape!r}')
+        shape, sizes = "", {**shape, **sizes}
+    if not isinstance(shape, str) or not all(isinstance(size, int) for size in sizes.values()):
+        given = sizes or shape
+        raise TypeError(f'a mesh is "all", or sizes by name such as data=2, but got {given!r}')
     _C.set_mesh(shape or ",".join(f"{name}={size}" for name, size in sizes.items()) or "all")
 
 
@@ -62,8 +63,18 @@ def encoded(spec: Spec, rank: int) -> str:
     """Returns the spec as text such as "data,,model", which an op's schema can hold."""
     if isinstance(spec, str) or not isinstance(spec, Sequence) or len(spec) != rank:
         raise ValueError(f"a spec needs one entry for each of {rank} dimensions, but is {spec!r}")
-    entries = [[entry] if isinstance(entry, str) else entry or [] for entry in spec]
-    return ",".join(["+".join(names) for names in entries])
+    return ",".join(["+".join(_names_in(entry)) for entry in spec])
+
+
+def _names_in(entry: object) -> Sequence[str]:
+    if entry is None:
+        return []
+    names = entry if isinstance(entry, tuple | list) else [entry]
+    if not all(isinstance(name, str) and name.isidentifier() for name in names):
+        raise ValueError(
+            f"a spec holds the name of a mesh axis, several or None, but has {entry!r}"
+        )
+    return names
 
 
 def split_dims(text: str) -> list[int]:

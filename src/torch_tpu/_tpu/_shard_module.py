@@ -17,8 +17,8 @@ def shard_module(module: Model, plan: Mapping[str, Spec | str] | None = None) ->
 
     A key is a pattern such as ``"layers.*.q_proj.weight"``, which has to match the end of the name
     of a tensor or of its module. The first key that matches counts. A value is a spec for
-    ``shard()``, or a style from a ``tp_plan`` of transformers, such as ``"colwise"``. Styles use the
-    mesh axis "model", or else the last axis. With no plan, the module's own ``tp_plan`` is used.
+    ``shard()``, or a style from a ``tp_plan`` of transformers, such as ``"colwise"``. Styles use
+    the mesh axis "model", or else the last one. With no plan, the module's own ``tp_plan`` is used.
 
     Gradients, and optimizer state that is made afterwards, are split as their parameters are.
 

@@ -5,31 +5,18 @@ language reference that comes with Python, by the Python Software Foundation.
 """
 
 import argparse
-import re
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import torch
 from peft import LoraConfig, get_peft_model
-from transformers import (
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    DataCollatorForLanguageModeling,
-    Trainer,
-    TrainingArguments,
-    set_seed,
-)
+from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments, set_seed
 from transformers.trainer_utils import get_last_checkpoint
 
 import torch_tpu  # noqa: F401
 from common.job import STEPS_PER_SAVE, at_least
 from common.text import read_text
-
-# A paragraph with fewer words is probably a heading or a horizontal rule, and is left out.
-FEWEST_WORDS = 5
+from common.tuning import load, rows_of
 
 
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -45,30 +32,6 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--checkpoint", type=Path, help="a folder to save to, and to resume from")
     add("--cpu", action="store_true", help="train on the CPU, to compare the losses")
     return parser.parse_args(arguments)
-
-
-def rows_of(text: str, tokenizer: Any, length: int) -> list[dict[str, list[int]]]:
-    """Returns a training row for each paragraph, or several rows for a long paragraph."""
-    paragraphs = [paragraph.split() for paragraph in re.split(r"\n\s*\n", text)]
-    paragraphs = [" ".join(words) for words in paragraphs if len(words) >= FEWEST_WORDS]
-    if not paragraphs:
-        sys.exit(f"the text has no paragraph of at least {FEWEST_WORDS} words")
-    rows = []
-    for ids in tokenizer(paragraphs).input_ids:
-        # No row starts at a paragraph's last token, because that row would have nothing to predict.
-        starts = range(0, len(ids) - 1, length)
-        rows += [{"input_ids": ids[start : start + length]} for start in starts]
-    return rows
-
-
-def load(name: str) -> tuple[Any, Any]:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name)
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-    except (OSError, ValueError) as error:
-        sys.exit(f"cannot load --model {name}: {error}")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return model, tokenizer
 
 
 def main(arguments: Sequence[str] | None = None) -> list[float]:

@@ -1,7 +1,6 @@
 """The notebook for Kaggle and Colab runs on the CPU plugin, under those platforms' variables."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, ByT5Tokenizer
 
 from forking import fork
-from support import loopback_store, suite_variables
+from support import suite_variables
 from tiny_models import tiny_decoder
 
 NOTEBOOK = Path(__file__).parents[2] / "examples" / "kaggle_colab.ipynb"
@@ -31,35 +30,37 @@ def run_cells(skipped_tags, parameters):
             exec("".join(cell["source"]), namespace)
         if "parameters" in tags:
             namespace.update(parameters)
+    history = namespace["trainer"].state.log_history
+    return [entry["loss"] for entry in history if "loss" in entry]
 
 
 # The check takes seconds, so only one platform runs it.
 @pytest.mark.parametrize(
-    ("variables", "chips", "skipped_tags"),
-    [(KAGGLE, 2, {"install"}), (COLAB, 1, {"install", "check"})],
+    ("variables", "chips", "split", "skipped_tags"),
+    [(KAGGLE, 2, "data", {"install"}), (COLAB, 1, None, {"install", "check"})],
     ids=["kaggle", "colab"],
 )
-def test_the_notebook_fine_tunes_on_all_chips(tmp_path, variables, chips, skipped_tags):
+def test_the_notebook_fine_tunes_on_all_chips(tmp_path, variables, chips, split, skipped_tags):
     tokenizer = ByT5Tokenizer()
-    model = tiny_decoder(vocab_size=len(tokenizer))
+    model = tiny_decoder(vocab_size=len(tokenizer), hidden_size=128)
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "before")
-    # The ranks use this store, because the one that they would start listens on every interface.
-    store = loopback_store()
     parameters = {
         "MODEL": str(tmp_path / "before"),
         "OUTPUT": str(tmp_path / "after"),
-        "TEXT": "one two " * 8,
+        "TEXT": "one two " * 4,
         "STEPS": 3,
         "TOKENS_PER_ROW": 8,
-        "PORT": store.port,
+        "ROWS": 4,
+        "PROMPT": "one two",
+        "NEW_TOKENS": 2,
     }
-    variables = variables | suite_variables() | {"TORCHELASTIC_USE_AGENT_STORE": True}
+    variables = variables | suite_variables()
     run = fork(run_cells, skipped_tags, parameters, TORCH_TPU_CPU_DEVICES=chips, **variables)
 
     assert "check" in skipped_tags or "All checks passed" in run.stdout
-    assert f"Trained on {chips} chip" in run.stdout
-    first, last = map(float, re.findall(r"step \d+: loss (\S+)", run.stdout))
+    assert f"is split as {(split, None)}\none two" in run.stdout
+    first, _, last = run.value
     row = torch.tensor([tokenizer("one two ").input_ids[:8]])
     trained = AutoModelForCausalLM.from_pretrained(tmp_path / "after")
     assert first == pytest.approx(model(row, labels=row).loss.item(), abs=0.01)

@@ -18,7 +18,14 @@ import tpu_compiler
 from fresh_device import call_on_a_fresh_device, fresh_device
 
 from forking import fork
-from support import BUCKETS, QUICK_COMPILES, buckets, mesh_variables, reset_accelerate, split_small_arrays
+from support import (
+    BUCKETS,
+    QUICK_COMPILES,
+    buckets,
+    mesh_variables,
+    reset_accelerate,
+    split_small_arrays,
+)
 
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
 
@@ -103,9 +110,9 @@ def fresh_accelerate():
 
 
 def pytest_pyfunc_call(pyfuncitem):
-    """Runs a test that is marked `alone` or `optimized` in a new process."""
-    is_optimized = pyfuncitem.get_closest_marker("optimized")
-    if not is_optimized and not pyfuncitem.get_closest_marker("alone"):
+    """Runs a test that is marked `alone`, `optimized` or `mesh` in a new process."""
+    is_optimized, mesh = map(pyfuncitem.get_closest_marker, ("optimized", "mesh"))
+    if not (is_optimized or mesh or pyfuncitem.get_closest_marker("alone")):
         return None
     test = pyfuncitem.function
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
@@ -116,5 +123,13 @@ def pytest_pyfunc_call(pyfuncitem):
     bucket_mode, is_strict = device_options(pyfuncitem.config)
     if "exact_shapes" in pyfuncitem.fixturenames:
         bucket_mode = "off"
-    fork(call_on_a_fresh_device, test, arguments, (bucket_mode, is_strict), **variables)
+    splits_small = bool(pyfuncitem.config.getoption("--mesh"))
+    if mesh:
+        variables |= mesh_variables(*mesh.args)
+        splits_small = mesh.kwargs.get("small", False)
+        if mesh.kwargs.get("strict"):
+            variables |= strict_plugin.VARIABLES
+            is_strict = True
+    options = bucket_mode, is_strict
+    fork(call_on_a_fresh_device, test, arguments, options, splits_small, **variables)
     return True

@@ -7,7 +7,7 @@ import numpy as np
 import strict_plugin
 import torch
 
-from support import buckets
+from support import buckets, split_small_arrays
 
 
 @contextmanager
@@ -27,6 +27,8 @@ def fresh_device(bucket_mode, is_strict):
         assert strict_plugin.numbers().violations == 0
 
 
-def call_on_a_fresh_device(test, arguments, options):
+def call_on_a_fresh_device(test, arguments, options, splits_small):
+    if splits_small:
+        split_small_arrays()
     with fresh_device(*options):
         test(**arguments)

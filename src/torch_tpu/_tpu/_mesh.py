@@ -26,7 +26,7 @@ def set_mesh(shape: str | Mapping[str, int] = "", /, **sizes: int) -> None:
     if shape and sizes:
         raise TypeError("give the mesh as one argument or as keywords, but not as both")
     if isinstance(shape, Mapping):
-        shape, sizes = "", {**shape, **sizes}
+        shape, sizes = "", dict(shape) | sizes
     if not isinstance(shape, str) or not all(isinstance(size, int) for size in sizes.values()):
         given = sizes or shape
         raise TypeError(f'a mesh is "all", or sizes by name such as data=2, but got {given!r}')
@@ -66,7 +66,7 @@ def encoded(spec: Spec, rank: int) -> str:
     return ",".join(["+".join(_names_in(entry)) for entry in spec])
 
 
-def _names_in(entry: object) -> Sequence[str]:
+def _names_in(entry: Any) -> Sequence[str]:
     if entry is None:
         return []
     names = entry if isinstance(entry, tuple | list) else [entry]

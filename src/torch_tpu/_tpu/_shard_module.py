@@ -75,6 +75,7 @@ def _spec_of_style(style: str, tensor: Tensor, owner: nn.Module) -> Spec | None:
     """Returns None for a style that says nothing of how the tensor is stored."""
     # A linear layer's weight has its output features first, and an embedding has them last.
     outputs, inputs = (-1, -2) if isinstance(owner, nn.Embedding) else (-2, -1)
+    dim: int | None
     if "colwise" in style:
         dim = outputs if tensor.dim() > 1 else 0
     elif "rowwise" in style:

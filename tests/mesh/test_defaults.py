@@ -103,6 +103,17 @@ def test_a_model_trains_and_generates_on_three_chips():
     assert_close(run(copy.deepcopy(model).to("tpu"), ids.to("tpu")), run(model, ids))
 
 
+@pytest.mark.mesh("data=4", strict=True)
+def test_a_few_rows_are_read_without_gathering_the_tensor():
+    values = torch.randn(1024, 512)
+    x = values.to("tpu")
+    torch.tpu.synchronize()
+    strict_plugin.reset_peak()
+    for rows in (5, slice(2), slice(510, 514), torch.tensor([900, 3])):
+        assert x[rows].cpu().equal(values[rows])
+    assert strict_plugin.numbers().fullest_peak_bytes < x.nbytes // 2
+
+
 UPDATES = [
     lambda x, other: x.add_(other, alpha=2),
     lambda x, other: x.t().sub_(other.t()),

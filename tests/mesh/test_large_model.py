@@ -101,9 +101,9 @@ def step(model, optimizer):
 
 
 def train_and_save(folder):
-    # The weights, the gradients and the momentum need three times this.
     size = bytes_of(tiny_decoder(**SIZES))
-    limit_each_chip_to(size)
+    # No chip has room for the weights alone, and with gradients and momentum they are thrice that.
+    limit_each_chip_to(size * 9 // 10)
     model, optimizer = start_training("tpu")
     losses = [step(model, optimizer)]
     torch.tpu.synchronize()

@@ -87,6 +87,14 @@ def test_shard_is_differentiable_and_compiles():
         assert gradient.cpu().equal(2 * (values + 1))
 
 
+@on_two_axes
+def test_a_compiled_gradient_is_split_as_its_parameter():
+    layer = shard_module(nn.Linear(256, 256).to("tpu"), {"weight": (None, "model")})
+    torch.compile(layer)(torch.ones(8, 256).to("tpu")).sum().backward()
+    assert sharding(layer.weight.grad) == (None, "model")
+    assert layer.weight.grad.cpu().unique().tolist() == [8]
+
+
 def test_a_script_that_shards_runs_without_a_mesh(pytestconfig):
     if pytestconfig.getoption("--mesh"):
         pytest.skip("the suite runs on a mesh")

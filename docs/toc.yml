@@ -8,6 +8,7 @@ subtrees:
       - file: docs/shapes
       - file: docs/compile
       - file: docs/graphs
+      - file: docs/mesh
       - file: docs/distributed
       - file: docs/platforms
       - file: docs/profiling

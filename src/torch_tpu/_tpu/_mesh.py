@@ -26,7 +26,7 @@ def set_mesh(shape: str | Mapping[str, int] = "", /, **sizes: int) -> None:
     if shape and sizes:
         raise TypeError("give the mesh as one argument or as keywords, but not as both")
     if isinstance(shape, Mapping):
-        shape, sizes = "", dict(shape) | sizes
+        sizes, shape = dict(shape) | sizes, ""
     if not isinstance(shape, str) or not all(isinstance(size, int) for size in sizes.values()):
         given = sizes or shape
         raise TypeError(f'a mesh is "all", or sizes by name such as data=2, but got {given!r}')

@@ -104,7 +104,9 @@ def _without_aliases(text: str) -> str:
         meaning = expanded(text[items[start + 2].start : items[last].end])
         # The alias of a location is used within `loc(...)` already.
         is_location = items[start + 2].text == "loc"
-        meanings[items[start].text] = meaning[meaning.index("(") + 1 : -1] if is_location else meaning
+        meanings[items[start].text] = (
+            meaning[meaning.index("(") + 1 : -1] if is_location else meaning
+        )
         kept += text[position : items[start].start]
         position = items[last].end
     return expanded(kept + text[position:])

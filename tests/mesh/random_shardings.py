@@ -100,7 +100,10 @@ def resharded(rng, x):
     dims = [rng.randrange(-1, x.dim()) for _ in axes]
     if rng.random() < 0.4 or x.is_cpu:
         return x
-    spec = [[name for (name, _), d in zip(axes, dims, strict=True) if d == dim] for dim in range(x.dim())]
+    spec = [
+        [name for (name, _), d in zip(axes, dims, strict=True) if d == dim]
+        for dim in range(x.dim())
+    ]
     return torch.tpu.shard(x, spec)
 
 

@@ -320,7 +320,8 @@ void LeaveJobs(const std::string& error) {
   for (c10::DeviceIndex index = 0; HasArbiters() && index < device::DeviceCount(); ++index) {
     device::DeviceState::Access state = device::DeviceState::Lock(index);
     if (state->recorder().HasCollectives()) state->recorder().Report(tape::CutReason::kGroupEnds);
-    state->runner().Await(tape::Work::All(), tape::Progress::kFinished);
+    // A device that is stuck raises again when it is shut down.
+    Succeeds([&] { state->runner().Await(tape::Work::All(), tape::Progress::kFinished); });
   }
   LeaveArbiters("has ended");
   AwaitOtherRanks();

@@ -17,8 +17,8 @@ def shard_module(module: Model, plan: Mapping[str, Spec | str] | None = None) ->
 
     A key is a pattern such as ``"layers.*.q_proj.weight"``, which has to match the end of the name
     of a tensor or of its module. The first key that matches counts. A value is a spec for
-    ``shard()``, or a style from a ``tp_plan`` of transformers, such as ``"colwise"``. Styles use the
-    mesh axis "model", or else the last axis. With no plan, the module's own ``tp_plan`` is used.
+    ``shard()``, or a style from a ``tp_plan`` of transformers, such as ``"colwise"``. Styles use
+    the mesh axis "model", or else the last one. With no plan, the module's own ``tp_plan`` is used.
 
     Gradients, and optimizer state that is made afterwards, are split as their parameters are.
 
@@ -75,6 +75,7 @@ def _spec_of_style(style: str, tensor: Tensor, owner: nn.Module) -> Spec | None:
     """Returns None for a style that says nothing of how the tensor is stored."""
     # A linear layer's weight has its output features first, and an embedding has them last.
     outputs, inputs = (-1, -2) if isinstance(owner, nn.Embedding) else (-2, -1)
+    dim: int | None
     if "colwise" in style:
         dim = outputs if tensor.dim() > 1 else 0
     elif "rowwise" in style:

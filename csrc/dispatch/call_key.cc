@@ -19,8 +19,9 @@ std::atomic<int64_t> parts_by_rank = 1;
 bool MayDependOnRank(const at::Tensor& tensor, const device::Storage& state) {
   int64_t parts = parts_by_rank.load(std::memory_order_relaxed);
   if (parts == 1 || tensor.numel() == 0) return false;
-  if (!state.data || state.data->type().shape.size() == 1) return true;
-  int64_t count = Product(state.data->type().shape);
+  bool is_flat = !state.data || state.data->type().shape.size() == 1;
+  if (is_flat && tensor.dim() == 1) return true;
+  auto count = static_cast<int64_t>(tensor.storage().nbytes()) / tensor.element_size();
   return count > tensor.numel() && count % tensor.numel() == 0 &&
          parts % (count / tensor.numel()) == 0;
 }

@@ -1,6 +1,7 @@
 #include "tape/cut_policy.h"
 
 #include "padding/buckets.h"
+#include "tape/overlap.h"
 
 namespace torch_tpu::tape {
 namespace {
@@ -115,6 +116,7 @@ std::optional<int> CutPolicy::OnEvent(const CutEvent& event, const Recording& re
 
 void CutPolicy::OnCut(Recording& recording) {
   divider_.Divide(recording, joiner_.backward_end());
+  MoveEndsForOverlap(recording);
   joiner_.OnCut(recording);
   searched_ops_ = 0;
   seen_ops_ = 0;

@@ -1,6 +1,7 @@
 #include "tape/kernel.h"
 
 #include "hlo/compile_cost.h"
+#include "hlo/flops.h"
 #include "padding/dynamism.h"
 #include "tape/parts.h"
 
@@ -37,6 +38,9 @@ Hash IdOf(const Kernel& kernel) {
 KernelRef Complete(Kernel kernel, std::optional<BlockSize> size) {
   kernel.id = IdOf(kernel);
   kernel.cost = CostOf(kernel);
+  hlo::Flops flops;
+  hlo::CountFlops(kernel.body, flops);
+  kernel.has_products = flops.once > 0;
   if (size) kernel.parts = DivideKernel(kernel, *size);
   if (kernel.parts) {
     kernel.body = {};

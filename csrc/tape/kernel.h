@@ -51,6 +51,8 @@ struct Kernel {
   hlo::ExposureRef exposure;
   // An estimate of the time to compile the function. See hlo/compile_cost.h.
   int cost = 1;
+  // Whether the function has a matrix product or a convolution.
+  bool has_products = false;
 
   // The function as instructions, which padding and partitioning rewrite. A padded kernel keeps
   // it only on a mesh.

@@ -22,6 +22,7 @@ ADAPTERS = {
     f"pytorch_lightning.{LIGHTNING}": "_lightning",
     "safetensors": "_safetensors",
     "torch.distributed.checkpoint.default_planner": "_checkpoint",
+    "torch.distributed.fsdp._fully_shard._fsdp_collectives": "_fsdp",
     "transformers.modeling_utils": "_pretrained",
     "transformers.pipelines.base": "_pipeline",
     "transformers.trainer": "_trainer",

@@ -203,9 +203,9 @@ std::vector<std::string> Hosts::Processes() const {
   return names;
 }
 
-bool Succeeds(const std::function<void()>& use_gloo) {
+bool Succeeds(const std::function<void()>& work) {
   try {
-    use_gloo();
+    work();
     return true;
   } catch (const std::exception&) {
     return false;

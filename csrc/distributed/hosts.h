@@ -63,8 +63,8 @@ class Hosts {
 constexpr int kFirstFreeTag = 4;
 constexpr int kArbiterTag = 1;
 
-// Gloo throws both for a rank that is late and for one that has died.
-bool Succeeds(const std::function<void()>& use_gloo);
+// For work that needs other ranks, and so throws if one is late or has died.
+bool Succeeds(const std::function<void()>& work);
 
 std::string HostName();
 

@@ -77,7 +77,7 @@ void Flush::Prepare() {
     recording.ends.assign(ends.begin(), ends.end());
     liveness.Update(recording);
   }
-  pieces_ = PiecesOf(recording, recording.ends);
+  DivideIntoPieces(recording.ends);
   stage_ = Stage::kLookUp;
 }
 
@@ -126,7 +126,7 @@ void Flush::PadOps() {
   recovery_.RememberExactNodes();
   buckets_ = shared_.padder.Pad(values_.recording, dynamisms_);
   values_.liveness.Update(values_.recording);
-  pieces_ = PiecesOf(values_.recording, values_.recording.ends);
+  DivideIntoPieces(values_.recording.ends);
   stage_ = Stage::kSplit;
   if (ArePiecesKnown()) FinishPieces();
 }
@@ -135,7 +135,7 @@ void Flush::Split() {
   step_ = nullptr;
   // The splitter follows this rank's history, which the other ranks do not share.
   if (pieces_.size() == 1 && !pieces_[0].collective) {
-    pieces_ = PiecesOf(values_.recording, shared_.splitter.Split(values_.recording, buckets_));
+    DivideIntoPieces(shared_.splitter.Split(values_.recording, buckets_));
   }
   FinishPieces();
 }
@@ -207,6 +207,13 @@ void Flush::Finish() {
   if (proposal_) proposal_->End();
   values_.outcomes.UndoUpdates();
   recovery_.Warn();
+}
+
+void Flush::DivideIntoPieces(const std::vector<int>& ends) {
+  pieces_ = PiecesOf(values_.recording, ends);
+  if (!IsOnMesh()) return;
+  pieces_ = shared_.partitioner.FitToChips(values_.recording, values_.liveness, std::move(pieces_),
+                                           shared_.memory.total_bytes() / mesh().size());
 }
 
 void Flush::NewStep() {

@@ -31,7 +31,7 @@ def assert_the_group_works():
 
 def assert_mismatch(call, usual_call, *words):
     """Rank 1 makes `call`. The message has to hold all `words`."""
-    with pytest.raises(dist.DistBackendError, match="disagree: rank 0 .* but rank 1") as raised:
+    with pytest.raises(dist.DistBackendError, match=r"disagree: rank 0 .* but rank 1") as raised:
         (call if get_rank() == 1 else usual_call)(x := own(2, 3))
         x.cpu()
         torch.tpu.synchronize()
@@ -117,7 +117,7 @@ def a_subgroup_goes_on_after_rank_0():
     group = dist.new_group([1, 2])
     if get_rank() == 0:
         return
-    with pytest.raises(dist.DistBackendError, match="rank 0 has (ended|destroyed)"):
+    with pytest.raises(dist.DistBackendError, match=r"rank 0 has (ended|destroyed)"):
         reduced(own()).cpu()
     for factor in range(3):
         assert_equal(reduced(own() * factor, group), (data(1) + data(2)) * factor)

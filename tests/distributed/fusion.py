@@ -17,8 +17,8 @@ from strategies import (
     line_mesh,
     new_optimizer,
     seeded,
-    share,
     sharded,
+    share,
     tensor_parallel,
     text_batch,
     unmixed_optimizer,
@@ -148,7 +148,7 @@ def compiled_bytes_for(layers):
 
 def check_layers_share_their_programs():
     shallow, deep = compiled_bytes_for(16), compiled_bytes_for(40)
-    assert 0 < shallow and deep < shallow / 2, (shallow, deep)
+    assert shallow > 0 and deep < shallow / 2, (shallow, deep)
 
 
 # The later lengths are new, but they lie within the bucket of the earlier ones.

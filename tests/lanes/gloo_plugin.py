@@ -138,11 +138,12 @@ class Plugin:
 
     def install(self, loader):
         """Makes this the plugin that the device starts. `loader` is loader.cc as a library."""
-        api = pjrt_header.new_api()
+        api, library = pjrt_header.new_api(), ctypes.CDLL(loader)
+        library.KeepingException.restype = ctypes.c_void_p
         for name in pjrt_header.FUNCTIONS:
             if hasattr(self, name):
-                setattr(api, name, self._address_of_entry(name))
-        ctypes.c_void_p.in_dll(ctypes.CDLL(loader), "pjrt_api").value = self._address_of(api)
+                setattr(api, name, library.KeepingException(self._address_of_entry(name)))
+        ctypes.c_void_p.in_dll(library, "pjrt_api").value = self._address_of(api)
         os.environ["TORCH_TPU_PLUGIN"] = str(loader)
 
     def check_launch(self, groups, launch_id, checksum):

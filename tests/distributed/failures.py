@@ -5,6 +5,7 @@ The `check_*` functions leave the job usable. Each of the others has to be the l
 
 import os
 import sys
+from datetime import timedelta
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from collectives import assert_equal, data, of_all, own
 from differences import Network, train, usual_loss
 from ranks import tell, wait_to_hear
-from strategies import seeded
+from strategies import VOCAB, backward, language_model, new_optimizer, seeded
 from torch.distributed import get_rank
 from torch.nn.parallel import DistributedDataParallel
 
@@ -58,6 +59,35 @@ def check_a_bad_index_that_the_device_finds():
     assert_the_group_works()
 
 
+def a_step_of_ddp_meets_a_bad_index():
+    model = DistributedDataParallel(language_model().tpu())
+    optimizer, is_culprit = new_optimizer(model), get_rank() == 1
+
+    def step(first_id):
+        optimizer.zero_grad()
+        loss = backward(model, hidden([[first_id, 1]]), torch.tensor([[2, 3]]).tpu())
+        optimizer.step()
+        loss.item()
+        torch.tpu.synchronize()
+
+    for _ in range(2):
+        step(0)
+    error, prefix = (IndexError, "") if is_culprit else (dist.DistBackendError, "rank 1 .*")
+    with pytest.raises(error, match=f"{prefix}{VOCAB} is out of"):
+        step(VOCAB if is_culprit else 0)
+
+
+def a_rank_dies_after_the_vote(die_at_the_next_launch):
+    """The other devices are already waiting in the program, so only the timeout ends the wait."""
+    assert_the_group_works()
+    dist.barrier()
+    dist.group.WORLD.set_timeout(timedelta(seconds=5))
+    if get_rank() == 1:
+        die_at_the_next_launch()
+    with pytest.raises(dist.DistBackendError, match=r"all_reduce.* rank 1 has died"):
+        assert_the_group_works()
+
+
 def a_rank_dies(culprit):
     model = DistributedDataParallel(seeded(Network).tpu())
 
@@ -83,8 +113,14 @@ def a_rank_ends_with_a_bad_index():
                 _distributed.leave_jobs()
                 # Any other status would make the test stop the other ranks.
                 os._exit(0)
+    # Rank 2 comes so late that rank 0 has left too, and still has to learn the first cause.
+    if get_rank() == 2:
+        wait_to_hear("rank 0 has left")
     with pytest.raises(dist.DistBackendError, match=r"rank 1 .*IndexError.*7 is out of bounds"):
         reduced(own()).cpu()
+    if get_rank() == 0:
+        dist.group.WORLD.shutdown()
+        tell("rank 0 has left")
 
 
 def a_rank_runs_out_of_memory(fail_from_now_on):
@@ -103,18 +139,21 @@ def a_rank_runs_out_of_memory(fail_from_now_on):
 
 
 def only_rank_1_reads_the_last_collective():
+    assert_the_group_works()
     total = reduced(own())
     if get_rank() == 1:
         assert_equal(total, sum(of_all()))
 
 
 def nobody_reads_the_last_collective():
+    assert_the_group_works()
     reduced(own())
     dist.all_reduce(own(), async_op=True)
 
 
 def a_subgroup_goes_on_after_rank_0():
     group = dist.new_group([1, 2])
+    assert_the_group_works()
     if get_rank() == 0:
         return
     with pytest.raises(dist.DistBackendError, match=r"rank 0 has (ended|destroyed)"):

@@ -83,6 +83,7 @@ def check_a_new_timeout():
     if get_rank() == 0:
         with pytest.raises(dist.DistBackendError, match=r"did not come in time.* 100ms"):
             dist.all_reduce(own(), group=group)
+            torch.tpu.synchronize()
     dist.barrier()
 
 

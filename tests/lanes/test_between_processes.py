@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import subprocess
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import collectives
 import differences
 import failures
+import faults
 import fusion
 import pytest
 import random_jobs
@@ -39,7 +41,9 @@ def on_plugins(loader, tmp_path_factory):
         # It is not to report the ranks that have ended, since the device has to find that out.
         coordinator = _jax.get_distributed_runtime_service(address, count, heartbeat_timeout=3600)
         try:
-            fork_ranks(count, be_rank, loader, address, function, arguments, JAX_PLATFORMS="cpu")
+            return fork_ranks(
+                count, be_rank, loader, address, function, arguments, JAX_PLATFORMS="cpu"
+            )
         finally:
             coordinator.shutdown()
 
@@ -73,6 +77,11 @@ def run_out_of_memory(plugin, moment, only_collectives):
 
     fail = partial(setattr, plugin, moment, is_chosen)
     run_checks(plugin, partial(failures.a_rank_runs_out_of_memory, fail))
+
+
+def die_after_the_vote(plugin):
+    die = partial(setattr, plugin, "fails_at_launch", lambda executable: os._exit(0))
+    run_checks(plugin, partial(failures.a_rank_dies_after_the_vote, die))
 
 
 def end_without_destroying(plugin, last_words, has_exit_handlers):
@@ -164,6 +173,27 @@ def test_the_others_name_a_rank_that_runs_out_of_memory(on_plugins, moment, only
     on_plugins(2, run_out_of_memory, moment, only_collectives)
 
 
+@pytest.mark.whole_lane
+def test_the_others_name_a_rank_that_dies_after_the_vote(on_plugins):
+    on_plugins(2, die_after_the_vote)
+
+
+@pytest.mark.whole_lane
+def test_the_others_name_a_bad_index_in_a_step(on_plugins):
+    on_plugins(2, run_checks, failures.a_step_of_ddp_meets_a_bad_index)
+
+
+@pytest.mark.whole_lane
+def test_timeouts_and_aborts(on_plugins):
+    checks = faults.check_a_new_timeout, faults.check_a_monitored_barrier, faults.check_an_abort
+    on_plugins(3, run_checks, faults.check_an_absent_rank, *checks)
+
+
+def assert_no_complaints(ranks):
+    """An error in an exit handler does not change the exit status."""
+    assert [rank.stderr for rank in ranks if re.search("Traceback|torch_tpu:", rank.stderr)] == []
+
+
 LAST_WORDS = [
     failures.only_rank_1_reads_the_last_collective,
     failures.nobody_reads_the_last_collective,
@@ -174,11 +204,11 @@ LAST_WORDS = [
 @pytest.mark.whole_lane
 @for_each(*LAST_WORDS)
 def test_destroying_the_group(on_plugins, check):
-    on_plugins(3, run_checks, check)
+    assert_no_complaints(on_plugins(3, run_checks, check))
 
 
 @pytest.mark.whole_lane
 @pytest.mark.parametrize("has_exit_handlers", [True, False], ids=["torchrun", "spawn"])
 @for_each(*LAST_WORDS)
 def test_exiting(on_plugins, check, has_exit_handlers):
-    on_plugins(3, end_without_destroying, check, has_exit_handlers)
+    assert_no_complaints(on_plugins(3, end_without_destroying, check, has_exit_handlers))

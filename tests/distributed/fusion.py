@@ -69,7 +69,7 @@ def assert_is_fused(model, batch, optimizer_of=new_optimizer, wrap_alone=lambda 
     collectives = counted("collectives")
     reasons, meetings, launches = warm_cost_of(model, batch, optimizer_of)
     assert counted("collectives") > collectives
-    assert reasons == []
+    assert not reasons, reasons
     assert 1 <= meetings <= 2
     assert launches <= 1.5 * launches_alone, (launches, launches_alone)
 
@@ -101,13 +101,24 @@ def fsdp_with_tensor_parallelism():
 
 
 def check_compiled_ddp():
-    model = torch.compile(DDP(language_model().tpu()))
+    model = DDP(torch.compile(language_model().tpu()))
     assert_is_fused(model, share(text_batch(0)), wrap_alone=torch.compile)
 
 
-def check_compiled_tensor_parallelism():
-    model = torch.compile(tensor_parallel(line_mesh()), fullgraph=True)
-    assert_is_fused(model, on_device(text_batch(0)), unmixed_optimizer, torch.compile)
+def with_compiled_blocks(model):
+    for block in model[1:3]:
+        block.compile(fullgraph=True)
+    return model
+
+
+def check_compiled_blocks_under_fsdp():
+    model = sharded(with_compiled_blocks(language_model().tpu()))
+    assert_is_fused(model, share(text_batch(0)), wrap_alone=with_compiled_blocks)
+
+
+def check_compiled_blocks_under_tensor_parallelism():
+    model = with_compiled_blocks(tensor_parallel(line_mesh()))
+    assert_is_fused(model, on_device(text_batch(0)), unmixed_optimizer, with_compiled_blocks)
 
 
 def check_explain_tells_where_ranks_disagree():

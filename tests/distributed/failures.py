@@ -14,7 +14,7 @@ from collectives import assert_equal, data, of_all, own
 from differences import Network, train, usual_loss
 from ranks import tell, wait_to_hear
 from strategies import VOCAB, backward, language_model, new_optimizer, seeded
-from torch.distributed import get_rank
+from torch.distributed import get_rank, get_world_size
 from torch.nn.parallel import DistributedDataParallel
 
 from support import hidden
@@ -28,6 +28,13 @@ def reduced(x, group=None):
 
 def assert_the_group_works():
     assert_equal(reduced(own()), sum(of_all()))
+
+
+def stay_until_all_have_raised(ranks):
+    """The others must not learn of a failure only from this rank's end."""
+    tell(f"rank {get_rank()} has raised")
+    for rank in ranks:
+        wait_to_hear(f"rank {rank} has raised")
 
 
 def assert_mismatch(call, usual_call, *words):
@@ -98,6 +105,7 @@ def a_rank_dies(culprit):
 
     with pytest.raises(dist.DistBackendError, match=f"rank {culprit} has died"):
         train(model, loss_at, 5, lambda loss, step: loss.item())
+    stay_until_all_have_raised(set(range(get_world_size())) - {culprit})
 
 
 def a_rank_ends_with_a_bad_index():
@@ -132,10 +140,7 @@ def a_rank_runs_out_of_memory(fail_from_now_on):
         expected = pytest.raises(dist.DistBackendError, match=r"(?si)rank 1 .*out of memory")
     with expected:
         (reduced(own() * 2) + 1).cpu()
-    # The others must not learn of the failure only from this rank's end.
-    tell(f"rank {get_rank()} has raised")
-    for rank in range(dist.get_world_size()):
-        wait_to_hear(f"rank {rank} has raised")
+    stay_until_all_have_raised(range(get_world_size()))
 
 
 def only_rank_1_reads_the_last_collective():

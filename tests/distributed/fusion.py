@@ -118,6 +118,8 @@ def check_compiled_blocks_under_fsdp():
 
 def check_compiled_blocks_under_tensor_parallelism():
     model = with_compiled_blocks(tensor_parallel(line_mesh()))
+    # DTensor's backward pass fails if a compiled block gets a result that nothing has waited for.
+    model[0].register_forward_hook(lambda module, inputs, output: output + 0)
     assert_is_fused(model, on_device(text_batch(0)), unmixed_optimizer, with_compiled_blocks)
 
 

@@ -105,7 +105,7 @@ class ArbiterHost : public std::enable_shared_from_this<ArbiterHost> {
 
 struct Links {
   std::mutex mutex;
-  std::vector<std::weak_ptr<vote::Delegate>> delegates;
+  std::vector<vote::DelegateRef> delegates;
   // The arbiters that serve other processes, with their timeouts.
   std::vector<std::pair<std::weak_ptr<ArbiterHost>, std::chrono::milliseconds>> arbiters;
 };
@@ -145,6 +145,7 @@ std::function<void()> Nudger(c10::DeviceIndex device) {
 vote::DelegateRef ConnectToArbiter(const Hosts& hosts, c10::DeviceIndex device) {
   auto delegate = std::make_shared<vote::Delegate>(MeetWorld(hosts, device), Nudger(device));
   std::scoped_lock lock(links().mutex);
+  std::erase_if(links().delegates, std::mem_fn(&vote::Delegate::has_left));
   links().delegates.push_back(delegate);
   if (hosts.rank() == 0) {
     auto host = std::make_shared<ArbiterHost>(hosts.gloo, delegate);
@@ -176,9 +177,8 @@ bool HasArbiters() {
 
 void LeaveArbiters(const std::string& cause) {
   std::scoped_lock lock(links().mutex);
-  for (const std::weak_ptr<vote::Delegate>& weak : std::exchange(links().delegates, {})) {
-    if (vote::DelegateRef delegate = weak.lock()) delegate->Leave(cause);
-  }
+  for (const vote::DelegateRef& delegate : std::exchange(links().delegates, {}))
+    delegate->Leave(cause);
 }
 
 void AwaitOtherRanks() {

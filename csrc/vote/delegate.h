@@ -87,6 +87,7 @@ class Delegate : public std::enable_shared_from_this<Delegate> {
 
   // Tells the arbiter that the rank makes no more calls. It does nothing the second time.
   void Leave(const std::string& cause);
+  bool has_left() const { return has_left_; }
 
   void Receive(const Message& answer);
   // Refuses every question, now and later.

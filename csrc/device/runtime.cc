@@ -70,6 +70,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeDevice(c10::DeviceIndex device) const override {
     Span span("tpu::synchronize", [] { return Note{"the host waits for the device"}; });
+    before_synchronize.load()();
     DeviceState::Lock(IndexOf({kTpu, device}))->Synchronize(tape::CutReason::kSynchronize);
   }
 

@@ -2,6 +2,8 @@
 
 #include <c10/core/Device.h>
 
+#include <atomic>
+
 // Devices, streams and events, as PyTorch's generic accelerator code sees them.
 namespace torch_tpu::device {
 
@@ -17,6 +19,9 @@ bool IsOneChip();
 c10::DeviceIndex Canonical(c10::DeviceIndex device);
 // Like `Canonical`, but for a new tensor. The first tensor settles the index.
 c10::DeviceIndex Claim(c10::DeviceIndex device);
+
+// `torch.tpu.synchronize` calls this first, for work that the hosts do on a device's behalf.
+inline std::atomic<void (*)()> before_synchronize = +[] {};
 
 // A plan covers all devices at once.
 bool IsPlanning();

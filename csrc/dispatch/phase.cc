@@ -21,10 +21,12 @@ Phase EnterPhase(c10::DeviceIndex device) {
   if (arranged != std::pair(task, device)) {
     arranged = {task, device};
     if (IsOnMesh()) SplitGradientsLikeParameters();
-    torch::autograd::Engine::get_default_engine().queue_callback(
-        [device, thread = tape::CurrentThread()] {
-          device::DeviceState::Lock(device)->EndPhase(tape::CutReason::kBackwardEnds, thread);
-        });
+    auto end = [device, thread = tape::CurrentThread()] {
+      device::DeviceState::Lock(device)->EndPhase(tape::CutReason::kBackwardEnds, thread);
+    };
+    // DDP and FSDP finish their collectives in callbacks of their own, so ours has to come last.
+    torch::autograd::Engine& engine = torch::autograd::Engine::get_default_engine();
+    engine.queue_callback([&engine, end] { engine.queue_callback(end); });
   }
   return c10::GradMode::is_enabled() ? Phase::kRecomputation : Phase::kBackward;
 }

@@ -239,6 +239,7 @@ class TpuBackend final : public c10d::Backend {
 
   WorkRef barrier(const c10d::BarrierOptions& /*options*/) override {
     return Call(/*is_async=*/false, {}, [](Exchange& exchange) {
+      Backlog::RunCallsOfThisThread();
       device::DeviceState::Lock(device::CurrentDevice())->Synchronize(tape::CutReason::kBarrier);
       exchange.hosts().Rendezvous("barrier");
     });
@@ -308,6 +309,7 @@ const c10d::RegistererTimerRegistry kTimer(c10::kPrivateUse1, c10d::TimerRegistr
 c10::intrusive_ptr<c10d::Backend> NewBackend(const Hosts& hosts, const c10d::Backend* job,
                                              const Dims& ranks) {
   if (!hosts.AreSimulated()) InferJob(hosts);
+  device::before_synchronize = Backlog::RunCallsOfThisThread;
   const auto* ours = dynamic_cast<const TpuBackend*>(job);
   return c10::make_intrusive<TpuBackend>(hosts,
                                          Membership{ours ? ours->delegate() : nullptr, ranks});
@@ -316,7 +318,7 @@ c10::intrusive_ptr<c10d::Backend> NewBackend(const Hosts& hosts, const c10d::Bac
 void LeaveJobs(const std::string& error) {
   if (!pjrt::HasClient() || pjrt::IsForkedChild()) return;
   if (!error.empty()) return LeaveArbiters("has ended with " + error);
-  Backlog::DrainAll();
+  Backlog::RunCallsOfThisThread();
   for (c10::DeviceIndex index = 0; HasArbiters() && index < device::DeviceCount(); ++index) {
     device::DeviceState::Access state = device::DeviceState::Lock(index);
     if (state->recorder().HasCollectives()) state->recorder().Report(tape::CutReason::kGroupEnds);

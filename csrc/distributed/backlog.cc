@@ -69,11 +69,20 @@ void Backlog::Drain() {
   if (unclaimed_error_) std::rethrow_exception(std::exchange(unclaimed_error_, nullptr));
 }
 
-void Backlog::DrainAll() {
+void Backlog::RunCallsOfThisThread() {
   std::unique_lock lock(served().mutex);
   std::set<std::shared_ptr<Backlog>> backlogs = served().backlogs;
   lock.unlock();
-  for (const std::shared_ptr<Backlog>& backlog : backlogs) Succeeds([&] { backlog->Drain(); });
+  for (const std::shared_ptr<Backlog>& backlog : backlogs) {
+    CallRef last;
+    {
+      std::scoped_lock own(backlog->mutex_);
+      for (const CallRef& call : backlog->calls_) {
+        if (call->thread == std::this_thread::get_id()) last = call;
+      }
+    }
+    if (last) backlog->RunThrough(last);
+  }
 }
 
 void Backlog::Serve() {

@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <mutex>
+#include <thread>
 
 #include "base/interpreter.h"
 #include "distributed/transport.h"
@@ -20,13 +21,14 @@ class Backlog : public std::enable_shared_from_this<Backlog> {
   Completion Add(std::function<void()> run);
   // Runs all calls so far. Throws the error of one that nobody else will ask about.
   void Drain();
-  // For the end of the process.
-  static void DrainAll();
+  // Runs the calls that this thread has made in any group. Their errors stay with their groups.
+  static void RunCallsOfThisThread();
 
  private:
   struct Call {
     std::function<void()> run;
     at::ThreadLocalState state;
+    std::thread::id thread = std::this_thread::get_id();
     Clock::time_point added_at = Clock::now();
     std::atomic<bool> has_ended = false;
     std::exception_ptr error;

@@ -215,13 +215,16 @@ void Exchange::Scatter(const Tensor& out, const Tensors& ins, int root) {
 
 void Exchange::AllToAll(const Tensor& out, const Tensor& in, Dims out_counts, Dims in_counts) {
   RequireAlike("all_to_all", {out}, in);
+  // The vote compares the sizes of an even exchange, so the hosts need not meet for it.
+  bool is_even =
+      xla_ && !in.is_cpu() && in_counts.empty() && out_counts.empty() && in.size(0) == out.size(0);
   RequireCounts(in_counts, in, hosts_.size());
   RequireCounts(out_counts, out, hosts_.size());
   int64_t width = c10::multiply_integers(in.sizes().slice(1)) * (in.is_complex() ? 2 : 1);
   TORCH_CHECK_VALUE(LengthOf(out) == out.size(0) * width,
                     "all_to_all needs rows of one size, but got the shapes ", out.sizes(), " and ",
                     in.sizes());
-  int64_t room = AgreeOnCounts(out_counts, in_counts);
+  int64_t room = is_even ? in_counts[0] : AgreeOnCounts(out_counts, in_counts);
   auto is_full = [&](const Dims& counts) { return std::ranges::min(counts) == room; };
 
   Tensor rows = AsVector(in).view({in.size(0), width});

@@ -215,7 +215,9 @@ void XlaTransport::Shutdown() {
   {
     DeviceState::Access state = DeviceState::Lock(device::Canonical(device_));
     if (state->recorder().HasCollectives()) state->recorder().Report(CutReason::kGroupEnds);
-    if (is_whole_job_) state->runner().Await(tape::Work::All(), tape::Progress::kLaunched);
+    // A device that is stuck must not keep the rank from leaving.
+    if (is_whole_job_)
+      Succeeds([&] { state->runner().Await(tape::Work::All(), tape::Progress::kLaunched); });
   }
   if (is_whole_job_) delegate_->Leave("has destroyed its process group");
 }

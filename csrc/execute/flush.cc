@@ -155,7 +155,7 @@ Obstacle Flush::Vote() {
         shared_.faults.StopperOf(recording.thread)) {
       return Obstacle::kDisagreement;
     }
-    proposal_.emplace(shared_, values_, pieces_);
+    proposal_ = std::make_unique<Proposal>(shared_, values_, pieces_);
   }
   Obstacle obstacle = proposal_->Advance();
   if (obstacle == Obstacle::kCompiler && !std::exchange(has_compiled_ahead_, true)) {
@@ -188,7 +188,7 @@ Obstacle Flush::Run() {
     if (!step_->is_launched() && recovery_.HasUnretiredFailure(step_->piece())) {
       return Obstacle::kDevice;
     }
-    Obstacle obstacle = step_->Advance(proposal_ ? &*proposal_ : nullptr);
+    Obstacle obstacle = step_->Advance(proposal_.get());
     if (obstacle == Obstacle::kCompiler && !std::exchange(has_compiled_ahead_, true)) {
       CompileAhead(std::span(pieces_).subspan(next_ + 1), values_.liveness);
     }

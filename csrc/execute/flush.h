@@ -86,7 +86,7 @@ class Flush final : public Task {
   // For a recording with collectives: its ops from before any padding.
   std::vector<Node> exact_nodes_;
   std::vector<int> exact_operands_;
-  std::optional<Proposal> proposal_;
+  std::unique_ptr<Proposal> proposal_;
 
   std::vector<Piece> pieces_;
   // The index of the piece that `step_` runs.

@@ -52,15 +52,16 @@ Proposal::Proposal(Shared& shared, const FlushValues& values, const std::vector<
   }
   std::string others =
       recording_.collectives > 1 ? c10::str(" and ", recording_.collectives - 1, " more") : "";
-  ballot_ = first.delegate->Ask(
-      {.kind = vote::Message::Kind::kPropose,
-       .calls = CallsByGroup(),
-       .text = c10::str(first.description, others, ", cut because ", recording_.reason),
-       .program = programs.Hex(),
-       .is_compiled = is_compiled,
-       .least_ranks = world.shares_process ? std::ssize(world.device_ids) : 0,
-       .timeout = timeout},
-      /*takes_turn=*/true, shared.NewsBell());
+  ballot_ =
+      first.delegate->Ask({.kind = vote::Message::Kind::kPropose,
+                           .calls = CallsByGroup(),
+                           .text = c10::str(vote::WithoutRemark(first.description), others,
+                                            " (cut because ", recording_.reason, ")"),
+                           .program = programs.Hex(),
+                           .is_compiled = is_compiled,
+                           .least_ranks = world.shares_process ? std::ssize(world.device_ids) : 0,
+                           .timeout = timeout},
+                          /*takes_turn=*/true, shared.NewsBell());
 }
 
 // Equal programs may still hold other calls: those of another group with the same members, or on

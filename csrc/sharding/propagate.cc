@@ -150,6 +150,7 @@ class Propagator {
     hlo::Function& function = hlo::Function::Current();
     const Values& state = instruction.operands;
     std::vector<Region> regions;
+    regions.reserve(instruction.regions.size());
     for (const Region& region : instruction.regions) {
       regions.push_back(function.BuildRegion(TypesOf(region.arguments), [&](const Values& inputs) {
         copier_.Define(region.arguments, inputs);

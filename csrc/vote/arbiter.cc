@@ -59,6 +59,7 @@ void Arbiter::Receive(int64_t rank, Message message, Clock::time_point now) {
     default:
       if (!departed_.try_emplace(rank, c10::str("rank ", rank, " ", received.failure)).second)
         return;
+      departure_order_.push_back(rank);
       ranks_.erase(rank);
       send_(rank, {Kind::kFarewell});
       Announce(departed_[rank], 0);
@@ -213,8 +214,9 @@ void Arbiter::AnswerSearches() {
 
 std::string Arbiter::FindObstacle(const Round& round) const {
   if (auto found = broken_.find(round.calls.group); found != broken_.end()) return found->second;
-  for (int64_t rank : round.Absent()) {
-    if (auto found = departed_.find(rank); found != departed_.end()) return found->second;
+  Dims absent = round.Absent();
+  for (int64_t rank : departure_order_) {
+    if (std::ranges::count(absent, rank) > 0) return departed_.at(rank);
   }
   return "";
 }

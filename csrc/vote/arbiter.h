@@ -81,6 +81,8 @@ class Arbiter {
   // The causes, by group and by rank.
   std::map<std::string, std::string> broken_;
   std::map<int64_t, std::string> departed_;
+  // The first rank to go may be why the others did.
+  Dims departure_order_;
   std::set<int64_t> ranks_;
   int64_t serial_ = 0;
   Clock::time_point nudged_at_;

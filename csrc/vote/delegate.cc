@@ -10,6 +10,16 @@ namespace torch_tpu::vote {
 using Kind = Message::Kind;
 using Verdict = Ballot::Verdict;
 
+namespace {
+
+Verdict VerdictOf(Kind answer) {
+  if (answer == Kind::kCompile) return Verdict::kCompile;
+  if (answer == Kind::kGo) return Verdict::kGo;
+  return answer == Kind::kSplit ? Verdict::kSplit : Verdict::kRefused;
+}
+
+}  // namespace
+
 Ballot::Ballot(DelegateRef delegate, Message question, bool takes_turn, std::function<void()> ring)
     : delegate_(std::move(delegate)),
       question_(std::move(question)),
@@ -71,13 +81,13 @@ void Ballot::Abandon(const std::string& cause) {
 void Ballot::CheckLaunch(Clock::time_point launched_at) {
   std::scoped_lock lock(delegate_->mutex_);
   auto abandoned = delegate_->abandoned_.find(serial_);
-  TORCH_CHECK_WITH(DistBackendError, abandoned == delegate_->abandoned_.end(), question_.text,
-                   " on rank ", delegate_->world_.rank, " cannot finish, because ",
-                   abandoned->second);
-  const std::string& news = delegate_->latest_news_;
-  TORCH_CHECK_WITH(DistBackendError, Clock::now() < launched_at + question_.timeout, question_.text,
-                   " on rank ", delegate_->world_.rank, " has not finished in ",
-                   question_.timeout.count(),
+  TORCH_CHECK_WITH(DistBackendError, abandoned == delegate_->abandoned_.end(),
+                   WithoutRemark(question_.text), " on rank ", delegate_->world_.rank,
+                   " cannot finish, because ", abandoned->second);
+  const std::string& news = delegate_->first_news_;
+  TORCH_CHECK_WITH(DistBackendError, Clock::now() < launched_at + question_.timeout,
+                   WithoutRemark(question_.text), " on rank ", delegate_->world_.rank,
+                   " has not finished in ", question_.timeout.count(),
                    " ms, and the device is waiting for it. The likely cause: ",
                    news.empty() ? "another rank has died or is busy" : news);
 }
@@ -120,18 +130,14 @@ void Delegate::Receive(const Message& answer) {
   if (answer.kind == Kind::kFarewell) return;
   std::scoped_lock lock(mutex_);
   if (answer.kind == Kind::kNews) {
-    if (latest_news_.empty()) latest_news_ = answer.failure;
+    if (first_news_.empty()) first_news_ = answer.failure;
     if (answer.serial > 0) abandoned_.try_emplace(answer.serial, answer.failure);
     return;
   }
   auto found = open_.find(answer.ballot);
   if (found == open_.end()) return;
   Ballot& ballot = *found->second;
-  static const std::map<Kind, Verdict> kVerdicts = {{Kind::kCompile, Verdict::kCompile},
-                                                    {Kind::kGo, Verdict::kGo},
-                                                    {Kind::kSplit, Verdict::kSplit},
-                                                    {Kind::kRefuse, Verdict::kRefused}};
-  ballot.verdict_ = kVerdicts.at(answer.kind);
+  ballot.verdict_ = VerdictOf(answer.kind);
   ballot.reason_ = answer.kind == Kind::kSplit ? answer.text : answer.failure;
   ballot.serial_ = answer.serial;
   if (answer.kind != Kind::kCompile) open_.erase(found);
@@ -142,10 +148,10 @@ void Delegate::Receive(const Message& answer) {
 
 void Delegate::Disconnect(const std::string& cause) {
   std::scoped_lock lock(mutex_);
-  // A rank's last words say more than the lost connection.
+  // The first rank to go may be why the others did.
   if (disconnection_.empty())
-    disconnection_ = latest_news_.starts_with("rank 0 ") ? latest_news_ : cause;
-  if (latest_news_.empty()) latest_news_ = cause;
+    disconnection_ = first_news_.empty() ? cause : cause + ", after " + first_news_;
+  if (first_news_.empty()) first_news_ = cause;
   for (const auto& [number, ballot] : std::exchange(open_, {})) {
     ballot->verdict_ = Verdict::kRefused;
     ballot->reason_ = disconnection_;

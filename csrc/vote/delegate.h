@@ -113,7 +113,7 @@ class Delegate : public std::enable_shared_from_this<Delegate> {
   std::deque<Turn> turns_;
   // Why some rank will never launch the programs of a serial number.
   std::map<int64_t, std::string> abandoned_;
-  std::string latest_news_;
+  std::string first_news_;
   std::string disconnection_;
 };
 using DelegateRef = std::shared_ptr<Delegate>;

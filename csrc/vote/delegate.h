@@ -87,6 +87,7 @@ class Delegate : public std::enable_shared_from_this<Delegate> {
 
   // Tells the arbiter that the rank makes no more calls. It does nothing the second time.
   void Leave(const std::string& cause);
+  bool has_left() const { return has_left_; }
 
   void Receive(const Message& answer);
   // Refuses every question, now and later.
@@ -112,7 +113,7 @@ class Delegate : public std::enable_shared_from_this<Delegate> {
   std::deque<Turn> turns_;
   // Why some rank will never launch the programs of a serial number.
   std::map<int64_t, std::string> abandoned_;
-  std::string latest_news_;
+  std::string first_news_;
   std::string disconnection_;
 };
 using DelegateRef = std::shared_ptr<Delegate>;

@@ -182,11 +182,31 @@ def check_a_cycle_of_groups():
                 work.wait()
         else:
             del works
-            # A call has ended when a later call of its group has.
-            for index in sorted(results, key=lambda index: index % size):
-                dist.barrier(groups[index])
+            torch.tpu.synchronize()
         for index, x in results.items():
             assert_equal(x, sum(map(data, pairs[index])))
+
+
+def check_dropped_works_end_by_a_synchronization():
+    group = dist.new_group()
+    for synchronize in (torch.tpu.synchronize, dist.barrier):
+        dist.all_reduce(x := own(), group=group, async_op=True)
+        synchronize()
+        assert_equal(x, sum(of_all()))
+
+
+def check_all_to_all_in_opposite_orders():
+    rank, size = get_rank(), get_world_size()
+    groups = {1: dist.new_group(), 10: dist.new_group()}
+    results = {factor: own(size, 2) for factor in sorted(groups, reverse=rank == 1)}
+    works = [
+        dist.all_to_all_single(x, own(size, 2) * factor, group=groups[factor], async_op=True)
+        for factor, x in results.items()
+    ]
+    for work in works:
+        work.wait()
+    column = torch.stack(of_all(size, 2))[:, rank]
+    assert_equal(results, {factor: column * factor for factor in groups})
 
 
 def check_calls_return_before_the_peers_come():
@@ -223,6 +243,8 @@ ASYNCHRONOUS = [
     check_a_rank_that_waits_on_the_host_for_a_reader,
     check_groups_with_the_same_members_in_opposite_orders,
     check_a_cycle_of_groups,
+    check_dropped_works_end_by_a_synchronization,
+    check_all_to_all_in_opposite_orders,
     check_calls_return_before_the_peers_come,
     check_all_ranks_send_first,
 ]

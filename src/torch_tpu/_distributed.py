@@ -3,19 +3,19 @@
 import multiprocessing.util
 import sys
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FakeProcessGroup, PrefixStore
+from torch._C._distributed_c10d import FakeProcessGroup, PrefixStore, Store
 
 from torch_tpu import _C
 
 
-def new_group(request: Any, _options: Any) -> dist.ProcessGroup:
-    """`request` is PyTorch's `_DistributedBackendOptions`."""
-    store, timeout = request.store, request.timeout
-    rank, size = request.group_rank, request.group_size
+def new_group(store: Store, rank: int, members: list[int], timeout: timedelta) -> dist.ProcessGroup:
+    """`members` are ranks of the default group, and `rank` is this one's position among them."""
+    size = len(members)
     if _C.is_planning():
         backend = _C.new_simulated_backend(FakeProcessGroup._create_internal(rank, size))
     else:
@@ -23,7 +23,6 @@ def new_group(request: Any, _options: Any) -> dist.ProcessGroup:
         # hang. So each group takes a part of the store that no earlier group has used.
         store = _C.unused_part(store, rank, size, timeout)
         gloo = dist.ProcessGroupGloo(PrefixStore("gloo", store), rank, size, timeout)
-        members = request.global_ranks_in_group or list(range(size))
         backend = _C.new_backend(gloo, store, timeout, _default_backend(), members)
         # A child of multiprocessing ends without Python's exit handlers.
         if multiprocessing.parent_process() and not dist.is_initialized():
@@ -35,6 +34,12 @@ def new_group(request: Any, _options: Any) -> dist.ProcessGroup:
     for device in ("tpu", "cpu"):
         group._register_backend(torch.device(device), dist.ProcessGroup.BackendType.CUSTOM, backend)
     return group
+
+
+def _requested_group(request: Any, _options: Any) -> dist.ProcessGroup:
+    """`request` is PyTorch's `_DistributedBackendOptions`."""
+    members = request.global_ranks_in_group or list(range(request.group_size))
+    return new_group(request.store, request.group_rank, members, request.timeout)
 
 
 def _default_backend() -> Any:
@@ -55,4 +60,4 @@ def leave_jobs() -> None:
 
 
 def register(name: str = "tpu_dist") -> None:
-    dist.Backend.register_backend(name, new_group, extended_api=True, devices=["tpu"])
+    dist.Backend.register_backend(name, _requested_group, extended_api=True, devices=["tpu"])

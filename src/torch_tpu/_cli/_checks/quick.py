@@ -97,7 +97,8 @@ def collective() -> str:
     size, store = min(_tpu.device_count(), 2), HashStore()
 
     def total_on(rank: int) -> list[float]:
-        group = _distributed.new_group(store, rank, size, timedelta(seconds=30))
+        _tpu.set_device(rank)
+        group = _distributed.new_group(store, rank, list(range(size)), timedelta(seconds=30))
         x = torch.full((3,), rank + 1.0, device=f"tpu:{rank}")
         group.allreduce([x]).wait()
         return x.tolist()

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import subprocess
 import sys
 
 import pytest
@@ -72,6 +73,22 @@ def test_plan_stops_an_endless_script(script, compiler):
     plan = json.loads(finished.stdout)
     assert plan["fits"] and plan["steps"] == 2 and plan["weight_bytes"] == 4 << 20
     assert plan["made_up_reads"] == [{"place": f"{script}:12", "tensor": "float32[]", "count": 2}]
+
+
+def test_plan_compares_several_sizes(script, monkeypatch, capsys):
+    def run_with_the_mock_compiler(command, **_):
+        assert command[:3] == [sys.executable, "-m", "torch_tpu"]
+        finished = fork(exit_status_with_the_mock_compiler, *command[3:])
+        return subprocess.CompletedProcess(command, finished.value, f"{finished.stdout}Bye\n")
+
+    monkeypatch.setattr(subprocess, "run", run_with_the_mock_compiler)
+    monkeypatch.setattr(sys, "argv", ["torch_tpu"])
+    assert exit_status_of("plan", "--chip", "v5e", "--world-size", "8,256", script, "--ddp") == 0
+    _, headings, few, many, assumptions, warning = capsys.readouterr().out.splitlines()
+    assert "full overlap" in headings and "45 GB/s" in assumptions and "made-up" in warning
+    # An all-reduce sends the 4 MiB of gradients twice, less the rank's own part.
+    assert few.split()[0] == "8" and "yes  7.00 MiB" in few
+    assert many.split()[0] == "256" and "yes  7.97 MiB" in many
 
 
 def test_explain(script):

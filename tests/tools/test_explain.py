@@ -3,9 +3,11 @@
 import inspect
 import pprint
 import re
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from forking import fork_python
 from support import buckets, fallback
@@ -115,6 +117,28 @@ def test_a_job_that_keeps_compiling_is_warned_once():
     """
     warned = fork_python(code, TORCH_TPU_BUCKETS="off").stderr
     assert warned.count("keeps compiling") == 1 and "`exponent` of `pow`" in warned
+
+
+def disagree_on_a_shape():
+    x = torch.ones(4).to("tpu")
+    with torch.tpu.explain() as report:
+        dist.barrier()
+        dist.all_reduce(x)
+        total = x.repeat(1 + dist.get_rank()).sum().item()
+        dist.barrier()
+    assert total == 8 * (1 + dist.get_rank())
+    heading, place, reason, note = str(report).rpartition("\n\n")[2].splitlines()
+    assert heading.startswith("Collectives that ran on their own")
+    assert place.startswith(f"    From {__file__}:{line_of('all_reduce')}")
+    assert re.match(r" +x\d: rank \d has other ops, shapes or live tensors than rank \d", reason)
+    assert "same ops" in note and "unfused x" not in str(report)
+
+
+def test_ranks_that_disagree_are_told_where_and_why(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "distributed")
+    from ranks import on_threads
+
+    on_threads(2, disagree_on_a_shape)
 
 
 ODD_NAME = 'a "b" \\c\nд.py'

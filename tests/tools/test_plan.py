@@ -220,6 +220,51 @@ def test_a_rank_holds_its_share(split, share):
     # A rank holds an eighth of the weights, gradients and moments, and a few whole layers.
     assert 16 * weights / 8 <= plan.peak_bytes <= 16 * weights / 4 + others_bytes()
     assert plan.flops == pytest.approx(share * (6 - 2 / 16) * weights * 256, rel=0.05)
+    if split is sharded:
+        # Each weight is gathered for both passes, and its gradient is reduced once.
+        sent = {kind.op: kind.bytes / (4 * weights * 7 / 8) for kind in plan.rank_collectives}
+        assert sent == {"all_gather": 2, "reduce_scatter": 1}
+
+
+@pytest.mark.parametrize(
+    ("chip", "ranks", "bytes_per_second", "hops"),
+    [
+        # Two open axes of about 2.83 chips each.
+        ("v5e", 8, 2 * 45e9, 2 * (8**0.5 - 1)),
+        # A torus of 4 x 4 x 4, and one of 16 x 16.
+        ("v5p", 64, 6 * 90e9, 9),
+        ("v6e", 256, 4 * 90e9, 30),
+    ],
+)
+def test_ddp_sends_its_gradients_twice_round_a_ring(chip, ranks, bytes_per_second, hops):
+    with torch.tpu.plan(chip, world_size=ranks) as plan:
+        train(nn.parallel.DistributedDataParallel(mlp(depth=1)), 256)
+    # The broadcast of the weights belongs to the set-up.
+    (reductions,) = plan.rank_collectives
+    assert (reductions.op, reductions.ranks, reductions.count) == ("all_reduce", ranks, 1)
+    assert plan.sent_bytes == 2 * 4 * WIDTH**2 * (ranks - 1) / ranks
+    seconds = plan.sent_bytes / bytes_per_second + 2 * hops * 1e-6
+    assert plan.collective_seconds == pytest.approx(seconds)
+    assert plan.seconds_with_overlap == pytest.approx(max(seconds, plan.min_seconds))
+    assert plan.seconds_without_overlap == pytest.approx(seconds + plan.min_seconds)
+    assert f"all_reduce among {ranks}  x1" in str(plan) and "This assumes" in str(plan)
+
+
+def test_a_subgroup_uses_one_axis_and_the_figures_are_for_one_step():
+    with torch.tpu.plan("v5p", world_size=64) as plan:
+        group, model = dist.new_group(list(range(4))), mlp(depth=1, width=1024)
+
+        def forward(x):
+            y = model(x)
+            dist.all_gather_single(x.new_empty(4 * len(x), 1024), x, group=group)
+            dist.all_to_all_single(torch.empty_like(x), x, group=group)
+            dist.send(x, 1)
+            return y
+
+        train(model, 256, steps=2, forward=forward)
+    found = {kind.op: (kind.count, kind.bytes / 2**20) for kind in plan.rank_collectives}
+    assert found == {"all_gather": (1, 3), "all_to_all": (1, 0.75), "send": (1, 1)}
+    assert plan.collective_seconds == pytest.approx(4.75 * 2**20 / 90e9 + (3 + 3 + 1) * 1e-6)
 
 
 def compiler_processes():

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import runpy
+import subprocess
 import sys
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from collections import Counter
@@ -19,6 +20,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch_tpu import _plan, _tpu, xla_compat
 from torch_tpu._plan._chips import CHIPS, topology_for
 from torch_tpu._plan._files import spare_files
+from torch_tpu._plan._report import comparison
+
+JSON_REPORT = re.compile(r"^\{$.*?^\}$", re.MULTILINE | re.DOTALL)
 
 
 class _StepLimitReached(BaseException):
@@ -29,6 +33,10 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"must be a positive integer, but is {text!r}")
     return int(text)
+
+
+def _positives(text: str) -> list[int]:
+    return [positive(part.strip()) for part in text.split(",")]
 
 
 def _existing(text: str) -> str:
@@ -92,7 +100,7 @@ def add_plan_arguments(parser: ArgumentParser) -> None:
         "--mesh", metavar="SHAPE", help="plan one host as a mesh: all, or a shape such as data=8"
     )
     several.add_argument(
-        "--world-size", type=positive, default=1, metavar="N", help="plan the first of N ranks"
+        "--world-size", type=_positives, default=[1], metavar="N", help="plan the first of N ranks. A list such as 8,64,256 gives a table of sizes"
     )
     _add_report_options(parser, steps=1)
     _add_script(parser)
@@ -109,8 +117,27 @@ def _simulate_mesh(shape: str, chip: str) -> None:
     )
 
 
+def _compare_sizes(options: Namespace) -> int:
+    """Plans each size in a new process, because a script and its imports expect to run once."""
+    plans = []
+    for world_size in options.world_size:
+        command = [sys.executable, "-m", "torch_tpu", "plan", "--json", f"--chip={options.chip}"]
+        command += [f"--world-size={world_size}", f"--steps={options.steps}"]
+        command += [options.script, *options.arguments]
+        finished = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+        if finished.returncode:
+            print(f"the plan for {world_size} ranks has failed", file=sys.stderr)
+            return 1
+        # The script's exit handlers and child processes can print around the report.
+        plans.append(json.loads(JSON_REPORT.findall(finished.stdout)[-1]))
+    print(json.dumps(plans, indent=2) if options.json else comparison(plans))
+    return 0
+
+
 def plan(options: Namespace) -> int:
     """Tells whether a script fits on a TPU, without one."""
+    if len(options.world_size) > 1:
+        return _compare_sizes(options)
     if options.mesh:
         try:
             _simulate_mesh(options.mesh, options.chip)
@@ -121,7 +148,7 @@ def plan(options: Namespace) -> int:
     until_exit = ExitStack()
     until_exit.enter_context(spare_files())
     atexit.register(until_exit.close)
-    with _plan.plan(options.chip, world_size=options.world_size) as report:
+    with _plan.plan(options.chip, world_size=options.world_size[0]) as report:
         _run_for_report(options)
     _show(report, options)
     return 0

@@ -13,6 +13,7 @@ from torch_tpu._plan._collectives import Exchange
 from torch_tpu._plan._compiler import Compiler
 from torch_tpu._plan._costs import Costs, exact_bytes
 from torch_tpu._plan._files import spare_files
+from torch_tpu._plan._links import Call, calls_in, project
 from torch_tpu._plan._ranks import simulate_ranks
 from torch_tpu._plan._recorder import Census, Launch, Recorder
 from torch_tpu._plan._report import LISTED, Collectives, MadeUpRead, Plan, Tensors
@@ -24,8 +25,8 @@ def plan(chip: str, *, world_size: int = 1) -> Iterator[Plan]:
 
     This needs no TPU, only the ``[tpu]`` extra, whose compiler makes the estimates. ``chip`` is
     ``"v5e"``, ``"v5p"``, ``"v6e"`` or ``"tpu7x"``. With ``world_size=N``, the block acts as rank 0
-    of N simulated ranks. ``"h100"`` plans for that GPU with XLA's CUDA plugin instead, and its
-    figures do not hold for a TPU.
+    of N simulated ranks, and the report projects the time of their collectives. ``"h100"`` plans
+    for that GPU with XLA's CUDA plugin instead, and its figures do not hold for a TPU.
 
     If the process has a mesh, the plan is for a host with as many chips, and its figures are those
     of one chip.
@@ -50,9 +51,16 @@ def plan(chip: str, *, world_size: int = 1) -> Iterator[Plan]:
             "a mesh is one process, so a plan cannot have a world_size too. Leave out world_size, "
             "or unset TORCH_TPU_MESH"
         )
-    result, recorder = Plan.__new__(Plan), Recorder()
+    result = Plan.__new__(Plan)
+    # DDP broadcasts every weight during set-up, which is no part of a step.
+    set_up_calls: Counter[Call] = Counter()
     with closing(Compiler(topology)) as compiler:
-        journal = _C.Journal()
+        journal: _C.Journal | None = _C.Journal()
+
+        def entries_so_far() -> list[Entry]:
+            return entries_of(journal) if journal else []
+
+        recorder = Recorder(after_set_up=lambda: set_up_calls.update(calls_in(entries_so_far())))
         try:
             with ExitStack() as stack:
                 files = stack.enter_context(spare_files())
@@ -61,10 +69,11 @@ def plan(chip: str, *, world_size: int = 1) -> Iterator[Plan]:
                     stack.enter_context(simulate_ranks(world_size))
                 stack.enter_context(finishing_background_work())
                 yield result
-            entries = entries_of(journal)
+            entries = entries_so_far()
         finally:
-            del journal
-        estimate = _estimate(chip, world_size, mesh, recorder, entries, compiler)
+            journal = None
+        calls = calls_in(entries) - set_up_calls
+        estimate = _estimate(chip, world_size, mesh, recorder, entries, calls, compiler)
         vars(result).update(vars(estimate), spared_files=files.changed_paths())
 
 
@@ -74,6 +83,7 @@ def _estimate(
     mesh: dict[str, int],
     recorder: Recorder,
     entries: list[Entry],
+    calls: Counter[Call],
     compiler: Compiler,
 ) -> Plan:
     launches = [(launch, i) for i, device in enumerate(recorder.launches) for launch in device]
@@ -119,6 +129,7 @@ def _estimate(
             :LISTED
         ],
         collectives=None if exchanges is None else _collectives(exchanges, steps),
+        rank_collectives=project(calls, CHIPS[chip].links, world_size, steps),
         fallbacks=dict(fallbacks),
         made_up_reads=[
             MadeUpRead(entry.place, entry.detail, entry.count)

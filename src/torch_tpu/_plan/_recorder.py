@@ -4,7 +4,7 @@ import gc
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -96,7 +96,8 @@ def _all_parameters() -> list[torch.Tensor]:
 
 
 class Recorder:
-    def __init__(self) -> None:
+    def __init__(self, after_set_up: Callable[[], None] = lambda: None) -> None:
+        self._after_set_up = after_set_up
         self.devices: list[_Device] = []
         # `weights` and `launches` are indexed by device.
         self.weights: list[Census] = []
@@ -138,6 +139,7 @@ class Recorder:
         for device in self.devices:
             device.set_up_launches = device.planner.launch_count()
         self._find_weights()
+        self._after_set_up()
 
     def _state_of(self, optimizer: Optimizer) -> list[tuple[int, Census]]:
         tensors = tree_leaves(list(optimizer.state.values()))

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from torch_tpu._plan._chips import CHIPS
+from torch_tpu._plan._chips import CHIPS, HOP_SECONDS
 from torch_tpu._text import columns, duration, mesh_shape, size
 
 # How many kinds of tensor, or of collective, a section of the report lists.
@@ -35,6 +35,20 @@ class Collectives:
     dtype: str
     count: float
     bytes: float
+
+
+@dataclass(frozen=True)
+class RankCollectives:
+    """All of a step's calls of one collective, in groups of one number of ``ranks``.
+
+    ``bytes`` is the total that one rank sends for them, and ``seconds`` their projected time.
+    """
+
+    op: str
+    ranks: int
+    count: float
+    bytes: float
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -73,7 +87,7 @@ class Plan:
     temporary_bytes: int
     #: The floating-point operations of a step.
     flops: float
-    #: A lower bound on the time of a step.
+    #: A lower bound on the time of a step, without its collectives.
     min_seconds: float
     #: ``"compute"`` or ``"memory"``, whichever accounts for more of ``min_seconds``.
     bound: str
@@ -83,6 +97,8 @@ class Plan:
     most_padded: list[Tensors]
     #: A mesh's collectives, the costliest first, or None if the compiler does not tell them.
     collectives: list[Collectives] | None
+    #: The collectives between the simulated ranks, the slowest first.
+    rank_collectives: list[RankCollectives]
     #: The ops that would run on the CPU, each with its number of calls.
     fallbacks: dict[str, int]
     #: The source lines that read a value which the plan had to make up.
@@ -107,12 +123,30 @@ class Plan:
 
     @property
     def sent_bytes(self) -> float | None:
-        """What one chip of a mesh sends to the others in a step, or None if that is unknown."""
+        """What one chip sends to the others in a step, or None if that is unknown."""
+        if self.world_size > 1:
+            return sum(kind.bytes for kind in self.rank_collectives)
         return None if self.collectives is None else sum(kind.bytes for kind in self.collectives)
+
+    @property
+    def collective_seconds(self) -> float:
+        """The projected time of a step's collectives between ranks."""
+        return sum(kind.seconds for kind in self.rank_collectives)
+
+    @property
+    def seconds_with_overlap(self) -> float:
+        """The projected time of a step whose collectives all run beside its arithmetic."""
+        return max(self.min_seconds, self.collective_seconds)
+
+    @property
+    def seconds_without_overlap(self) -> float:
+        """The projected time of a step whose arithmetic waits for every collective."""
+        return self.min_seconds + self.collective_seconds
 
     def to_dict(self) -> dict[str, Any]:
         """Returns every figure in a form that ``json.dumps`` accepts."""
-        derived = "fits", "peak_bytes", "excess_bytes", "sent_bytes"
+        derived = ["fits", "peak_bytes", "excess_bytes", "sent_bytes", "collective_seconds"]
+        derived += ["seconds_with_overlap", "seconds_without_overlap"]
         return {name: getattr(self, name) for name in derived} | dataclasses.asdict(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -134,6 +168,15 @@ class Plan:
         return [
             f"A mesh can split the job among the {largest} devices of a host. To plan that, give "
             f"the plan command --mesh data={largest}."
+        ]
+
+    def _projection(self) -> list[str]:
+        if not self.rank_collectives:
+            return []
+        return [
+            f"With its collectives: {duration(self.seconds_with_overlap)} if they all overlap with "
+            f"arithmetic, and {duration(self.seconds_without_overlap)} if none does.",
+            assumptions(self.chip),
         ]
 
     def __str__(self) -> str:
@@ -166,17 +209,58 @@ class Plan:
                     for k in self.collectives[:LISTED]
                 ]
             )
+        if self.rank_collectives:
+            title = f"Sent to other ranks in a step: {size(self.sent_bytes or 0)}"
+            sections[title] = columns(
+                [
+                    [f"{k.op} among {k.ranks}", f"x{k.count:g}", size(k.bytes), duration(k.seconds)]
+                    for k in self.rank_collectives
+                ]
+            )
         if self.spared_files:
             sections["Changes to files that were dropped"] = [f"  {p}" for p in self.spared_files]
         lines = [
             f"{verdict}.",
             f"A step: {self.flops:.3g} FLOPs, and at least {duration(self.min_seconds)} "
             f"(a lower bound, set by {self.bound}).",
+            *self._projection(),
             *self._advice(),
         ]
         for title, rows in sections.items():
             lines += ["", title, *(rows or ["  None"])]
         return "\n".join(lines)
+
+
+def assumptions(chip: str) -> str:
+    links = CHIPS[chip].links
+    network = f"one slice with {links.axes} axes" if links.torus_devices else "a switched network"
+    return (
+        f"This assumes peak rates, a host that keeps up, and rings over {network}, at "
+        f"{links.bytes_per_second / 1e9:g} GB/s per link and {duration(HOP_SECONDS)} per hop."
+    )
+
+
+def comparison(plans: list[dict[str, Any]]) -> str:
+    """Returns a table of plans of one job for several numbers of ranks. It takes their dicts."""
+    headings = ["Ranks", "Peak memory", "Fits", "Sent"]
+    headings += ["Arithmetic", "Collectives", "Step, full overlap", "Step, no overlap"]
+    times = "min_seconds", "collective_seconds", "seconds_with_overlap", "seconds_without_overlap"
+    rows = [
+        [
+            str(plan["world_size"]),
+            size(plan["peak_bytes"]),
+            "yes" if plan["fits"] else "no",
+            size(plan["sent_bytes"] or 0),
+            *(duration(plan[name]) for name in times),
+        ]
+        for plan in plans
+    ]
+    chip, memory = plans[0]["chip"], size(plans[0]["hbm_bytes"])
+    lines = [f"A step on each {chip} device, which has {memory}:", *columns([headings, *rows])]
+    lines.append(assumptions(chip))
+    if any(plan["fallbacks"] or plan["made_up_reads"] for plan in plans):
+        lines.append("Some ops ran on the CPU or read made-up values. Plan one size to list them.")
+    return "\n".join(lines)
 
 
 def _rows(kinds: list[Tensors], figure: str) -> list[str]:

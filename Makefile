@@ -30,7 +30,7 @@ SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_ma
         test-between-processes test-recent-xla test-h100 test-strict test-mixed test-ops \
         test-padding test-tpu-compile test-sanitize fuzz soak docs lint format clean bench \
         bench-depth bench-workloads bench-tpu-costs bench-distributed bench-plans bench-mesh \
-        bench-tools
+        bench-xla-transport bench-gloo-transport bench-overlap bench-tools
 
 # With `make --jobs`, the other packages install while the extension compiles.
 build: extension .venv/ready
@@ -62,7 +62,7 @@ test-doctor: build
 	$(BIN)/python -m torch_tpu doctor --full --report build/doctor.txt $(ARGS)
 
 test-between-processes: build
-	$(PYTEST) --sweep tests/lanes/test_between_processes.py $(ARGS)
+	$(PYTEST) --sweep tests/lanes/test_*between_processes.py $(ARGS)
 
 test-recent-xla: build build/recent-xla $(STRICT)
 	$(PYTEST) --recent-xla tests/lanes/test_recent_xla.py tests/device tests/compile tests/models $(ARGS)
@@ -138,7 +138,15 @@ bench-workloads: build bench-tools
 bench-tpu-costs: build build/libtpu bench-tools
 	$(BIN)/python benchmarks/tpu_costs.py $(ARGS)
 
-bench-distributed: build bench-tools
+bench-distributed: bench-xla-transport bench-gloo-transport
+
+bench-xla-transport: build bench-tools
+	$(BIN)/python benchmarks/parallel.py --ranks $(RANKS) $(ARGS)
+
+bench-overlap: build build/h100 bench-tools
+	$(BIN)/python benchmarks/overlap.py $(ARGS)
+
+bench-gloo-transport: build bench-tools
 	$(BIN)/torchrun --standalone --nproc-per-node $(RANKS) benchmarks/distributed.py
 
 bench-plans: build build/libtpu bench-tools

@@ -21,6 +21,10 @@ SIZES = {
     # With next to no arithmetic, PyTorch's CPU shows what Python, the dispatcher and autograd cost.
     "empty": Size(8, 8, 8, 4, 2, tokens=2),
     "thin": Size(256, 32, 64, 4, 2),
+    # For two ranks, at which neither the arithmetic nor the communication is negligible.
+    "small": Size(2048, 256, 768, 4, 2, batch=4),
+    # For programs that are only compiled. The layers are those of Llama 3 8B.
+    "large": Size(32000, 4096, 14336, 32, 8, tokens=1024, batch=2),
     # For a mesh of eight devices.
     "medium": Size(4096, 512, 1408, 8, 4, batch=8),
     # The widths of SmolLM2-135M.

@@ -100,7 +100,11 @@ def add_plan_arguments(parser: ArgumentParser) -> None:
         "--mesh", metavar="SHAPE", help="plan one host as a mesh: all, or a shape such as data=8"
     )
     several.add_argument(
-        "--world-size", type=_positives, default=[1], metavar="N", help="plan the first of N ranks. A list such as 8,64,256 gives a table of sizes"
+        "--world-size",
+        type=_positives,
+        default=[1],
+        metavar="N",
+        help="plan the first of N ranks. A list such as 8,64,256 gives a table of sizes",
     )
     _add_report_options(parser, steps=1)
     _add_script(parser)

@@ -35,10 +35,17 @@ TPUS = {
     "v5p": Chip({1: "v5p:1x1x1", 4: "v5p:2x2x1"}, 394e12, 2350e9, Links(90e9, 3, 64)),
     "v6e": Chip({1: "v6e:1x1", 4: "v6e:2x2", 8: "v6e:2x4"}, 918e12, 1638e9, Links(90e9, 2, 256)),
     # One of these chips is two devices, which share its links.
-    "tpu7x": Chip({1: "tpu7x:1x1x1", 2: "tpu7x:1x1x1", 8: "tpu7x:2x2x1"}, 996e12, 3686e9, Links(45e9, 3, 128)),
+    "tpu7x": Chip(
+        {1: "tpu7x:1x1x1", 2: "tpu7x:1x1x1", 8: "tpu7x:2x2x1"}, 996e12, 3686e9, Links(45e9, 3, 128)
+    ),
 }
 # An H100 SXM is a GPU, which a job cannot run on. It lets a real compiler be tried without libtpu.
-H100 = Chip({1: "h100", 2: "h100:1x1x2", 4: "h100:1x1x4", 8: "h100:1x1x8"}, 989e12, 3352e9, Links(400e9, 1, None))
+H100 = Chip(
+    {1: "h100", 2: "h100:1x1x2", 4: "h100:1x1x4", 8: "h100:1x1x8"},
+    989e12,
+    3352e9,
+    Links(400e9, 1, None),
+)
 CHIPS = TPUS | {"h100": H100}
 
 

@@ -35,7 +35,9 @@ class Explanation:
         advised: set[str] = set()
         for place, entries in sorted(places.items(), key=lambda item: -_seconds(item[1])):
             lines += ["", f"{_text.duration(_seconds(entries))}  {place}", *_rows(entries, advised)]
-        return "\n".join([*lines, *_unfused_section(self.entries), *_explain_mesh.sections(self.entries)])
+        return "\n".join(
+            [*lines, *_unfused_section(self.entries), *_explain_mesh.sections(self.entries)]
+        )
 
 
 def _seconds(entries: list[Entry]) -> float:

@@ -11,6 +11,7 @@
 #include "dispatch/collective.h"
 #include "dispatch/record.h"
 #include "distributed/link.h"
+#include "trace/trace.h"
 
 namespace torch_tpu::distributed {
 namespace {
@@ -156,6 +157,7 @@ Completion XlaTransport::Transfer(const Tensor& vector, int from, int to, int ta
 // With no channel, `place` stands for the group's next collective.
 Tensor XlaTransport::Record(const Collective& collective, const Tensor& vector, vote::Calls place) {
   device::Capture::Forbid("A collective");
+  TORCH_CHECK(!trace::Trace::Current(), "it runs a collective");
   const vote::Delegate::World& world = delegate_->world();
   int64_t id = DeviceState::At(vector.device().index()).memory().ids()[0];
   TORCH_CHECK_VALUE(

@@ -59,6 +59,7 @@ class Flush final : public Task {
 
   // For a recording that is padded already.
   void SkipToRun();
+  void DivideIntoPieces(const std::vector<int>& ends);
   void NewStep();
   // Returns whether the pieces have their programs.
   bool ArePiecesKnown();

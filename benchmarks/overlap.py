@@ -24,7 +24,8 @@ from torch_tpu._plan._compiler import Compiler
 CUDA_PACKAGES = Path(__file__).parents[1] / "build" / "h100"
 CHIPS = 8
 INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = .*? ([a-z][\w\-]*)\((?:%([\w.\-]+))?")
-PRODUCT = re.compile(r"gemm|cublas|cudnn| dot\(")
+# A matrix product is a call of cuBLAS, or a fusion for Triton.
+PRODUCT = re.compile(r'custom_call_target="__cublas|"kind":"__triton\w*gemm')
 
 
 class Scheduled(NamedTuple):
@@ -49,8 +50,8 @@ def collectives_in(hlo: str) -> list[Scheduled]:
         if not (instruction := INSTRUCTION.match(line)):
             continue
         name, op, operand = instruction.groups()
-        if op in ("fusion", "custom-call", "dot"):
-            is_product = bool(PRODUCT.search(line.partition(", metadata=")[0]))
+        if op in ("fusion", "custom-call"):
+            is_product = bool(PRODUCT.search(line))
             for start, collective in running.items():
                 has_product = collective.has_product or is_product
                 running[start] = collective._replace(has_arithmetic=True, has_product=has_product)

@@ -19,7 +19,8 @@ def run_on_ranks(count: int, plugin: type, function: Callable[..., Any], *argume
 
     from forking import fork_ranks
 
-    os.environ.update(TORCH_TPU_CACHE_DIR="off", TORCH_TPU_FALLBACK="error")
+    os.environ.setdefault("TORCH_TPU_CACHE_DIR", "off")
+    os.environ.setdefault("TORCH_TPU_FALLBACK", "error")
     with tempfile.TemporaryDirectory() as folder:
         loader, address = Path(folder, "loader.so"), f"unix:{folder}/socket"
         source = TESTS / "lanes" / "loader.cc"
@@ -27,7 +28,7 @@ def run_on_ranks(count: int, plugin: type, function: Callable[..., Any], *argume
         coordinator = _jax.get_distributed_runtime_service(address, count)
         try:
             job = plugin, loader, address, function, arguments
-            return fork_ranks(count, _be_rank, *job, JAX_PLATFORMS="cpu")[0].value
+            return fork_ranks(count, _be_rank, *job, JAX_PLATFORMS="cpu", TORCH_TPU_CACHE_DIR="off")[0].value
         finally:
             coordinator.shutdown()
 

@@ -28,7 +28,9 @@ def run_on_ranks(count: int, plugin: type, function: Callable[..., Any], *argume
         coordinator = _jax.get_distributed_runtime_service(address, count)
         try:
             job = plugin, loader, address, function, arguments
-            return fork_ranks(count, _be_rank, *job, JAX_PLATFORMS="cpu", TORCH_TPU_CACHE_DIR="off")[0].value
+            return fork_ranks(
+                count, _be_rank, *job, JAX_PLATFORMS="cpu", TORCH_TPU_CACHE_DIR="off"
+            )[0].value
         finally:
             coordinator.shutdown()
 

@@ -4,7 +4,8 @@ Each training is compared with the same one in float32, in one process on the CP
 -rP, each test prints what its last step took.
 """
 
-import os
+import re
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -23,12 +24,16 @@ from tiny_models import tiny_decoder
 
 pytestmark = pytest.mark.whole_lane
 
-STEPS, ROWS_PER_STEP, RATE = 6, 4, 0.1
+STEPS, ROWS_PER_STEP, RATE = 8, 4, 0.1
 # The lengths differ between steps and between ranks, but every step has as many labels.
-LENGTHS = [length for step in range(STEPS) for length in (18 + step, 20, 31 - step, 19)]
+LENGTHS = [length for step in range(STEPS) for length in (17 + step, 10, 13, 32 - step)]
 LABELS_PER_STEP = sum(LENGTHS[:ROWS_PER_STEP]) - ROWS_PER_STEP
 # bfloat16 rounds each op by up to 0.4%. Leaving out one rank's gradients would give about 70%.
 TOLERANCE = 0.05
+NARROW_PRODUCT = re.compile(
+    r'%(\d+) = "stablehlo.dot_general"\((%\w+), (%\w+)\) (.*) : '
+    r"\((tensor<[\dx]*)bf16>, (tensor<[\dx]*)bf16>\)(?= -> \(tensor<[\dx]*f32>)"
+)
 
 
 def new_model():
@@ -198,29 +203,55 @@ def with_a_checkpoint(half, folder):
         assert_trained_as_alone(model, momentum=0.9)
 
 
+class WideningClient:
+    """jaxlib cannot run some products of bfloat16 with a float32 result, so this converts first.
+
+    The device does the same by itself, but only for the platform "cpu".
+    """
+
+    def __init__(self, client):
+        self.client = client
+
+    def compile_and_load(self, stablehlo, *arguments):
+        return self.client.compile_and_load(NARROW_PRODUCT.sub(self.widen, stablehlo), *arguments)
+
+    @staticmethod
+    def widen(product):
+        name, left, right, attributes, left_shape, right_shape = product.groups()
+        lines = [
+            f'%{side}{name} = "stablehlo.convert"({value}) : ({shape}bf16>) -> {shape}f32>'
+            for side, value, shape in (("left", left, left_shape), ("right", right, right_shape))
+        ]
+        call = f'%{name} = "stablehlo.dot_general"(%left{name}, %right{name}) {attributes}'
+        return "\n".join([*lines, f"{call} : ({left_shape}f32>, {right_shape}f32>)"])
+
+
 def run(plugin, train, variant, folder):
     """Each library starts the process group itself."""
-    totals = []
+    plugin.client = WideningClient(plugin.client)
+    steps, explaining = [], ExitStack()
 
-    def count(*_):
-        torch.tpu.synchronize()
-        totals.append(torch.tpu.metrics())
+    def begin_next_step(optimizer, *_):
+        if optimizer.param_groups[0]["params"][0].device.type == "tpu":
+            explaining.close()
+            steps.append((torch.tpu.metrics(), explaining.enter_context(torch.tpu.explain())))
 
-    with register_optimizer_step_post_hook(count), torch.tpu.explain() as report:
+    with explaining, register_optimizer_step_post_hook(begin_next_step):
         train(variant, folder)
     assert plugin.launches, "no collective has reached XLA"
-    names = "executions", "collectives", "host_meetings", "compilations"
-    lines = [f"{name}: {totals[-1][name] - totals[-2][name]}" for name in names]
-    lines += [f"x{e.count} {e.place}: {e.detail}" for e in report.entries if e.kind == "unfused"]
-    (folder / f"rank-{os.environ['RANK']}.txt").write_text("\n".join(lines))
     dist.destroy_process_group()
+    (before, report), (after, _) = steps[-2:]
+    names = "executions", "collectives", "host_meetings", "compilations"
+    lines = [f"{name}: {after[name] - before[name]}" for name in names]
+    entries = [entry for entry in report.entries if entry.kind in ("cut", "unfused")]
+    lines += [f"{e.kind} x{e.count} at {e.place}: {e.detail}" for e in entries]
+    print(*lines, sep="\n")
 
 
 @pytest.fixture
 def on_ranks(on_plugins, tmp_path):  # noqa: F811
     def train_on(count, train, variant):
-        on_plugins(count, run, train, variant, tmp_path)
-        print((tmp_path / "rank-0.txt").read_text())
+        print(on_plugins(count, run, train, variant, tmp_path)[0].stdout)
 
     return train_on
 

@@ -246,6 +246,9 @@ def run(plugin, train, variant, folder):
     entries = [entry for entry in report.entries if entry.kind in ("cut", "unfused")]
     lines += [f"{e.kind} x{e.count} at {e.place}: {e.detail}" for e in entries]
     print(*lines, sep="\n")
+    # A run around the checkpoint is too short to warm up, and of four ranks only two pad.
+    if train is not with_a_checkpoint:
+        assert not any(entry.kind == "unfused" for entry in entries), lines
 
 
 @pytest.fixture

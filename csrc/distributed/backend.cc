@@ -67,6 +67,13 @@ Dims CountsOf(const Tensors& tensors) {
   return counts;
 }
 
+std::vector<Tensors> AsLists(const Tensors& tensors) {
+  std::vector<Tensors> lists;
+  lists.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) lists.push_back({tensor});
+  return lists;
+}
+
 class TpuBackend final : public c10d::Backend {
  public:
   TpuBackend(const Hosts& hosts, const Membership& membership)
@@ -88,130 +95,118 @@ class TpuBackend final : public c10d::Backend {
   vote::DelegateRef delegate() const { return exchange_->delegate(); }
 
   WorkRef broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
-    return Call(options.asyncOp, tensors,
-                [tensor = Only(tensors), root = Checked(options.rootRank)](Exchange& exchange) {
-                  exchange.Broadcast("broadcast", tensor, root);
-                });
+    Staging staging = exchange_->Stage(options.asyncOp);
+    int root = Checked(options.rootRank);
+    Tensor tensor = root == rank_ ? staging.In(Only(tensors)) : staging.Out(Only(tensors));
+    return Call(staging, tensors,
+                [=](Exchange& exchange) { exchange.Broadcast("broadcast", tensor, root); });
   }
 
   WorkRef allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    return Call(options.asyncOp, tensors, [tensor = Only(tensors), options](Exchange& exchange) {
-      exchange.AllReduce("all_reduce", tensor, tensor, options.reduceOp);
-    });
+    Tensors one = {Only(tensors)};
+    return allreduce_coalesced(one, {options});
   }
 
   WorkRef allreduce_coalesced(Tensors& tensors,
                               const c10d::AllreduceCoalescedOptions& options) override {
-    return Call(options.asyncOp, tensors, [=](Exchange& exchange) {
-      for (const Tensor& tensor : tensors)
+    Staging staging = exchange_->Stage(options.asyncOp);
+    Tensors all = staging.Each(&Staging::InOut, tensors);
+    return Call(staging, tensors, [=](Exchange& exchange) {
+      for (const Tensor& tensor : all)
         exchange.AllReduce("all_reduce", tensor, tensor, options.reduceOp);
     });
   }
 
   WorkRef reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
-    const Tensor& tensor = Only(tensors);
-    Tensor out = Checked(options.rootRank) == rank_ ? tensor : at::empty_like(tensor);
-    return Call(options.asyncOp, tensors, [=](Exchange& exchange) {
-      exchange.AllReduce(c10::str("reduce to rank ", options.rootRank), out, tensor,
-                         options.reduceOp);
+    Staging staging = exchange_->Stage(options.asyncOp);
+    Tensor in = staging.In(Only(tensors));
+    Tensor out = Checked(options.rootRank) == rank_ ? staging.Out(tensors[0]) : at::empty_like(in);
+    return Call(staging, tensors, [=](Exchange& exchange) {
+      exchange.AllReduce(c10::str("reduce to rank ", options.rootRank), out, in, options.reduceOp);
     });
   }
 
   WorkRef allgather(std::vector<Tensors>& outs, Tensors& ins,
                     const c10d::AllgatherOptions& options) override {
-    return Call(options.asyncOp, Only(outs),
-                [parts = PerRank(outs[0]), in = Only(ins)](Exchange& exchange) {
-                  exchange.AllGather("all_gather", parts, in);
-                });
+    return AllGather("all_gather", {PerRank(Only(outs))}, {Only(ins)}, options.asyncOp);
   }
 
   WorkRef _allgather_base(Tensor& out, Tensor& in, const c10d::AllgatherOptions& options) override {
-    return Call(options.asyncOp, {out},
-                [=](Exchange& exchange) { exchange.AllGather("all_gather", {out}, in); });
+    return AllGather("all_gather", {Tensors{out}}, {in}, options.asyncOp);
   }
 
   // `outs` has a list for each rank, with a tensor for each of `ins`.
   WorkRef allgather_coalesced(std::vector<Tensors>& outs, Tensors& ins,
                               const c10d::AllgatherOptions& options) override {
     std::vector<Tensors> columns(ins.size());
-    Tensors all;
     for (size_t i = 0; i < ins.size(); ++i) {
       for (const Tensors& of_rank : outs) columns[i].push_back(of_rank.at(i));
-      std::ranges::copy(PerRank(columns[i]), std::back_inserter(all));
+      columns[i] = PerRank(columns[i]);
     }
-    return Call(options.asyncOp, all, [=](Exchange& exchange) {
-      for (size_t i = 0; i < ins.size(); ++i) exchange.AllGather("all_gather", columns[i], ins[i]);
-    });
+    return AllGather("all_gather", columns, ins, options.asyncOp);
   }
 
   WorkRef allgather_into_tensor_coalesced(Tensors& outs, Tensors& ins,
                                           const c10d::AllgatherOptions& options) override {
-    return Call(options.asyncOp, outs, [=](Exchange& exchange) {
-      for (size_t i = 0; i < ins.size(); ++i)
-        exchange.AllGather("all_gather", {outs.at(i)}, ins[i]);
-    });
+    return AllGather("all_gather", AsLists(outs), ins, options.asyncOp);
   }
 
   WorkRef gather(std::vector<Tensors>& outs, Tensors& ins,
                  const c10d::GatherOptions& options) override {
     Tensors parts = Checked(options.rootRank) == rank_ ? PerRank(Only(outs)) : Tensors();
-    return Call(options.asyncOp, parts, [parts, options, in = Only(ins)](Exchange& exchange) {
-      exchange.AllGather(c10::str("gather to rank ", options.rootRank), parts, in);
-    });
+    return AllGather(c10::str("gather to rank ", options.rootRank), {parts}, {Only(ins)},
+                     options.asyncOp);
   }
 
   WorkRef scatter(Tensors& outs, std::vector<Tensors>& ins,
                   const c10d::ScatterOptions& options) override {
+    Staging staging = exchange_->Stage(options.asyncOp);
     int root = Checked(options.rootRank);
-    Tensors parts = root == rank_ ? PerRank(Only(ins)) : Tensors();
-    return Call(options.asyncOp, outs, [parts, root, out = Only(outs)](Exchange& exchange) {
-      exchange.Scatter(out, parts, root);
-    });
+    Tensors parts = root == rank_ ? staging.Each(&Staging::In, PerRank(Only(ins))) : Tensors();
+    Tensor out = staging.Out(Only(outs));
+    return Call(staging, outs, [=](Exchange& exchange) { exchange.Scatter(out, parts, root); });
   }
 
   WorkRef reduce_scatter(Tensors& outs, std::vector<Tensors>& ins,
                          const c10d::ReduceScatterOptions& options) override {
-    return Call(options.asyncOp, outs,
-                [options, out = Only(outs), parts = PerRank(Only(ins))](Exchange& exchange) {
-                  exchange.ReduceScatter("reduce_scatter", out, parts, options.reduceOp);
-                });
+    return ReduceScatter({Only(outs)}, {PerRank(Only(ins))}, options);
   }
 
   WorkRef _reduce_scatter_base(Tensor& out, Tensor& in,
                                const c10d::ReduceScatterOptions& options) override {
-    return Call(options.asyncOp, {out}, [=](Exchange& exchange) {
-      exchange.ReduceScatter("reduce_scatter", out, {in}, options.reduceOp);
-    });
+    return ReduceScatter({out}, {Tensors{in}}, options);
   }
 
   WorkRef reduce_scatter_tensor_coalesced(Tensors& outs, Tensors& ins,
                                           const c10d::ReduceScatterOptions& options) override {
-    return Call(options.asyncOp, outs, [=](Exchange& exchange) {
-      for (size_t i = 0; i < ins.size(); ++i) {
-        exchange.ReduceScatter("reduce_scatter", outs.at(i), {ins[i]}, options.reduceOp);
-      }
-    });
+    return ReduceScatter(outs, AsLists(ins), options);
   }
 
   WorkRef alltoall_base(Tensor& out, Tensor& in, Dims& out_counts, Dims& in_counts,
                         const c10d::AllToAllOptions& options) override {
-    return Call(options.asyncOp, {out},
-                [=](Exchange& exchange) { exchange.AllToAll(out, in, out_counts, in_counts); });
+    Staging staging = exchange_->Stage(options.asyncOp);
+    Tensor sent = staging.In(in);
+    Tensor received = staging.Out(out);
+    return Call(staging, {out}, [=](Exchange& exchange) {
+      exchange.AllToAll(received, sent, out_counts, in_counts);
+    });
   }
 
   WorkRef alltoall(Tensors& outs, Tensors& ins, const c10d::AllToAllOptions& options) override {
-    return Call(options.asyncOp, outs,
-                [outs = PerRank(outs), ins = PerRank(ins)](Exchange& exchange) {
-                  Tensors flat;
-                  for (const Tensor& in : ins) flat.push_back(in.detach().flatten());
-                  Dims counts = CountsOf(outs);
-                  Tensor all = outs[0].new_empty({c10::sum_integers(counts)});
-                  exchange.AllToAll(all, at::cat(flat), counts, CountsOf(ins));
-                  for (size_t i = 0; const Tensor& part : all.split_with_sizes(counts)) {
-                    outs[i].variable_data().copy_(part.view(outs[i].sizes()));
-                    ++i;
-                  }
-                });
+    Staging staging = exchange_->Stage(options.asyncOp);
+    Tensors sent = staging.Each(&Staging::In, PerRank(ins));
+    Tensors received = staging.Each(&Staging::Out, PerRank(outs));
+    return Call(staging, outs, [=](Exchange& exchange) {
+      Tensors flat;
+      for (const Tensor& in : sent) flat.push_back(in.detach().flatten());
+      Dims counts = CountsOf(received);
+      Tensor all = received[0].new_empty({c10::sum_integers(counts)});
+      exchange.AllToAll(all, at::cat(flat), counts, CountsOf(sent));
+      for (size_t i = 0; const Tensor& part : all.split_with_sizes(counts)) {
+        received[i].variable_data().copy_(part.view(received[i].sizes()));
+        ++i;
+      }
+    });
   }
 
   WorkRef send(Tensors& tensors, int to, int tag) override {
@@ -238,8 +233,8 @@ class TpuBackend final : public c10d::Backend {
   }
 
   WorkRef barrier(const c10d::BarrierOptions& /*options*/) override {
-    return Call(/*is_async=*/false, {}, [](Exchange& exchange) {
-      Backlog::RunCallsOfThisThread();
+    return Call(exchange_->Stage(/*is_async=*/false), {}, [](Exchange& exchange) {
+      Backlog::FinishCallsOfThisThread();
       device::DeviceState::Lock(device::CurrentDevice())->Synchronize(tape::CutReason::kBarrier);
       exchange.hosts().Rendezvous("barrier");
     });
@@ -256,9 +251,37 @@ class TpuBackend final : public c10d::Backend {
     Tensor tensor;
   };
 
-  WorkRef Call(bool is_async, Tensors results, std::function<void(Exchange&)> run) {
+  // Each of `outs` is the list of results for one of `ins`.
+  WorkRef AllGather(const std::string& name, std::vector<Tensors> outs, Tensors ins,
+                    bool is_async) {
+    Staging staging = exchange_->Stage(is_async);
+    Tensors results;
+    for (Tensors& parts : outs) {
+      std::ranges::copy(parts, std::back_inserter(results));
+      parts = staging.Each(&Staging::Out, parts);
+    }
+    ins = staging.Each(&Staging::In, ins);
+    return Call(staging, results, [=](Exchange& exchange) {
+      for (size_t i = 0; i < ins.size(); ++i) exchange.AllGather(name, outs.at(i), ins[i]);
+    });
+  }
+
+  // Each of `ins` is the list of operands for one of `outs`.
+  WorkRef ReduceScatter(const Tensors& outs, std::vector<Tensors> ins,
+                        const c10d::ReduceScatterOptions& options) {
+    Staging staging = exchange_->Stage(options.asyncOp);
+    for (Tensors& parts : ins) parts = staging.Each(&Staging::In, parts);
+    Tensors received = staging.Each(&Staging::Out, outs);
+    return Call(staging, outs, [=](Exchange& exchange) {
+      for (size_t i = 0; i < ins.size(); ++i) {
+        exchange.ReduceScatter("reduce_scatter", received.at(i), ins[i], options.reduceOp);
+      }
+    });
+  }
+
+  WorkRef Call(const Staging& staging, Tensors results, std::function<void(Exchange&)> run) {
     auto call = [exchange = exchange_, run = std::move(run)] { run(*exchange); };
-    return NewWork(std::move(results), exchange_->Call(is_async, std::move(call)));
+    return NewWork(std::move(results), exchange_->Call(staging, std::move(call)));
   }
 
   // Within a batch, the work that ends the batch stands for all.
@@ -309,7 +332,7 @@ const c10d::RegistererTimerRegistry kTimer(c10::kPrivateUse1, c10d::TimerRegistr
 c10::intrusive_ptr<c10d::Backend> NewBackend(const Hosts& hosts, const c10d::Backend* job,
                                              const Dims& ranks) {
   if (!hosts.AreSimulated()) InferJob(hosts);
-  device::before_synchronize = Backlog::RunCallsOfThisThread;
+  device::before_synchronize = Backlog::FinishCallsOfThisThread;
   const auto* ours = dynamic_cast<const TpuBackend*>(job);
   return c10::make_intrusive<TpuBackend>(hosts,
                                          Membership{ours ? ours->delegate() : nullptr, ranks});
@@ -318,7 +341,7 @@ c10::intrusive_ptr<c10d::Backend> NewBackend(const Hosts& hosts, const c10d::Bac
 void LeaveJobs(const std::string& error) {
   if (!pjrt::HasClient() || pjrt::IsForkedChild()) return;
   if (!error.empty()) return LeaveArbiters("has ended with " + error);
-  Backlog::RunCallsOfThisThread();
+  Succeeds(Backlog::FinishCallsOfThisThread);
   for (c10::DeviceIndex index = 0; HasArbiters() && index < device::DeviceCount(); ++index) {
     device::DeviceState::Access state = device::DeviceState::Lock(index);
     if (state->recorder().HasCollectives()) state->recorder().Report(tape::CutReason::kGroupEnds);

@@ -1,38 +1,42 @@
 #include "distributed/backlog.h"
 
-#include <set>
-#include <thread>
+#include "base/interpreter.h"
 
 namespace torch_tpu::distributed {
-namespace {
 
-// The backlogs that have a thread.
-struct Served {
-  std::mutex mutex;
-  std::set<std::shared_ptr<Backlog>> backlogs;
-};
-
-Served& served() {
-  static auto& instance = *new Served;
-  return instance;
+Backlog::Unfinished& Backlog::OwnCalls() {
+  // Never destroyed: freeing a tensor at a thread's end could need the GIL.
+  thread_local auto& calls = *new Unfinished;
+  std::erase_if(calls, [](const auto& entry) { return entry.second->is_delivered.load(); });
+  return calls;
 }
 
-}  // namespace
-
-Completion Backlog::Add(std::function<void()> run) {
-  auto call = std::make_shared<Call>(std::move(run));
-  std::scoped_lock lock(mutex_, served().mutex);
-  calls_.push_back(call);
-  if (!std::exchange(is_served_, true)) {
-    served().backlogs.insert(shared_from_this());
-    std::thread(&Backlog::Serve, shared_from_this()).detach();
+Completion Backlog::Add(std::function<void()> run, Staging staging) {
+  auto work = std::make_shared<char>();
+  auto call = std::make_shared<Call>(std::move(run), std::move(staging), work);
+  // A loop that drops its works must not pile up their copies.
+  for (const auto& [backlog, earlier] : Unfinished(OwnCalls())) {
+    if (earlier->work.expired() && earlier->has_ended) backlog->Finish(earlier);
   }
+  OwnCalls().emplace_back(shared_from_this(), call);
+
+  std::scoped_lock lock(mutex_);
+  calls_.push_back(call);
+  if (!std::exchange(is_served_, true)) std::thread(&Backlog::Serve, shared_from_this()).detach();
   return {[call] { return call->has_ended.load(); },
-          [call, self = shared_from_this()] {
-            self->RunThrough(call);
+          [call, work, self = shared_from_this()] {
+            self->Finish(call);
             if (call->error) std::rethrow_exception(call->error);
             return kAnyRank;
           }};
+}
+
+void Backlog::Finish(const CallRef& call) {
+  RunThrough(call);
+  if (call->is_delivered.exchange(true)) return;
+  Staging staging = std::move(call->staging);
+  if (call->error) std::rethrow_exception(call->error);
+  staging.Deliver();
 }
 
 void Backlog::RunThrough(const CallRef& last) {
@@ -51,57 +55,37 @@ void Backlog::RunThrough(const CallRef& last) {
       }
       lock.lock();
       calls_.pop_front();
-      // The two lambdas of a completion hold the call, unless its work has been dropped.
-      if (call->error && call.use_count() <= 2) unclaimed_error_ = call->error;
       call->has_ended = true;
     }
   });
 }
 
+Backlog::CallRef Backlog::Latest() {
+  std::scoped_lock lock(mutex_);
+  return calls_.empty() ? nullptr : calls_.back();
+}
+
 void Backlog::Drain() {
-  std::unique_lock lock(mutex_);
-  if (!calls_.empty()) {
+  if (CallRef last = Latest()) RunThrough(last);
+  for (const auto& [backlog, call] : Unfinished(OwnCalls())) {
+    if (backlog.get() == this && call->work.expired()) Finish(call);
+  }
+}
+
+void Backlog::FinishCallsOfThisThread() {
+  for (const auto& [backlog, call] : Unfinished(OwnCalls())) backlog->Finish(call);
+}
+
+// Most callers, such as DDP, wait at once. A short pause lets them spare the change of threads.
+void Backlog::Serve() {
+  for (;;) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    std::unique_lock lock(mutex_);
+    is_served_ = !calls_.empty();
+    if (!is_served_) return;
     CallRef last = calls_.back();
     lock.unlock();
     RunThrough(last);
-    lock.lock();
-  }
-  if (unclaimed_error_) std::rethrow_exception(std::exchange(unclaimed_error_, nullptr));
-}
-
-void Backlog::RunCallsOfThisThread() {
-  std::unique_lock lock(served().mutex);
-  std::set<std::shared_ptr<Backlog>> backlogs = served().backlogs;
-  lock.unlock();
-  for (const std::shared_ptr<Backlog>& backlog : backlogs) {
-    CallRef last;
-    {
-      std::scoped_lock own(backlog->mutex_);
-      for (const CallRef& call : backlog->calls_) {
-        if (call->thread == std::this_thread::get_id()) last = call;
-      }
-    }
-    if (last) backlog->RunThrough(last);
-  }
-}
-
-void Backlog::Serve() {
-  constexpr std::chrono::milliseconds kPatience(10);
-  for (;;) {
-    std::this_thread::sleep_for(kPatience);
-    CallRef overdue;
-    {
-      std::scoped_lock lock(mutex_, served().mutex);
-      is_served_ = !calls_.empty();
-      if (!is_served_) {
-        served().backlogs.erase(shared_from_this());
-        return;
-      }
-      for (const CallRef& call : calls_) {
-        if (Clock::now() - call->added_at >= kPatience) overdue = call;
-      }
-    }
-    if (overdue) RunThrough(overdue);
   }
 }
 

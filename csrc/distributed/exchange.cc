@@ -140,10 +140,14 @@ Exchange::Exchange(Hosts hosts, const Membership& membership)
   hosts_.MeetFirst([xla = xla_.get()](const std::string& call) { xla->Meet(call); });
 }
 
-Completion Exchange::Call(bool is_async, std::function<void()> run) {
+Staging Exchange::Stage(bool is_async) const {
+  return {is_async, is_async && DefersCalls() && !device::IsPlanning()};
+}
+
+Completion Exchange::Call(Staging staging, std::function<void()> run) {
   hosts_.RequireNotAborted();
-  if (xla_) return xla_->Call(is_async, run);
-  if (is_async && hosts_.size() > 1 && !hosts_.AreSimulated()) return backlog_->Add(std::move(run));
+  if (xla_) return xla_->Call(staging.is_async(), run);
+  if (staging.is_async() && DefersCalls()) return backlog_->Add(std::move(run), std::move(staging));
   backlog_->Drain();
   run();
   return {};
@@ -294,8 +298,9 @@ Tensor Exchange::Reduce(Collective collective, Tensor vector, DType dtype, const
   if (op.op_ == Op::PREMUL_SUM) {
     // This uses the call's older name, which every supported release of PyTorch has.
     const auto& factor = static_cast<const c10d::NCCLPreMulSumSupplement&>(*op.supplement_);
-    Tensor scaled = factor.tensor_factor.defined() ? vector * factor.tensor_factor.reshape({})
-                                                   : vector * factor.double_factor;
+    Tensor scaled = factor.tensor_factor.defined()
+                        ? vector * factor.tensor_factor.reshape({}).to(vector.device())
+                        : vector * factor.double_factor;
     vector = scaled.to(vector.scalar_type());
   }
   vector = Run(collective, vector);

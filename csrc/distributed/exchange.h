@@ -16,9 +16,10 @@ class Exchange {
   // The ranks agree on a transport here, so every rank of the group must call this constructor.
   Exchange(Hosts hosts, const Membership& membership);
 
-  // Each collective has to be called within `run`. If `is_async`, that may happen later, so `run`
-  // has to own all that it uses.
-  Completion Call(bool is_async, std::function<void()> run);
+  // Each collective has to be called within `run`, on tensors that have gone through the staging.
+  // An asynchronous call may run later, so `run` has to own all that it uses.
+  Staging Stage(bool is_async) const;
+  Completion Call(Staging staging, std::function<void()> run);
 
   void AllReduce(const std::string& name, const Tensor& out, const Tensor& in,
                  const c10d::ReduceOp& op);
@@ -41,6 +42,7 @@ class Exchange {
   vote::DelegateRef delegate() const { return xla_ ? xla_->delegate() : nullptr; }
 
  private:
+  bool DefersCalls() const { return !xla_ && hosts_.size() > 1 && !hosts_.AreSimulated(); }
   Transport& TransportFor(const Tensor& tensor) const;
   Tensor Run(const Collective& collective, const Tensor& vector) const;
   Tensor Reduce(Collective collective, Tensor vector, DType dtype, const c10d::ReduceOp& op);

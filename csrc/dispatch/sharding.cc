@@ -63,7 +63,9 @@ class GradientHook final : public torch::autograd::FunctionPreHook {
     const at::Tensor& parameter = node_.variable;
     if (!IsPlain(parameter) || !IsPlain(inputs[0])) return inputs;
     std::optional<Dims> dims = Settle(inputs[0], parameter);
-    return dims && !c10::GradMode::is_enabled() ? torch::autograd::variable_list{Shard(inputs[0], *dims)} : inputs;
+    return dims && !c10::GradMode::is_enabled()
+               ? torch::autograd::variable_list{Shard(inputs[0], *dims)}
+               : inputs;
   }
 
  private:
@@ -72,8 +74,8 @@ class GradientHook final : public torch::autograd::FunctionPreHook {
            !tensor.key_set().has(c10::DispatchKey::Python);
   }
 
-  // Once the gradient has left the tape, as a compiled graph's has, a program may be counting on its
-  // sharding. If the user has chosen the parameter's, this then returns the one to copy it to.
+  // Once the gradient has left the tape, as a compiled graph's has, a program may be counting on
+  // its sharding. If the user has chosen the parameter's, this then returns the one to copy it to.
   static std::optional<Dims> Settle(const at::Tensor& gradient, const at::Tensor& parameter) {
     DeviceState::Access state = DeviceState::Lock(parameter.device().index());
     const std::shared_ptr<StorageSharding>& wanted = StateOf(parameter).sharding;

@@ -94,7 +94,8 @@ std::vector<Piece> Partitioner::FitToChips(const Recording& recording, const Liv
   for (auto next = pieces.begin(); next != pieces.end();) {
     Demand demand = Demand::Of(*next, liveness);
     Place(recording, *next, demand);
-    bool fits = !demand.partition || demand.partition->gathered_bytes <= chip_bytes / kChipBytesPerGathered;
+    bool fits =
+        !demand.partition || demand.partition->gathered_bytes <= chip_bytes / kChipBytesPerGathered;
     if (fits || demand.partition->gathering_nodes < 2) {
       ++next;
       continue;

@@ -85,7 +85,8 @@ void Planner::Submit(Recording recording, tape::Discarded /*discarded*/) {
   RecordSmallOps(recording, values);
   std::vector<tape::Piece> pieces = tape::PiecesOf(recording, recording.ends);
   if (IsOnMesh()) {
-    pieces = executor_.partitioner().FitToChips(recording, liveness, std::move(pieces), capacity_bytes_ / mesh().size());
+    pieces = executor_.partitioner().FitToChips(recording, liveness, std::move(pieces),
+                                                capacity_bytes_ / mesh().size());
   }
   for (const tape::Piece& piece : pieces) {
     AddLaunch(recording, liveness, piece);

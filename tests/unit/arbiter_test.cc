@@ -13,8 +13,13 @@ using namespace std::chrono_literals;
 
 class ArbiterTest : public testing::Test {
  protected:
-  static Calls CallsOf(const std::string& group, Dims members, int64_t first = 0, int64_t count = 1) {
-    return {.group = group, .channel = group, .members = std::move(members), .first = first, .count = count};
+  static Calls CallsOf(const std::string& group, Dims members, int64_t first = 0,
+                       int64_t count = 1) {
+    return {.group = group,
+            .channel = group,
+            .members = std::move(members),
+            .first = first,
+            .count = count};
   }
 
   // Each message takes the way that it takes between ranks.
@@ -22,8 +27,12 @@ class ArbiterTest : public testing::Test {
     message.timeout = 10s;
     arbiter_.Receive(rank, Message::Parse(message.Serialized()), now_);
   }
-  void Propose(int64_t rank, std::vector<Calls> calls, const std::string& program = "same", bool is_compiled = true) {
-    Send(rank, {.kind = Kind::kPropose, .calls = std::move(calls), .program = program, .is_compiled = is_compiled});
+  void Propose(int64_t rank, std::vector<Calls> calls, const std::string& program = "same",
+               bool is_compiled = true) {
+    Send(rank, {.kind = Kind::kPropose,
+                .calls = std::move(calls),
+                .program = program,
+                .is_compiled = is_compiled});
   }
   void Offer(int64_t rank, const Calls& call, const std::string& text = "all_reduce") {
     Send(rank, {.kind = Kind::kOffer, .ballot = call.group[0], .calls = {call}, .text = text});
@@ -37,7 +46,8 @@ class ArbiterTest : public testing::Test {
   }
 
   std::map<int64_t, std::vector<Message>> answers_;
-  vote::Arbiter arbiter_{[this](int64_t rank, const Message& answer) { answers_[rank].push_back(answer); }};
+  vote::Arbiter arbiter_{
+      [this](int64_t rank, const Message& answer) { answers_[rank].push_back(answer); }};
   Clock::time_point now_ = Clock::now();
 };
 
@@ -97,7 +107,8 @@ TEST_F(ArbiterTest, OnlyTheRemarksOfCallsMayDiffer) {
   Offer(0, CallsOf("a", {0, 1}, 1), "all_reduce on 6");
   Offer(1, CallsOf("a", {0, 1}, 1), "broadcast on 6");
   ASSERT_EQ(KindsFor(1), (Kinds{Kind::kGo, Kind::kRefuse}));
-  EXPECT_TRUE(answers_[1][1].failure.ends_with("rank 0 called all_reduce on 6, but rank 1 called broadcast on 6"));
+  EXPECT_TRUE(answers_[1][1].failure.ends_with(
+      "rank 0 called all_reduce on 6, but rank 1 called broadcast on 6"));
 }
 
 TEST_F(ArbiterTest, ALateRankIsNudgedAndThenNamed) {

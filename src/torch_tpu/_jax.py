@@ -1,6 +1,6 @@
 """Lowers a JAX function to StableHLO, for both spellings of `jax_op`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -54,7 +54,11 @@ def _abstract_device(target: Target) -> AbstractDevice:
 
 
 def lower(
-    function: Callable[..., Any], types: Sequence[Type], target: Target, donated: Sequence[int] = ()
+    function: Callable[..., Any],
+    types: Sequence[Type],
+    target: Target,
+    donated: Sequence[int] = (),
+    aliases: Mapping[int, int] | None = None,
 ) -> Lowered:
     device = _abstract_device(target)
     names = [str(dtype).removeprefix("torch.") for _, dtype in types]
@@ -71,4 +75,4 @@ def lower(
         examples = map(jax.ShapeDtypeStruct, (shape for shape, _ in types), names)
         traced = jax.jit(function, keep_unused=True).trace(*examples)
         lowered = traced.lower(lowering_platforms=(device.platform,))
-        return Lowered(Module(lowered.as_text(), donated), lowered.out_tree)
+        return Lowered(Module(lowered.as_text(), donated, aliases), lowered.out_tree)

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -52,13 +52,34 @@ def _pair_up(
     return heirs
 
 
+def _check_aliases(
+    arguments: Sequence[Type], results: Sequence[Type], aliases: Mapping[int, int]
+) -> None:
+    for argument, result in aliases.items():
+        if argument not in range(len(arguments)) or result not in range(len(results)):
+            raise ValueError(
+                f"input_output_aliases pairs argument {argument} with result {result}, "
+                f"but there are {len(arguments)} arguments and {len(results)} results"
+            )
+        if arguments[argument] != results[result]:
+            raise TypeError(
+                f"result {result} is {results[result]}, "
+                f"so it cannot update argument {argument}, which is {arguments[argument]}"
+            )
+    if len(set(aliases.values())) < len(aliases):
+        raise ValueError("input_output_aliases gives one result to several arguments")
+
+
 class Module:
     """A parsed module. A call records its `main` as one op, which XLA fuses with its neighbours.
 
     A result may take the buffer of an argument in `donated`, once nothing else needs that buffer.
+    `aliases` does the same for given pairs of an argument and a result.
     """
 
-    def __init__(self, text: str, donated: Sequence[int] = ()) -> None:
+    def __init__(
+        self, text: str, donated: Sequence[int] = (), aliases: Mapping[int, int] | None = None
+    ) -> None:
         try:
             functions = _mlir.unwrapped(text)
             arguments, results = _mlir.signature(functions)
@@ -68,7 +89,9 @@ class Module:
         self.arguments, self.results = [*map(_parse_type, arguments)], [*map(_parse_type, results)]
         prefix = f"user_{hashlib.sha256(text.encode()).hexdigest()[:32]}_"
         library, result_types = _mlir.as_library(functions, prefix), self.results
-        self._heirs = heirs = _pair_up(self.arguments, self.results, sorted(donated))
+        pairs = aliases or _pair_up(self.arguments, self.results, sorted(donated))
+        self._heirs = heirs = dict(sorted(pairs.items()))
+        _check_aliases(self.arguments, self.results, heirs)
 
         def body(inputs: list[Tensor], updated: list[Tensor], _: object) -> list[Tensor]:
             _C.validate(text)
@@ -94,17 +117,29 @@ class Module:
             if tensor.device.type != "tpu":
                 raise TypeError(f"argument {position} must be on tpu, but is on {tensor.device}")
 
+    def update(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Writes each paired result into its argument, and returns the other results."""
+        self.check(tensors)
+        inputs = [tensor for i, tensor in enumerate(tensors) if i not in self._heirs]
+        results = self._function(inputs, [tensors[i] for i in self._heirs], [])
+        if isinstance(results, str):
+            raise RuntimeError(f"the StableHLO module does not compile: {results}")
+        return list(results)
+
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Returns all results, and leaves the arguments as they are."""
         self.check(tensors)
         # The device donates only in an update in place. A clone shares its source's buffer, so
         # updating the clone reuses that buffer if the source is gone, and leaves it intact if not.
-        updated = {
-            result: tensors[argument].clone(memory_format=torch.contiguous_format)
-            for argument, result in self._heirs.items()
-        }
-        inputs = [tensor for i, tensor in enumerate(tensors) if i not in self._heirs]
-        results = self._function(inputs, list(updated.values()), [])
-        if isinstance(results, str):
-            raise RuntimeError(f"the StableHLO module does not compile: {results}")
-        others = iter(results)
+        operands = [
+            tensor.clone(memory_format=torch.contiguous_format) if i in self._heirs else tensor
+            for i, tensor in enumerate(tensors)
+        ]
+        others = iter(self.update(operands))
+        updated = {result: operands[argument] for argument, result in self._heirs.items()}
         return [updated[i] if i in updated else next(others) for i in range(len(self.results))]
+
+
+def unpacked(results: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...] | None:
+    """Returns an op's results as PyTorch's own ops do."""
+    return results[0] if len(results) == 1 else tuple(results) or None

@@ -2,15 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import register_flash_attention_impl
 
+from torch_tpu._in_place import in_place_op
 from torch_tpu._jax import Target, jax, lower, types_of
-from torch_tpu._stablehlo import Module
+from torch_tpu._stablehlo import Module, unpacked
 
 __all__ = ["jax_op"]
 
@@ -68,12 +70,20 @@ def _define(function: Callable[..., Any], target: Target) -> Callable[..., list[
 
 
 def jax_op(
-    function: Callable[..., Any], *, platform: str | None = None, device_kind: str | None = None
+    function: Callable[..., Any],
+    *,
+    input_output_aliases: Mapping[int, int] | None = None,
+    platform: str | None = None,
+    device_kind: str | None = None,
 ) -> Callable[..., Any]:
     """Turns a JAX function of arrays into a differentiable function of "tpu" tensors.
 
     The new function returns a tensor, or a tuple if ``function`` has several results. JAX traces
     ``function`` once for each combination of shapes and dtypes, and supplies its gradient.
+
+    ``input_output_aliases`` maps the position of an argument to that of a result, as in
+    ``pallas_call``. The new function then writes that result into that argument, in place, and
+    returns only the other results. It has no gradient.
 
     ``platform`` is the platform that JAX lowers for, ``"tpu"`` or ``"cpu"``. The default is the
     one that the device runs on. For ``"cpu"``, Pallas kernels are interpreted.
@@ -86,10 +96,23 @@ def jax_op(
         softplus = jax_op(jax.nn.softplus)
         y = softplus(torch.randn(8, device="tpu"))
     """
-    op = _define(function, Target(platform, device_kind))
+    target = Target(platform, device_kind)
+    if aliases := dict(input_output_aliases or {}):
+        lowered = functools.cache(lambda types: lower(function, types, target, aliases=aliases))
+        return in_place_op(lambda tensors: lowered(types_of(tensors)).module, aliases)
+    op = _define(function, target)
 
     def call(*tensors: Tensor) -> Any:
-        results = op(list(tensors))
-        return results[0] if len(results) == 1 else tuple(results)
+        return unpacked(op(list(tensors)))
 
     return call
+
+
+def _use_splash_attention() -> Any:
+    from torch_tpu import _splash  # JAX takes a while to import the kernel.
+
+    kernels = {flag: functools.partial(_splash.kernel, is_causal=flag) for flag in (False, True)}
+    return _splash.Override({flag: jax_op(kernel) for flag, kernel in kernels.items()})
+
+
+register_flash_attention_impl("splash", register_fn=_use_splash_attention)

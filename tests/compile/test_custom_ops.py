@@ -205,5 +205,5 @@ def test_flash_attention_compiles_for_a_tpu(tmp_path):
 def test_the_code_in_the_docs_runs():
     page = (Path(__file__).parents[2] / "docs" / "custom-ops.md").read_text()
     blocks = re.findall(r"```python\n(.*?)```", page, re.S)
-    assert len(blocks) == 4
+    assert len(blocks) == 6
     fork_python("\n".join(blocks), TORCH_TPU_FALLBACK="error")

@@ -1,31 +1,35 @@
 """Custom ops written in StableHLO."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.custom_ops import CustomOpDef
 
-from torch_tpu._stablehlo import Module
+from torch_tpu._in_place import in_place_op
+from torch_tpu._stablehlo import Module, unpacked
 
 _serial_numbers = itertools.count()
 
 
-def stablehlo_op(text: str) -> CustomOpDef:
+def stablehlo_op(text: str, *, input_output_aliases: Mapping[int, int] | None = None) -> Any:
     """Turns the text of a StableHLO module into an op on "tpu" tensors.
 
     The op calls the module's ``main``, and takes tensors of exactly the shapes and dtypes that
     ``main`` declares. It returns a tensor, or a tuple if ``main`` has several results.
 
     The op is a ``torch.library.custom_op``, so its ``register_autograd`` can add a derivative.
+
+    ``input_output_aliases`` maps the position of an argument to that of a result. The op then
+    writes that result into that argument, in place, and returns only the other results. Such an op
+    is a plain function, and has no derivative.
     """
-    module = Module(text)
+    module = Module(text, aliases=input_output_aliases)
     if not (module.arguments and module.results):
         raise ValueError("`main` must take at least one tensor, and return at least one")
-
-    def unpacked(results: list[Tensor]) -> Any:
-        return results[0] if len(results) == 1 else tuple(results)
+    if input_output_aliases:
+        return in_place_op(lambda _: module, input_output_aliases)
 
     def run(*tensors: Tensor) -> Any:
         return unpacked(module(tensors))

@@ -12,6 +12,7 @@
 #include "dispatch/collective.h"
 #include "dispatch/composites.h"
 #include "dispatch/fallback.h"
+#include "dispatch/gradient_buckets.h"
 #include "dispatch/phase.h"
 #include "dispatch/registry.h"
 #include "dispatch/sharding.h"
@@ -281,6 +282,7 @@ Tensors RecordCall(const Overload& overload, c10::ArrayRef<c10::IValue> argument
     RecordOneByOne(overload, arguments);
     return {};
   }
+  if (RecordIntoGradientBucket(call)) return {};
   Tensors fresh;
   SignatureRef obstacle = TryAppend(call, fresh);
   if (obstacle && obstacle->reads_size) {

@@ -4,6 +4,7 @@
 
 #include "device/runtime.h"
 #include "device/state.h"
+#include "dispatch/gradient_buckets.h"
 #include "distributed/exchange.h"
 #include "distributed/job.h"
 #include "distributed/link.h"
@@ -109,6 +110,7 @@ class TpuBackend final : public c10d::Backend {
 
   WorkRef allreduce_coalesced(Tensors& tensors,
                               const c10d::AllreduceCoalescedOptions& options) override {
+    std::ranges::for_each(tensors, dispatch::JoinGradientBucket);
     Staging staging = exchange_->Stage(options.asyncOp);
     Tensors all = staging.Each(&Staging::InOut, tensors);
     return Call(staging, tensors, [=](Exchange& exchange) {
@@ -232,12 +234,22 @@ class TpuBackend final : public c10d::Backend {
         Tensors(), std::exchange(batch_, std::nullopt).value_or(std::vector<Completion>()));
   }
 
-  WorkRef barrier(const c10d::BarrierOptions& /*options*/) override {
-    return Call(exchange_->Stage(/*is_async=*/false), {}, [](Exchange& exchange) {
-      Backlog::FinishCallsOfThisThread();
+  WorkRef barrier(const c10d::BarrierOptions& options) override {
+    auto synchronize = [] {
       device::DeviceState::Lock(device::CurrentDevice())->Synchronize(tape::CutReason::kBarrier);
-      exchange.hosts().Rendezvous("barrier");
-    });
+    };
+    if (!options.asyncOp) {
+      Backlog::FinishCallsOfThisThread();
+      synchronize();
+      exchange_->Barrier(/*is_async=*/false).finish();
+      return NewWork({}, {});
+    }
+    Completion meeting = exchange_->Barrier(/*is_async=*/true);
+    return NewWork({}, {meeting.has_ended, [=] {
+                          meeting.finish();
+                          synchronize();
+                          return kAnyRank;
+                        }});
   }
 
   void monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) override {
@@ -333,6 +345,7 @@ c10::intrusive_ptr<c10d::Backend> NewBackend(const Hosts& hosts, const c10d::Bac
                                              const Dims& ranks) {
   if (!hosts.AreSimulated()) InferJob(hosts);
   device::before_synchronize = Backlog::FinishCallsOfThisThread;
+  if (hosts.size() > 1) dispatch::ExpectGradientBuckets();
   const auto* ours = dynamic_cast<const TpuBackend*>(job);
   return c10::make_intrusive<TpuBackend>(hosts,
                                          Membership{ours ? ours->delegate() : nullptr, ranks});

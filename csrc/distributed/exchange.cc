@@ -137,7 +137,8 @@ Exchange::Exchange(Hosts hosts, const Membership& membership)
       gloo_(hosts_.AreSimulated() ? NewEchoTransport(hosts_.size()) : NewGlooTransport(hosts_)) {
   if (hosts_.AreSimulated() || !UsesXla(hosts_)) return;
   xla_ = std::make_shared<XlaTransport>(hosts_, membership);
-  hosts_.MeetFirst([xla = xla_.get()](const std::string& call) { xla->Meet(call); });
+  hosts_.MeetFirst(
+      [xla = xla_.get()](const std::string& call) { xla->StartMeeting(call).finish(); });
 }
 
 Staging Exchange::Stage(bool is_async) const {
@@ -151,6 +152,12 @@ Completion Exchange::Call(Staging staging, std::function<void()> run) {
   backlog_->Drain();
   run();
   return {};
+}
+
+Completion Exchange::Barrier(bool is_async) {
+  hosts_.RequireNotAborted();
+  if (xla_) return xla_->StartMeeting("barrier");
+  return Call(Stage(is_async), [hosts = hosts_] { hosts.Rendezvous("barrier"); });
 }
 
 void Exchange::Abort() {

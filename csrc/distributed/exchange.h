@@ -34,6 +34,8 @@ class Exchange {
   void AllToAll(const Tensor& out, const Tensor& in, Dims out_counts, Dims in_counts);
   Completion Send(const Tensor& tensor, int to, int tag);
   Completion Receive(const Tensor& tensor, int from, int tag);
+  // A meeting of the hosts. Unlike the collectives, it is a call of its own.
+  Completion Barrier(bool is_async);
   void Abort();
   // Finishes the calls that the other ranks may be waiting for.
   void Shutdown();

@@ -1,5 +1,7 @@
 #include "distributed/link.h"
 
+#include <c10/util/thread_name.h>
+
 #include <random>
 #include <set>
 #include <thread>
@@ -66,6 +68,7 @@ class ArbiterHost : public std::enable_shared_from_this<ArbiterHost> {
 
  private:
   void Serve(int rank) {
+    c10::setThreadName("tpu_arbiter");
     try {
       Listen(gloo_, rank, Kind::kLeave,
              [&](Message message) { Receive(rank, std::move(message)); });
@@ -85,15 +88,17 @@ class ArbiterHost : public std::enable_shared_from_this<ArbiterHost> {
 
   // A rank that cannot be reached is reported by its listener.
   void Send(int64_t rank, const Message& message) {
-    if (rank == 0) {
-      if (vote::DelegateRef own = own_.lock()) own->Receive(message);
-      return;
-    }
+    if (rank == 0) return for_own_rank_.push_back(message);
     Succeeds([&] { sending_.push_back(StartSending(gloo_, static_cast<int>(rank), message)); });
   }
 
+  // Rank 0 hears last, because its process may end as soon as it has its answer.
   void FinishSending() {
     for (const WorkRef& work : std::exchange(sending_, {})) Succeeds([&] { work->wait(kForever); });
+    vote::DelegateRef own = own_.lock();
+    for (const Message& message : std::exchange(for_own_rank_, {})) {
+      if (own) own->Receive(message);
+    }
   }
 
   GlooRef gloo_;
@@ -101,6 +106,7 @@ class ArbiterHost : public std::enable_shared_from_this<ArbiterHost> {
   std::mutex mutex_;
   vote::Arbiter arbiter_;
   std::vector<WorkRef> sending_;
+  std::vector<Message> for_own_rank_;
 };
 
 struct Links {

@@ -108,7 +108,7 @@ Completion XlaTransport::Call(bool is_async, c10::function_ref<void()> run) {
 Tensor XlaTransport::Run(const Collective& collective, const Tensor& vector) {
   if (hosts_.size() == 1) return vector.clone();
   if (vector.numel() > 0) return Record(collective, vector, {});
-  Meet(collective.Describe(TypeOf(vector)));
+  StartMeeting(collective.Describe(TypeOf(vector))).finish();
   return vector;
 }
 
@@ -183,9 +183,15 @@ Tensor XlaTransport::Record(const Collective& collective, const Tensor& vector, 
   return result;
 }
 
-void XlaTransport::Meet(const std::string& call) {
-  if (hosts_.size() == 1) return;
-  Await(*Ask({.kind = vote::Message::Kind::kOffer, .calls = {NextOfGroup()}, .text = call}), call);
+Completion XlaTransport::StartMeeting(const std::string& call) {
+  if (hosts_.size() == 1) return {};
+  vote::BallotRef ballot =
+      Ask({.kind = vote::Message::Kind::kOffer, .calls = {NextOfGroup()}, .text = call});
+  return {[ballot] { return ballot->verdict() != Verdict::kPending; },
+          [=, self = shared_from_this()] {
+            self->Await(*ballot, call);
+            return kAnyRank;
+          }};
 }
 
 // The other ranks may need this one's collectives before they can answer.

@@ -16,7 +16,7 @@ struct Membership {
 };
 
 // Records collectives on the tape, for a plugin that connects the devices. No call waits for
-// another rank, apart from `Meet`.
+// another rank.
 class XlaTransport final : public Transport, public std::enable_shared_from_this<XlaTransport> {
  public:
   XlaTransport(Hosts hosts, Membership membership);
@@ -29,9 +29,10 @@ class XlaTransport final : public Transport, public std::enable_shared_from_this
   Completion Receive(const at::Tensor& like, int from, int tag,
                      std::function<void(const at::Tensor&)> deliver) override;
 
-  // Blocks until all members have come for this call on their hosts. It counts as a collective of
-  // the group, so it also shows if another member is making one on its device instead.
-  void Meet(const std::string& call);
+  // A meeting ends when all members have come for this call on their hosts. It counts as a
+  // collective of the group, so it also shows if another member is making one on its device
+  // instead.
+  Completion StartMeeting(const std::string& call);
   void Abort();
   // Runs the collectives that are still on a tape, which the other ranks may need.
   void Shutdown();

@@ -1,6 +1,7 @@
 #include "tape/blocks.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 #include <ranges>
 

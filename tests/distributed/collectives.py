@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import random
 import time
 
 import pytest
@@ -221,6 +222,47 @@ def check_subgroups():
             assert_equal(x, sum(map(data, members)))
             dist.broadcast(x := own(), members[-1], group)
             assert_equal(x, data(members[-1]))
+
+
+def fill_in_parts(vector, source, seed):
+    """Covers the vector as DDP does a bucket, but some seeds skip, overlap or read parts."""
+    draw = random.Random(seed)
+    starts = [0, 6, 12, 18]
+    draw.shuffle(starts)
+    for start in starts:
+        part = vector[start : start + 6].view(2, 3)
+        part = draw.choice([part, part.view(3, 2).t()])
+        kind = draw.choice(["product", "copy", "divided", "zero"] * 3 + ["skip", "add", "overlap"])
+        if kind in ("product", "overlap"):
+            torch.mul(source, start + 1, out=part)
+        if kind in ("copy", "divided"):
+            part.copy_(source + start)
+        if kind == "divided":
+            part.div_(2)
+        if kind == "zero":
+            part.zero_()
+        if kind == "add":
+            part.add_(source)
+        if kind == "overlap":
+            vector[4:10].copy_(vector[12:18])
+
+
+def check_a_vector_that_a_backward_pass_fills_in_parts():
+    def run(device, seed):
+        vector = torch.arange(24, dtype=torch.bfloat16).to(device)
+        leaf = torch.ones(2, 3, dtype=torch.bfloat16).to(device).requires_grad_()
+
+        def fill_and_reduce(gradient):
+            fill_in_parts(vector, gradient, seed)
+            dist.all_reduce(vector, dist.ReduceOp.MAX)
+
+        leaf.register_hook(fill_and_reduce)
+        factors = torch.arange(6).view(2, 3) + get_rank()
+        (leaf * factors.to(device)).sum().backward()
+        return vector.cpu()
+
+    for seed in range(10):
+        assert_equal(run("tpu", seed).tpu(), run("cpu", seed))
 
 
 def poll(work):

@@ -216,7 +216,9 @@ def check_calls_return_before_the_peers_come():
     works = [dist.all_reduce(total := own(), async_op=True)]
     if rank < 2:
         works += [dist.isend(own(5), 1 - rank), dist.irecv(received := own(5), 1 - rank)]
+    works.append(dist.barrier(async_op=True))
     if rank == 0:
+        assert not works[-1].is_completed()
         # Gloo's send is complete once it has left.
         assert not works[0].is_completed() and not works[2].is_completed()
         assert_equal(own() + 1, data(0) + 1)

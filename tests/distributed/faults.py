@@ -102,7 +102,10 @@ def check_an_abort():
     group = dist.new_group()
     if get_rank() == 0:
         with ThreadPoolExecutor(2) as pool:
-            waits = pool.submit(group.barrier), pool.submit(group.recv_anysource([own()], 0).wait)
+            waits = [
+                pool.submit(work.wait)
+                for work in (group.barrier(), group.recv_anysource([own()], 0))
+            ]
             time.sleep(MOMENT.total_seconds())
             group.abort()
             for wait in (*(wait.result for wait in waits), lambda: dist.isend(own(), 1, group)):

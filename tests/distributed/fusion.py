@@ -1,5 +1,6 @@
 """Ranks that agree: their collectives have to be fused, and their programs have to be reused."""
 
+import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -82,6 +83,30 @@ def check_ddp():
     assert_is_fused(DDP(language_model().tpu(), bucket_cap_mb=0.002), share(text_batch(0)))
 
 
+def called_in(program):
+    """Returns the functions that the program's main function calls."""
+    main, *functions = program.split("func.func private ")
+    called = set(re.findall(r"callee = (@\w+)", main))
+    return "".join(function for function in functions if function.partition("(")[0] in called)
+
+
+def check_ddp_joins_its_buckets_without_updating_them():
+    for as_views in (False, True):
+        model = language_model().tpu()
+        ddp = DDP(model, bucket_cap_mb=0.003, gradient_as_bucket_view=as_views)
+        step = step_of(ddp, new_optimizer(model))
+        for _ in range(WARM_STEPS):
+            step(share(text_batch(0)))
+        # The shapes are new, so that the whole step is compiled once more.
+        with TemporaryDirectory() as folder:
+            _C.save_programs_in(folder)
+            step([tensor[: 2 + as_views] for tensor in share(text_batch(0))])
+            _C.save_programs_in(None)
+            text = "".join(called_in(path.read_text()) for path in Path(folder).glob("*.mlir"))
+        assert "all_reduce" in text and "concatenate" in text
+        assert "dynamic_update_slice" not in text
+
+
 def check_fsdp():
     assert_is_fused(sharded(language_model().tpu()), share(text_batch(0)))
 
@@ -90,7 +115,12 @@ def check_tensor_parallelism():
     assert_is_fused(tensor_parallel(line_mesh()), on_device(text_batch(0)), unmixed_optimizer)
 
 
-EAGER = [check_ddp, check_fsdp, check_tensor_parallelism]
+EAGER = [
+    check_ddp,
+    check_ddp_joins_its_buckets_without_updating_them,
+    check_fsdp,
+    check_tensor_parallelism,
+]
 
 
 def fsdp_with_tensor_parallelism():

@@ -1,10 +1,7 @@
 #include "dispatch/composites.h"
 
-#include <ATen/ExpandUtils.h>
-#include <ATen/SDPBackend.h>
 #include <ATen/ScalarOps.h>
 #include <ATen/native/RangeUtils.h>
-#include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_ctc_loss.h>
 #include <ATen/ops/_ctc_loss_backward.h>
 #include <ATen/ops/_efficientzerotensor_ops.h>
@@ -16,7 +13,6 @@
 #include "device/library.h"
 #include "device/tensor.h"
 #include "dispatch/record.h"
-#include "lower/attention.h"
 #include "trace/call.h"
 
 namespace torch_tpu::dispatch {
@@ -93,57 +89,6 @@ Tensor CtcLossBackward(const Tensor& grad, const Tensor& log_probs, const Tensor
                                 zero_infinity);
 }
 
-// Attention stays one op. An unusual shape, or dropout on a short sequence, gets PyTorch's own
-// composition of several ops instead.
-int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& value,
-                        const OptionalTensor& mask, double dropout, bool /*is_causal*/,
-                        std::optional<double> /*scale*/, bool enable_gqa) {
-  // Sizes are symbolic when torch.compile asks.
-  auto fits = [&](const Tensor& t) { return t.dim() == 4 && t.sym_numel() > 0; };
-  auto q = query.sym_sizes(), k = key.sym_sizes(), v = value.sym_sizes();
-  bool is_plain = at::globalContext().userEnabledOverrideableSDP() && query.is_floating_point() &&
-                  fits(query) && fits(key) && fits(value) && k[0] == q[0] && k[3] == q[3] &&
-                  k.slice(0, 3) == v.slice(0, 3) && (enable_gqa ? q[1] % k[1] == 0 : q[1] == k[1]);
-  if (is_plain && dropout > 0) {
-    is_plain =
-        dropout < 1 && q[2] > lower::kLongestWholeAttention && k[2] > lower::kLongestWholeAttention;
-  }
-  if (is_plain && mask && mask->defined()) {
-    is_plain = at::is_expandable_to(mask->sym_sizes(), {q[0], q[1], q[2], k[2]});
-  }
-  return static_cast<int64_t>(is_plain ? at::SDPBackend::overrideable : at::SDPBackend::math);
-}
-
-std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor, Tensor, Tensor>
-Attention(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& bias,
-          double dropout, bool is_causal, bool /*return_debug_mask*/, std::optional<double> scale) {
-  // The result is laid out as [batch, position, head, width], as on the CPU and on CUDA.
-  std::vector<Tensor> results =
-      Record("attention", {query, key, value, bias, dropout, is_causal, scale});
-  Tensor no_offset = query.new_empty({}, c10::kLong);
-  return {results[0].transpose(1, 2),
-          results[1],
-          {},
-          {},
-          query.size(2),
-          key.size(2),
-          results[2],
-          no_offset,
-          {}};
-}
-
-std::tuple<Tensor, Tensor, Tensor, Tensor> AttentionBackward(
-    const Tensor& grad, const Tensor& query, const Tensor& key, const Tensor& value,
-    const Tensor& bias, std::array<bool, 4> wanted, const Tensor& out, const Tensor& logsumexp,
-    const Tensor& /*query_starts*/, const Tensor& /*key_starts*/, c10::SymInt /*max_query*/,
-    c10::SymInt /*max_key*/, double dropout, bool is_causal, const Tensor& seed,
-    const Tensor& /*offset*/, std::optional<double> scale) {
-  std::vector<Tensor> grads = Record(
-      "attention_backward", {grad, query, key, value, bias, out, logsumexp,
-                             dropout > 0 ? seed : Tensor(), dropout, is_causal, scale, wanted[3]});
-  return {grads[0], grads[1], grads[2], grads[3]};
-}
-
 // `x[mask] = number` is a selection, which needs no look at the mask.
 bool IsMaskedFill(const trace::Overload& overload, c10::ArrayRef<c10::IValue> arguments) {
   std::vector<Tensor> indices = trace::TensorsIn(arguments[1]);
@@ -204,11 +149,6 @@ void RegisterComposites() {
   aten.impl("bernoulli_.float", Bernoulli);
   aten.impl("_ctc_loss", CtcLoss);
   aten.impl("_ctc_loss_backward", CtcLossBackward);
-
-  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(ChooseAttention);
-  aten.impl("_fused_sdp_choice", ChooseAttention);
-  aten.impl("_scaled_dot_product_fused_attention_overrideable", Attention);
-  aten.impl("_scaled_dot_product_fused_attention_overrideable_backward", AttentionBackward);
 }
 
 }  // namespace torch_tpu::dispatch

@@ -33,28 +33,49 @@ Value MixQueries(const Value& weights, const Value& x, const Value& key) {
 
 Value Dropped(const Value& x, const Optional& dropout) { return dropout ? x * *dropout : x; }
 
+Value ScoresFrom(const Value& products, const Scoring& scoring, Values& extras) {
+  Value scores = scoring.modify ? scoring.modify(products, extras) : products;
+  return scoring.visible ? Select(*scoring.visible, scores, -kInfinity) : scores;
+}
+
 }  // namespace
 
-Value Attention::Scores() const {
-  Value scores = AgainstRows(query, key) * scale;
-  if (bias) scores = scores + Convert(*bias, scores.dtype());
-  return visible ? Select(*visible, scores, -kInfinity) : scores;
+Upstream Upstream::Of(const Value& grad, const Value& out, const Value& logsumexp) {
+  return {grad, Unsqueeze(logsumexp, -1),
+          Sum(Widen(grad) * Widen(out), {out.rank() - 1}, kKeepDims)};
+}
+
+Value Attention::Scores(Values& extras) const {
+  return ScoresFrom(AgainstRows(query, key) * scale, scoring, extras);
 }
 
 Value Attention::Mix(const Value& weights) const {
-  return MixRows(Dropped(weights, dropout), value);
+  return MixRows(Dropped(weights, scoring.dropout), value);
 }
 
-Values Attention::Gradients(const Value& grad, const Value& logsumexp,
-                            const Value& agreement) const {
-  Value weights = Exp(Scores() - logsumexp);
-  Value of_scores = weights * (Dropped(AgainstRows(grad, value), dropout) - agreement);
+Values Attention::Gradients(const Upstream& upstream, Values& extras) const {
+  const auto& [grad, logsumexp, agreement] = upstream;
+  Value products = AgainstRows(query, key) * scale;
+  Value weights = Exp(ScoresFrom(products, scoring, extras) - Finite(logsumexp));
+  Value of_scores = weights * (Dropped(AgainstRows(grad, value), scoring.dropout) - agreement);
+  if (scoring.differentiate) of_scores = scoring.differentiate(products, of_scores, extras);
   Value of_products = of_scores * scale;
   return {MixRows(of_products, key), MixQueries(of_products, query, key),
-          MixQueries(Dropped(weights, dropout), grad, key),
-          bias ? SumTo(of_scores, bias->shape()) : Value{}};
+          MixQueries(Dropped(weights, scoring.dropout), grad, key)};
+}
+
+Attended AttendAtOnce(const Attention& whole, Values& extras) {
+  Value scores = whole.Scores(extras);
+  Value peak = Max(scores, {3}, kKeepDims);
+  Value exps = Exp(scores - Finite(peak));
+  Value total = AsDivisor(Sum(exps, {3}, kKeepDims));
+  return {Convert(whole.Mix(exps / total), whole.query.dtype()), peak + Log(total), peak};
 }
 
 Value Finite(const Value& peak) { return Select(Equal(peak, -kInfinity), 0, peak); }
+
+Value AsDivisor(const Value& total) { return Select(Equal(total, 0), 1, total); }
+
+Value WideZeros(const Value& like) { return Constant(0, WideDType(like.dtype()), like.shape()); }
 
 }  // namespace torch_tpu::lower

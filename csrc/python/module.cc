@@ -11,6 +11,7 @@
 #include "device/runtime.h"
 #include "device/state.h"
 #include "device/tensor.h"
+#include "dispatch/attention.h"
 #include "dispatch/autocast.h"
 #include "dispatch/composites.h"
 #include "dispatch/copy.h"
@@ -23,12 +24,14 @@
 #include "dispatch/sharding.h"
 #include "dispatch/transfer.h"
 #include "dispatch/transformer.h"
+#include "dispatch/varlen.h"
 #include "distributed/backend.h"
 #include "distributed/launch.h"
 #include "distributed/store.h"
 #include "pjrt/client.h"
 #include "python/callback.h"
 #include "python/control.h"
+#include "python/flex.h"
 #include "python/interpreter.h"
 #include "python/mesh.h"
 #include "python/tools.h"
@@ -51,6 +54,8 @@ void Register(std::string cpu_plugin, std::string libtpu, int tpu_devices, std::
   dispatch::RegisterCopies();
   dispatch::RegisterLowerings();
   dispatch::RegisterComposites();
+  dispatch::RegisterAttention();
+  dispatch::RegisterVarlenAttention();
   dispatch::RegisterPacking();
   dispatch::RegisterRecurrentLayers();
   dispatch::RegisterTransformerOps();
@@ -188,6 +193,7 @@ void Define(py::module_& module) {
 
   module.def("save_programs_in", SaveProgramsIn);
   DefineControl(module);
+  DefineFlex(module);
   DefineMesh(module);
   DefineTools(module);
 }

@@ -2,12 +2,10 @@
 
 #include <c10/util/StringUtil.h>
 
-#include <set>
-
 #include "device/runtime.h"
 #include "device/tensor.h"
 #include "lower/draw.h"
-#include "trace/trace.h"
+#include "trace/region.h"
 
 namespace torch_tpu::trace {
 namespace {
@@ -15,61 +13,9 @@ namespace {
 using hlo::Value;
 using hlo::Values;
 
-Trace& CurrentTrace() {
-  TORCH_CHECK(Trace::Current(), "control flow needs a function that is being captured");
-  return *Trace::Current();
-}
-
-Values Read(const TensorList& tensors) {
-  Values values;
-  for (const at::Tensor& tensor : tensors) {
-    TORCH_CHECK(tensor.defined() && device::IsTpu(tensor),
-                "every result must be a tensor on the device");
-    values.push_back(CurrentTrace().Read(tensor));
-  }
-  return values;
-}
-
-TensorList Placeholders(const Values& values) {
-  TensorList tensors;
-  for (const Value& value : values) {
-    tensors.push_back(
-        CurrentTrace().NewPlaceholder({value, device::ContiguousStrides(value.shape())}));
-  }
-  return tensors;
-}
-
 Value AsCondition(const TensorList& tensors) {
-  return hlo::Reshape(hlo::Convert(Read(tensors).at(0), DType::Bool), {});
+  return hlo::Reshape(hlo::Convert(ReadAll(tensors).at(0), DType::Bool), {});
 }
-
-// A region can return only what is declared, so all of its checks become one more result.
-class RegionChecks {
- public:
-  Values Run(const TensorFunction& function, const Values& arguments, Value all_hold) {
-    lower::Context& context = CurrentTrace().context();
-    size_t outer = context.checks.size();
-    Values results = Read(function(Placeholders(arguments)));
-    for (; context.checks.size() > outer; context.checks.pop_back(), context.verdicts.pop_back()) {
-      const hlo::Check& check = context.checks.back();
-      all_hold = all_hold & hlo::HasPassed(context.verdicts.back());
-      ops_.insert(check.message.substr(0, check.message.find(':')));
-    }
-    results.push_back(all_hold);
-    return results;
-  }
-
-  TensorList Finish(Values results, const std::string& op_name) const {
-    CurrentTrace().context().op_name = op_name;
-    if (!ops_.empty())
-      lower::CheckAll(results.back(), "a bad index or value reached " + c10::Join(" or ", ops_));
-    results.pop_back();
-    return Placeholders(results);
-  }
-
- private:
-  std::set<std::string> ops_;
-};
 
 Value True() { return hlo::Constant(true, DType::Bool); }
 
@@ -92,7 +38,7 @@ TensorList Loop(const TensorList& initial, const TensorFunction& condition,
     next.push_back(Placeholders({AsCondition(condition(next))})[0]);
     return next;
   };
-  Values start = Read(initial);
+  Values start = ReadAll(initial);
   start.insert(start.end(), {AsCondition(condition(initial)), True()});
 
   RegionChecks checks;
@@ -126,7 +72,7 @@ std::string Export(const TensorFunction& function, const TensorList& examples,
   std::vector<int> versions;
   std::ranges::transform(placeholders, std::back_inserter(versions), version_of);
 
-  Values results = Read(function(placeholders));
+  Values results = ReadAll(function(placeholders));
   for (size_t i = 0; i < placeholders.size(); ++i) {
     if (version_of(placeholders[i]) == versions[i]) continue;
     trace.function().Alias(arguments[i], results.size());

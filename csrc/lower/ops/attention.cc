@@ -1,44 +1,24 @@
-// Scaled dot-product attention on [batch, head, position, width], with grouped heads.
-
-#include "lower/attention.h"
+// The ops of dense and of packed attention. dispatch/ leads PyTorch's ops to them.
 
 #include <cmath>
+
+#include "lower/attention_dense.h"
+#include "lower/attention_packed.h"
 
 namespace torch_tpu::lower {
 namespace {
 
-bool IsLong(const Value& query, const Value& key) {
-  return std::min(query.size(2), key.size(2)) > kLongestWholeAttention;
-}
-
-Attention Describe(const Value& query, const Value& key, const Value& value, const Optional& bias,
-                   bool is_causal, std::optional<double> scale) {
-  Attention attention{query, key, value, bias, scale.value_or(1 / std::sqrt(query.size(3)))};
-  Dims plane = {query.size(2), key.size(2)};
-  if (is_causal) attention.visible = Iota(plane, 1) <= Iota(plane, 0);
-  return attention;
+Attention Describe(const Value& query, const Value& key, const Value& value,
+                   std::optional<double> scale) {
+  return {query, key, value, scale.value_or(1 / std::sqrt(query.size(-1)))};
 }
 
 Values Attend(const Value& query, const Value& key, const Value& value, const Optional& bias,
               double dropout, bool is_causal, std::optional<double> scale) {
-  Attention attention = Describe(query, key, value, bias, is_causal, scale);
   Value seed = dropout > 0 ? DrawBits({}, DType::UInt64) : Constant(0, DType::UInt64);
-  auto divisor = [](const Value& total) { return Select(Equal(total, 0), 1, total); };
-  Value out, peak, total;
-  if (IsLong(query, key)) {
-    Values tiled = AttendInTiles(attention, {is_causal, dropout, seed});
-    peak = Finite(tiled[1]);
-    total = divisor(tiled[2]);
-    out = tiled[0] / total;
-  } else {
-    TPU_REQUIRE(dropout == 0);
-    Value scores = attention.Scores();
-    peak = Finite(Max(scores, {3}, kKeepDims));
-    Value exps = Exp(scores - peak);
-    total = divisor(Sum(exps, {3}, kKeepDims));
-    out = attention.Mix(exps / total);
-  }
-  return {Transpose(Convert(out, value.dtype()), {0, 2, 1, 3}), Squeeze(peak + Log(total), 3),
+  Attended attended =
+      AttendDense(Describe(query, key, value, scale), {bias, is_causal, dropout, seed});
+  return {Transpose(attended.out, {0, 2, 1, 3}), Squeeze(Finite(attended.logsumexp), 3),
           Convert(seed, DType::Long)};
 }
 
@@ -46,17 +26,27 @@ Values AttendBackward(const Value& grad, const Value& query, const Value& key, c
                       const Optional& bias, const Value& out, const Value& logsumexp,
                       const Optional& seed, double dropout, bool is_causal,
                       std::optional<double> scale, bool of_bias) {
-  Attention attention = Describe(query, key, value, bias, is_causal, scale);
-  Masking masking{is_causal, dropout, seed ? Convert(*seed, DType::UInt64) : Value{}};
-  Value rows = Unsqueeze(logsumexp, 3);
-  Value agreement = Sum(Widen(grad) * Widen(out), {3}, kKeepDims);
-  Values grads = IsLong(query, key)
-                     ? GradientsInTiles(attention, masking, grad, rows, agreement, of_bias)
-                     : attention.Gradients(grad, rows, agreement);
-  Value bias_grad = of_bias && bias ? Convert(grads[3], bias->dtype()) : Value{};
-  grads = Narrowed(grads, query.dtype());
-  grads[3] = bias_grad;
-  return grads;
+  DenseMasking masking{bias, is_causal, dropout, seed ? Convert(*seed, DType::UInt64) : Value{}};
+  return DenseGradients(Describe(query, key, value, scale), masking,
+                        Upstream::Of(grad, out, logsumexp), of_bias);
+}
+
+Values AttendVarlen(const Value& query, const Value& key, const Value& value,
+                    const Value& query_offsets, const Optional& key_offsets,
+                    const Optional& used_keys, const Optional& table, int64_t left, int64_t right,
+                    std::optional<double> scale) {
+  Values results = AttendPacked(Describe(query, key, value, scale),
+                                {query_offsets, key_offsets, used_keys, table, left, right});
+  return {results[0], SwapLastDims(results[1])};
+}
+
+Values AttendVarlenBackward(const Value& grad, const Value& query, const Value& key,
+                            const Value& value, const Value& out, const Value& logsumexp,
+                            const Value& query_offsets, const Value& key_offsets, int64_t left,
+                            int64_t right, std::optional<double> scale) {
+  return PackedGradients(Describe(query, key, value, scale),
+                         {query_offsets, key_offsets, {}, {}, left, right},
+                         Upstream::Of(grad, out, SwapLastDims(logsumexp)));
 }
 
 // Splits packed projections of shape [batch, position, 3 x head x width] into a scaled query, a key
@@ -80,6 +70,14 @@ const Table kOps = {
      "Tensor out, Tensor logsumexp, Tensor? seed, float dropout, bool is_causal, float? scale, "
      "bool of_bias) -> (Tensor, Tensor, Tensor, Tensor)",
      kFloats, AttendBackward},
+    {"varlen_attn(Tensor query, Tensor key, Tensor value, Tensor query_offsets, "
+     "Tensor? key_offsets, Tensor? used_keys, Tensor? table, int left, int right, float? scale) "
+     "-> (Tensor out, Tensor logsumexp)",
+     kFloats, AttendVarlen},
+    {"varlen_attn_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor out, "
+     "Tensor logsumexp, Tensor query_offsets, Tensor key_offsets, int left, int right, "
+     "float? scale) -> (Tensor, Tensor, Tensor)",
+     kFloats, AttendVarlenBackward},
     {"_transform_bias_rescale_qkv", kFloats, SplitProjections},
 };
 

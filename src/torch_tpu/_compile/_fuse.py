@@ -160,6 +160,16 @@ def _drop_metadata_checks(root: GraphModule) -> None:
             module.recompile()
 
 
+def _drop_longest_lengths(module: GraphModule) -> None:
+    """Sets `varlen_attn`'s unused `max_q` and `max_k` to 0, or each value would be lowered anew."""
+    for node in module.graph.nodes:
+        if getattr(node.target, "namespace", None) == "torch_attn":
+            for position, argument in enumerate(node.target._schema.arguments):
+                if argument.name in ("max_q", "max_k"):
+                    node.update_arg(position, 0)
+    module.recompile()
+
+
 def _assign_segments(graph: Graph, dividers: set[Node]) -> dict[Node, int]:
     """Returns each node's segment. Runs of dividers are odd segments, and the other runs even."""
     segments: dict[Node, int] = {}
@@ -176,6 +186,7 @@ def _assign_segments(graph: Graph, dividers: set[Node]) -> dict[Node, int]:
 
 def fuse(module: GraphModule) -> GraphModule:
     _drop_metadata_checks(module)
+    _drop_longest_lengths(module)
     dividers = _find_dividers(module.graph)
     if not dividers:
         return _fuse_whole(module)

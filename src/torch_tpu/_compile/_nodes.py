@@ -13,6 +13,8 @@ aten = torch.ops.aten
 # These ops address a whole storage, but a program gets only the elements of its inputs.
 STORAGE_OPS = {aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter}
 EMPTY_OPS = {aten.empty, aten.empty_strided, aten.empty_permuted}
+# The ops of these namespaces only call ATen ops on the device. "torch_attn" has `varlen_attn`.
+TRANSPARENT = {"aten", "prims", "torch_attn", "torch_tpu"}
 
 
 def value_of(node: Node) -> Any:
@@ -96,4 +98,4 @@ def is_opaque(node: Node) -> bool:
         return base_of(node.all_input_nodes[0]).op == "placeholder"
     if mutates(node):
         return node.target is not aten.copy_.default
-    return getattr(node.target, "namespace", "aten") not in ("aten", "prims", "torch_tpu")
+    return getattr(node.target, "namespace", "aten") not in TRANSPARENT

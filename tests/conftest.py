@@ -13,6 +13,8 @@ from lanes import recent_xla
 os.environ["TORCH_TPU_FALLBACK"] = "error"
 os.environ.setdefault("TORCH_TPU_CPU_DEVICES", "2")
 os.environ.setdefault("TORCH_TPU_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "cache"))
+# Counts of programs must not depend on the shapes that earlier tests have left in the cache.
+os.environ["TORCH_TPU_CACHE_SHAPES"] = "off"
 
 import tpu_compiler
 from fresh_device import call_on_a_fresh_device, fresh_device

@@ -149,8 +149,12 @@ Value Compare(std::string_view direction, const Operand& a, const Operand& b) {
     return Compare(direction, ExponentToFloat(pair[0]), ExponentToFloat(pair[1]));
   }
   constexpr std::string_view kKind = "comparison_direction";
-  return Map("stablehlo.compare", pair, DType::Bool,
-             syntax::Fields({{kKind, syntax::Enum(kKind, direction)}}));
+  std::vector<std::pair<std::string_view, std::string>> fields;
+  // Without this attribute, XLA compares two constants as if they were unsigned.
+  if (IsInteger(pair[0]) && c10::isSignedType(pair[0].dtype()))
+    fields.emplace_back("compare_type", syntax::Enum("comparison_type", "SIGNED"));
+  fields.emplace_back(kKind, syntax::Enum(kKind, direction));
+  return Map("stablehlo.compare", pair, DType::Bool, syntax::Fields(fields));
 }
 
 Value Select(const Value& condition, const Operand& if_true, const Operand& if_false) {

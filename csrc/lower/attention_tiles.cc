@@ -35,13 +35,14 @@ Values FoldRounds(const Value& count, int64_t least_rounds, const Values& initia
                       {.least_rounds = least_rounds, .takes_padding = true}));
 }
 
-// Keys may have a narrower dtype than the queries, and a whole batch may share them.
-Attention PartOf(const Attention& whole, const Value& query, const Tile& tile) {
-  auto read = [&](const Value& x) {
-    Value part = tile.keys.Read(x);
-    return BroadcastTo(Convert(part, query.dtype()), WithSize(part.shape(), 0, query.size(0)));
+// `key` is the tile's own. Keys may have a narrower dtype than the queries, and a whole batch may
+// share them.
+Attention PartOf(const Attention& whole, const Tile& tile, const Value& query, const Value& key) {
+  auto like_query = [&](const Value& x) {
+    return BroadcastTo(Convert(x, query.dtype()), WithSize(x.shape(), 0, query.size(0)));
   };
-  return {query, read(whole.key), read(whole.value), whole.scale, tile.scoring};
+  return {query, like_query(key), like_query(tile.keys.Read(whole.value)), whole.scale,
+          tile.scoring};
 }
 
 // Returns an array with a row of `width` elements for each row of `query`.
@@ -57,7 +58,9 @@ Attended AttendStrip(const Attention& whole, const Strip& strip, int64_t least_t
                     PerQuery(query, -kInfinity, wide, 1), PerQuery(query, 0, wide, 1)};
   auto add_tile = [&](const Value& number, const Values& so_far) -> Values {
     const Value &sums = so_far[0], &old_peak = so_far[1], &total = so_far[2];
-    Attention part = PartOf(whole, query, strip.tile(number));
+    Tile tile = strip.tile(number);
+    // Absent keys need not be zeros here, since their scores are hidden.
+    Attention part = PartOf(whole, tile, query, tile.keys.get(whole.key));
     Value scores = part.Scores(extras);
     Value peak = Maximum(old_peak, Max(scores, {3}, kKeepDims));
     Value exps = Exp(scores - Finite(peak));
@@ -79,7 +82,7 @@ Values AddStripGradients(const Attention& whole, const Strip& strip, int64_t lea
                rows.Read(upstream.agreement)};
   auto add_tile = [&](const Value& number, const Values& sums) -> Values {
     Tile tile = strip.tile(number);
-    Values parts = PartOf(whole, query, tile).Gradients(own, extras);
+    Values parts = PartOf(whole, tile, query, tile.keys.Read(whole.key)).Gradients(own, extras);
     return {sums[0] + parts[0], tile.keys.Add(sums[1], parts[1]), tile.keys.Add(sums[2], parts[2])};
   };
   Value of_all_queries = std::exchange(grads[0], WideZeros(query));

@@ -33,8 +33,8 @@ Values Preceded(Values first, const Values& positions) {
 }
 
 Values RunUnchecked(const TensorFunction& function, const Values& arguments) {
-  Values results = RegionChecks().Run(function, arguments, hlo::Constant(true, DType::Bool));
-  results.pop_back();
+  Values results;
+  WithoutChecks([&] { results = ReadAll(function(Placeholders(arguments))); });
   return results;
 }
 
@@ -43,9 +43,7 @@ Values RunUnchecked(const TensorFunction& function, const Values& arguments) {
 TensorList Flex(const FlexCall& call) {
   RegionChecks checks;
   auto modify = [&](const Value& products, const Values& positions, Values& extras) {
-    Values arguments = Preceded({products}, positions);
-    if (!call.may_fail) return RunUnchecked(call.modify, arguments);
-    Values results = checks.Run(call.modify, arguments, extras[0]);
+    Values results = checks.Run(call.modify, Preceded({products}, positions), extras[0]);
     extras[0] = results.back();
     return results;
   };

@@ -15,8 +15,6 @@ struct FlexCall {
   int64_t block_height, block_width;
   // Takes a tile's scores and its four vectors of positions. Returns its new scores and its mask.
   TensorFunction modify;
-  // False if the caller knows that `modify` cannot fail, which spares a check on the device.
-  bool may_fail;
 };
 
 // Returns the output, the log-sum-exp and the greatest score of each query.

@@ -33,6 +33,14 @@ TensorList Placeholders(const Values& values) {
   return tensors;
 }
 
+void WithoutChecks(const std::function<void()>& function) {
+  lower::Context& context = CurrentTrace().context();
+  size_t outer = context.checks.size();
+  function();
+  context.checks.resize(outer);
+  context.verdicts.resize(outer);
+}
+
 Values RegionChecks::Run(const TensorFunction& function, const Values& arguments, Value all_hold) {
   lower::Context& context = CurrentTrace().context();
   size_t outer = context.checks.size();

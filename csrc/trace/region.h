@@ -12,6 +12,8 @@ namespace torch_tpu::trace {
 Trace& CurrentTrace();
 hlo::Values ReadAll(const TensorList& tensors);
 TensorList Placeholders(const hlo::Values& values);
+// Drops the checks that `function` makes, for a caller who knows that they hold.
+void WithoutChecks(const std::function<void()>& function);
 
 // A region can return only what is declared, so all of its checks become one more result.
 class RegionChecks {

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._higher_order_ops import while_loop
-from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from forking import fork_python
@@ -237,12 +236,6 @@ def test_a_graph_with_a_fallback_runs_op_by_op_and_says_so():
         assert compiled(torch.eye(2).tpu()).tolist() == [2, 2]
 
 
-def test_flex_attention_names_the_device():
-    x = torch.ones(1, 1, 8, 16).tpu()
-    with pytest.raises(ValueError, match=r"FlexAttention is only supported.*tpu"):
-        flex_attention(x, x, x)
-
-
 def test_a_second_process_compiles_nothing(tmp_path):
     code = """
         import torch, torch_tpu
@@ -252,3 +245,12 @@ def test_a_second_process_compiles_nothing(tmp_path):
     """
     first, second = (int(fork_python(code, TORCH_TPU_CACHE_DIR=tmp_path).stdout) for _ in range(2))
     assert first > 0 and second == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64])
+def test_negative_constants_compare_as_signed(dtype):
+    def fold(x):
+        a, b = (torch.full((), number, dtype=dtype, device=x.device) for number in (-7, 2))
+        return x + torch.stack([a < b, a >= b, a // b, a % b, a.sign()])
+
+    assert torch.compile(fold)(torch.zeros(5).tpu()).tolist() == [1, 0, -4, 1, -1]

@@ -25,6 +25,26 @@ class Function:
         self, inputs: _Tensors, mutated: _Tensors, scalars: list[Any], /
     ) -> _Tensors | str: ...
 
+class FlexCall:
+    """`flex_attention` on placeholders. csrc/trace/flex.h explains the arguments."""
+
+    def __init__(
+        self,
+        operands: _Tensors,
+        scale: float,
+        blocks: _Tensors,
+        block_height: int,
+        block_width: int,
+        modify: _Body,
+        /,
+    ) -> None: ...
+    def forward(self) -> _Tensors: ...
+    def backward(
+        self, results: _Tensors, grads: _Tensors, captured: _Tensors, differentiate: _Body, /
+    ) -> _Tensors: ...
+
+def without_checks(function: _Body, /) -> Any: ...
+
 class Journal:
     """Totals what the host spends time on, for as long as it exists."""
 

@@ -14,7 +14,9 @@ from torch.fx.passes.split_module import split_module
 from torch.types import py_sym_types
 
 from torch_tpu._compile._nodes import (
+    FLEX_OPS,
     base_of,
+    bodies_of,
     devices_of,
     is_arithmetic,
     is_on_device,
@@ -26,6 +28,7 @@ from torch_tpu._compile._nodes import (
     value_of,
 )
 from torch_tpu._compile._program import Program, as_xla_control_flow
+from torch_tpu._flex._mods import move_constants_to_host
 
 aten = torch.ops.aten
 
@@ -170,6 +173,16 @@ def _drop_longest_lengths(module: GraphModule) -> None:
     module.recompile()
 
 
+def _prepare_flex_functions(module: GraphModule) -> None:
+    for node in module.graph.nodes:
+        if (
+            isinstance(node.target, torch._ops.HigherOrderOperator)
+            and node.target.name() in FLEX_OPS
+        ):
+            for body in bodies_of(node):
+                move_constants_to_host(body)
+
+
 def _assign_segments(graph: Graph, dividers: set[Node]) -> dict[Node, int]:
     """Returns each node's segment. Runs of dividers are odd segments, and the other runs even."""
     segments: dict[Node, int] = {}
@@ -187,6 +200,7 @@ def _assign_segments(graph: Graph, dividers: set[Node]) -> dict[Node, int]:
 def fuse(module: GraphModule) -> GraphModule:
     _drop_metadata_checks(module)
     _drop_longest_lengths(module)
+    _prepare_flex_functions(module)
     dividers = _find_dividers(module.graph)
     if not dividers:
         return _fuse_whole(module)

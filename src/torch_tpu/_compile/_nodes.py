@@ -15,6 +15,7 @@ STORAGE_OPS = {aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter}
 EMPTY_OPS = {aten.empty, aten.empty_strided, aten.empty_permuted}
 # The ops of these namespaces only call ATen ops on the device. "torch_attn" has `varlen_attn`.
 TRANSPARENT = {"aten", "prims", "torch_attn", "torch_tpu"}
+FLEX_OPS = {"flex_attention", "flex_attention_backward"}
 
 
 def value_of(node: Node) -> Any:
@@ -69,7 +70,7 @@ def base_of(node: Node) -> Node:
     return base_of(node.all_input_nodes[0]) if is_view(node) else node
 
 
-def _bodies_of(node: Node) -> list[GraphModule]:
+def bodies_of(node: Node) -> list[GraphModule]:
     names = [str(source.target) for source in node.all_input_nodes if source.op == "get_attr"]
     attributes = [operator.attrgetter(name)(node.graph.owning_module) for name in names]
     return [attribute for attribute in attributes if isinstance(attribute, GraphModule)]
@@ -93,7 +94,9 @@ def _needs_the_host(body: GraphModule) -> bool:
 def is_opaque(node: Node) -> bool:
     """Whether the node has to run at every call, outside any program, as a custom op does."""
     if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return node.target.name() not in CONTROL_FLOW or any(map(_needs_the_host, _bodies_of(node)))
+        if node.target.name() in FLEX_OPS:
+            return False
+        return node.target.name() not in CONTROL_FLOW or any(map(_needs_the_host, bodies_of(node)))
     if getattr(node.target, "overloadpacket", None) in STORAGE_OPS:
         return base_of(node.all_input_nodes[0]).op == "placeholder"
     if mutates(node):

@@ -36,7 +36,7 @@ def as_xla_control_flow(root: GraphModule) -> None:
         if isinstance(module, GraphModule):
             for node in module.graph.nodes:
                 if isinstance(node.target, torch._ops.HigherOrderOperator):
-                    node.target = CONTROL_FLOW[node.target.name()]
+                    node.target = CONTROL_FLOW.get(node.target.name(), node.target)
             module.recompile()
 
 

@@ -151,7 +151,9 @@ def environment_with(**variables):
 
 def suite_variables():
     """Returns the variables that give a new process the suite's disk cache, and no fallback."""
-    return {name: os.environ[name] for name in ("TORCH_TPU_CACHE_DIR", "TORCH_TPU_FALLBACK")}
+    inherited = {name: os.environ[name] for name in ("TORCH_TPU_CACHE_DIR", "TORCH_TPU_FALLBACK")}
+    # Counts of programs must not depend on the shapes that other tests have left in the cache.
+    return inherited | {"TORCH_TPU_CACHE_SHAPES": "off"}
 
 
 def run_command(command, status=0, **variables):

@@ -140,6 +140,7 @@ Settings ReadSettings() {
       .transport = ReadChoice<TransportChoice>("TORCH_TPU_TRANSPORT", {"auto", "xla", "gloo"}),
       .cache_directory = ReadCacheDirectory(),
       .trusts_cache = ReadSwitch("TORCH_TPU_TRUST_CACHE", /*usual=*/false),
+      .caches_shapes = ReadSwitch("TORCH_TPU_CACHE_SHAPES", /*usual=*/true),
       .dump_directory = ReadDumpDirectory(),
   };
   ChoosePlugin(settings);

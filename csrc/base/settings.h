@@ -43,7 +43,14 @@ struct Settings {
   std::optional<std::filesystem::path> cache_directory;
   // Whether to use a cache that other users can write to.
   bool trusts_cache = false;
+  // Whether the disk cache also keeps which dimensions are dynamic.
+  bool caches_shapes = true;
   std::optional<std::filesystem::path> dump_directory;
+
+  // These two have no variables. `torch.tpu` sets them.
+  bool allows_compilation = true;
+  // Within `torch.tpu.warm_up`, any shape that changes is known to go on changing.
+  bool is_warming_up = false;
 };
 
 // Returns an environment variable without surrounding whitespace, or "" if it is not set.

@@ -180,7 +180,17 @@ size_t CountCompiling() {
   return memory().compiling.size();
 }
 
+std::string ForbiddenMessage(const Note& why) {
+  const Site* site = why.site ? why.site : interpreter().find_site();
+  std::string line = site ? c10::str(site->file, ":", site->line) : "a line of another thread";
+  if (site && !site->inside.empty()) line += " (in " + site->inside + ")";
+  return c10::str(line, " needs a new program, but torch.tpu.set_compilation_allowed(False) ",
+                  "forbids compiling. The cause: ", why.detail);
+}
+
 }  // namespace
+
+CompilationForbidden::CompilationForbidden(const Note& why) : c10::Error(ForbiddenMessage(why)) {}
 
 ExecutableRef Find(const Hash& text_hash, std::span<const int64_t> device_ids) {
   std::scoped_lock lock(memory().mutex);
@@ -198,12 +208,13 @@ ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash,
   MakeRoomFor(stablehlo);
   Hash id = Hash(text_hash).Add(device_ids);
   if (ExecutableRef loaded = LoadFromDisk(DiskKeyOf(id), why)) return Remember(id, loaded);
+  if (!settings().allows_compilation) throw CompilationForbidden(why);
   return Await(StartCompiling(stablehlo, id, device_ids, /*is_ahead=*/false), why);
 }
 
 Pending CompileAhead(const std::string& stablehlo, const Hash& text_hash, const Dims& device_ids) {
   Hash id = Hash(text_hash).Add(device_ids);
-  if (disk() && disk()->Has(DiskKeyOf(id))) return {};
+  if (!settings().allows_compilation || (disk() && disk()->Has(DiskKeyOf(id)))) return {};
   SaveProgram(stablehlo, text_hash);
   MakeRoomFor(stablehlo);
   return StartCompiling(stablehlo, id, device_ids, /*is_ahead=*/true);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/Exception.h>
+
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -14,6 +16,12 @@ namespace torch_tpu::cache {
 using ExecutableRef = std::shared_ptr<const pjrt::Executable>;
 using Pending = std::shared_future<ExecutableRef>;
 
+// A program needs the compiler, after the user has said that none may.
+class CompilationForbidden : public c10::Error {
+ public:
+  explicit CompilationForbidden(const Note& why);
+};
+
 // Returns the program's executable, with a replica or a partition on each of these chips: from
 // memory, else from disk, else from the compiler. Only the cache keeps executables alive between
 // runs, so callers remember them by `text_hash`.
@@ -21,7 +29,7 @@ ExecutableRef GetOrCompile(const std::string& stablehlo, const Hash& text_hash,
                            const Dims& device_ids, const Note& why);
 
 // Starts to compile a program that will soon be needed, beside a few others. The result is not
-// valid if the disk has the program. It does not wait.
+// valid if the disk has the program, or if compiling is forbidden. It does not wait.
 Pending CompileAhead(const std::string& stablehlo, const Hash& text_hash, const Dims& device_ids);
 ExecutableRef Await(const Pending& pending, const Note& why);
 

@@ -137,6 +137,7 @@ Tensors Append(const Call& call, const Signature& signature, const DeviceState::
   for (size_t i = 0; i < results.size(); ++i) {
     device::Storage& storage = StateOf(*destinations[i]);
     if (!storage.data) storage.birth = tape.latest();
+    results[i]->is_sized_by_values = call.size.has_value();
     storage.Write(tape::DataRef::reclaim_copy(results[i]));
   }
   state->FinishOp();

@@ -88,13 +88,13 @@ void Flush::LookUp() {
     return FinishPieces();
   }
   step_ = nullptr;
-  dynamisms_ = shared_.padder.Choose(recording, values_.liveness, pieces_);
-  stage_ = dynamisms_.empty() ? Stage::kSplit : Stage::kPadInputs;
+  padding_choice_ = shared_.padder.Choose(recording, values_.liveness, pieces_);
+  stage_ = padding_choice_.empty() ? Stage::kSplit : Stage::kPadInputs;
 }
 
 Obstacle Flush::PadInputs() {
   if (!input_padding_) {
-    input_padding_.emplace(shared_.padder, values_.recording, values_.liveness, dynamisms_);
+    input_padding_.emplace(shared_.padder, values_.recording, values_.liveness, padding_choice_);
     Recording ops = input_padding_->TakeOps();
     if (!ops.nodes.empty()) {
       input_flush_ = std::make_unique<Flush>(shared_, std::move(ops), Discarded::kSkipped);
@@ -124,7 +124,7 @@ void Flush::SkipToRun() {
 
 void Flush::PadOps() {
   recovery_.RememberExactNodes();
-  buckets_ = shared_.padder.Pad(values_.recording, dynamisms_);
+  buckets_ = shared_.padder.Pad(values_.recording, padding_choice_);
   values_.liveness.Update(values_.recording);
   DivideIntoPieces(values_.recording.ends);
   stage_ = Stage::kSplit;
@@ -194,6 +194,9 @@ Obstacle Flush::Run() {
     }
     if (obstacle != Obstacle::kNone) return obstacle;
     EndPiece();
+  } catch (const cache::CompilationForbidden&) {
+    // The halves of the piece would have to compile too.
+    throw;
   } catch (const c10::Error& error) {
     Recover(error);
   }

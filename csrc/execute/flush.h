@@ -77,7 +77,7 @@ class Flush final : public Task {
   Stage stage_ = Stage::kPrepare;
   std::vector<int> discarded_rounds_;
 
-  padding_policy::Dynamisms dynamisms_;
+  padding_policy::Choice padding_choice_;
   std::optional<padding_policy::InputPadding> input_padding_;
   // Runs the ops that pad or crop inputs on the device.
   std::unique_ptr<Flush> input_flush_;

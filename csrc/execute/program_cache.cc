@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/settings.h"
+
 namespace torch_tpu::execute {
 namespace {
 
@@ -42,6 +44,24 @@ Hash KeyOf(const Piece& piece, const Demand& demand) {
       .Add(hash(demand.results))
       .Add(hash(demand.checks))
       .Add(demand.partition_key());
+}
+
+// Finding a line for every op would be slow, so only the ops that were lowered anew have one.
+const Site* SiteOfNewShape(const Piece& piece) {
+  for (const Node& node : piece.nodes) {
+    if (node.kernel->origin->site) return node.kernel->origin->site;
+  }
+  return interpreter().find_site();
+}
+
+bool IsForbiddance(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const cache::CompilationForbidden&) {
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
 }
 
 }  // namespace
@@ -119,6 +139,8 @@ CompilationRef ProgramCache::Begin(const Recording& recording, const Piece& piec
   compilation->outcome.executable =
       cache::Find(compilation->assembly.program.text_hash, compilation->device_ids);
   if (!compilation->is_done()) compilation->why = history_.Add(piece, demand);
+  if (!settings().allows_compilation && !compilation->why.site)
+    compilation->why.site = SiteOfNewShape(piece);
   unfinished_[piece.key].push_back(compilation);
   return compilation;
 }
@@ -130,7 +152,7 @@ Compiled ProgramCache::Add(const Piece& piece, const Demand& demand,
   });
   const auto& [executable, error] = compilation.outcome;
   if (error) {
-    NoteFailure(piece, demand, error);
+    if (!IsForbiddance(error)) NoteFailure(piece, demand, error);
     std::rethrow_exception(error);
   }
   auto program = std::make_shared<const Program>(compilation.assembly.program);

@@ -55,6 +55,8 @@ class ProgramCache {
   Compiled Add(const Piece& piece, const Demand& demand, const Compilation& compilation);
 
   void ForgetFailures() { failures_.Trim(0); }
+  // The executables stay, so this only has each piece decided and assembled anew.
+  void ForgetPrograms() { programs_.Trim(0); }
 
  private:
   struct Failure {

@@ -1,9 +1,10 @@
 #include "padding/dynamism.h"
 
 #include <algorithm>
+#include <istream>
+#include <ostream>
 
 #include "hlo/reduce.h"
-#include "padding/buckets.h"
 
 namespace torch_tpu::padding {
 namespace {
@@ -12,17 +13,16 @@ using hlo::Instruction;
 using hlo::Value;
 using hlo::Values;
 
-// The arguments, and the results of all instructions outside the regions that keep exact shapes.
-std::vector<const Value*> AllValuesOf(const hlo::Region& function) {
-  std::vector<const Value*> values;
-  for (const Value& argument : function.arguments) values.push_back(&argument);
+// The instructions outside the regions that keep exact shapes.
+std::vector<const Instruction*> AllInstructionsOf(const hlo::Region& function) {
+  std::vector<const Instruction*> instructions;
   for (const Instruction& instruction : function.instructions) {
-    for (const Value& result : instruction.results) values.push_back(&result);
+    instructions.push_back(&instruction);
     if (!hlo::IsPaddedLoop(instruction)) continue;
     for (const hlo::Region& region : instruction.regions)
-      std::ranges::copy(AllValuesOf(region), std::back_inserter(values));
+      std::ranges::copy(AllInstructionsOf(region), std::back_inserter(instructions));
   }
-  return values;
+  return instructions;
 }
 
 bool ConstantsDiffer(const Instruction& a, const Instruction& b) {
@@ -35,14 +35,26 @@ bool ConstantsDiffer(const Instruction& a, const Instruction& b) {
 
 }  // namespace
 
+std::vector<const Value*> AllValuesOf(const hlo::Region& function) {
+  std::vector<const Value*> values;
+  for (const Value& argument : function.arguments) values.push_back(&argument);
+  for (const Instruction& instruction : function.instructions) {
+    for (const Value& result : instruction.results) values.push_back(&result);
+    if (!hlo::IsPaddedLoop(instruction)) continue;
+    for (const hlo::Region& region : instruction.regions)
+      std::ranges::copy(AllValuesOf(region), std::back_inserter(values));
+  }
+  return values;
+}
+
 Hash StructureOf(const hlo::Region& function) {
   Hash structure;
   for (const Value* value : AllValuesOf(function)) {
     structure.Add(value->id).Add(value->rank()).Add(static_cast<uint64_t>(value->dtype()));
   }
-  for (const Instruction& instruction : function.instructions) {
-    structure.Add(instruction.op);
-    for (const Value& operand : instruction.operands) structure.Add(operand.id);
+  for (const Instruction* instruction : AllInstructionsOf(function)) {
+    structure.Add(instruction->op);
+    for (const Value& operand : instruction->operands) structure.Add(operand.id);
   }
   return structure;
 }
@@ -51,10 +63,10 @@ Dynamism Dynamism::Poisonous(const hlo::Region& function) {
   // Leave some extents and constants static, so that tests cover ops that mix static and dynamic
   // operands.
   Dynamism dynamism;
-  dynamism.scale_ = Scale::kPoisonous;
+  dynamism.is_poisonous_ = true;
   for (const Value* value : AllValuesOf(function)) {
     for (int64_t dim = 0; dim < value->rank(); ++dim) {
-      if (value->size(dim) % 4 != 0) dynamism.dims_[value->id].insert(dim);
+      if (value->size(dim) % 4 != 0) dynamism.dims_.emplace(value->id, dim);
     }
     if (value->id % 2 == 0) dynamism.varying_.insert(value->id);
   }
@@ -67,47 +79,44 @@ void Dynamism::AddDifferences(const hlo::Region& a, const hlo::Region& b) {
   std::vector<const Value*> theirs = AllValuesOf(b);
   for (size_t i = 0; i < ours.size(); ++i) {
     for (int64_t dim = 0; dim < ours[i]->rank(); ++dim) {
-      if (ours[i]->size(dim) != theirs[i]->size(dim)) dims_[ours[i]->id].insert(dim);
+      if (ours[i]->size(dim) != theirs[i]->size(dim)) dims_.emplace(ours[i]->id, dim);
     }
   }
-  for (size_t i = 0; i < a.instructions.size(); ++i) {
-    const Instruction& instruction = a.instructions[i];
-    if (ConstantsDiffer(instruction, b.instructions[i])) varying_.insert(instruction.results[0].id);
+  std::vector<const Instruction*> firsts = AllInstructionsOf(a);
+  std::vector<const Instruction*> seconds = AllInstructionsOf(b);
+  for (size_t i = 0; i < firsts.size(); ++i) {
+    if (ConstantsDiffer(*firsts[i], *seconds[i])) varying_.insert(firsts[i]->results[0].id);
   }
-  scale_ = HasOnlySmallIntegerArrays(a) ? Scale::kCoarse : Scale::kFine;
   Identify();
 }
 
-// Whether every dynamic value is a small integer array, such as token ids, positions or a mask.
-// Those take almost no memory but often get programs of their own, so coarse buckets suit them.
-bool Dynamism::HasOnlySmallIntegerArrays(const hlo::Region& function) const {
-  constexpr int64_t kMostRows = 128;
-  return std::ranges::all_of(AllValuesOf(function), [&](const Value* value) {
-    auto found = dims_.find(value->id);
-    if (found == dims_.end()) return true;
-    const std::set<int64_t>& dims = found->second;
-    return c10::isIntegralType(value->dtype(), /*includeBool=*/true) && dims.size() == 1 &&
-           Product(hlo::WithSize(value->shape(), *dims.begin(), 1)) <= kMostRows;
-  });
+void Dynamism::Add(const Dynamism& other) {
+  dims_.insert(other.dims_.begin(), other.dims_.end());
+  varying_.insert(other.varying_.begin(), other.varying_.end());
+  Identify();
 }
 
-int64_t Dynamism::Bucket(int64_t size) const {
-  if (scale_ == Scale::kPoisonous) return size + 2;
-  return scale_ == Scale::kCoarse ? CoarseBucket(size) : FineBucket(size);
+bool Dynamism::Pads(const Value& value, int64_t dim) const {
+  int64_t size = value.size(dim);
+  return size > 1 && size <= kLongestPadded && dims_.contains({value.id, dim}) && value.numel() > 0;
 }
 
-Layout Dynamism::LayoutOf(const Value& value) const {
-  // Positions along a padded dimension are int32, so a very long dimension stays exact.
-  constexpr int64_t kLongestPadded = int64_t{1} << 28;
+Layout Dynamism::LayoutOf(const Value& value, const BucketOf& bucket_of) const {
   Layout layout = Exact(value.shape());
-  auto found = dims_.find(value.id);
-  if (found == dims_.end() || value.numel() == 0) return layout;
-  for (int64_t dim : found->second) {
-    int64_t size = value.size(dim);
-    if (size == 1 || size > kLongestPadded) continue;
-    layout[dim] = Axis::Dynamic(size, Bucket(size));
+  for (int64_t dim = 0; dim < value.rank(); ++dim) {
+    if (Pads(value, dim)) layout[dim] = Axis::Dynamic(value.size(dim), bucket_of(value.size(dim)));
   }
   return layout;
+}
+
+Hash Dynamism::HashFixedExtents(const hlo::Region& function) const {
+  Hash hash;
+  for (const Value* value : AllValuesOf(function)) {
+    for (int64_t dim = 0; dim < value->rank(); ++dim) {
+      if (!dims_.contains({value->id, dim})) hash.Add(value->size(dim));
+    }
+  }
+  return hash;
 }
 
 bool Dynamism::Varies(const Instruction& instruction) const {
@@ -117,8 +126,28 @@ bool Dynamism::Varies(const Instruction& instruction) const {
 }
 
 void Dynamism::Identify() {
-  id_ = Hash().Add(static_cast<uint64_t>(scale_)).Add(Dims(varying_.begin(), varying_.end()));
-  for (const auto& [value, dims] : dims_) id_.Add(value).Add(Dims(dims.begin(), dims.end()));
+  id_ = Hash();
+  if (empty() && !is_poisonous_) return;
+  id_.Add(is_poisonous_).Add(Dims(varying_.begin(), varying_.end()));
+  for (auto [value, dim] : dims_) id_.Add(value).Add(dim);
+}
+
+std::ostream& operator<<(std::ostream& stream, const Dynamism& dynamism) {
+  stream << dynamism.dims_.size() << ' ' << dynamism.varying_.size();
+  for (auto [value, dim] : dynamism.dims_) stream << ' ' << value << ' ' << dim;
+  for (int value : dynamism.varying_) stream << ' ' << value;
+  return stream;
+}
+
+std::istream& operator>>(std::istream& stream, Dynamism& dynamism) {
+  size_t dims = 0, varying = 0;
+  stream >> dims >> varying;
+  int value = 0;
+  int64_t dim = 0;
+  for (; dims > 0 && stream >> value >> dim; --dims) dynamism.dims_.emplace(value, dim);
+  for (; varying > 0 && stream >> value; --varying) dynamism.varying_.insert(value);
+  dynamism.Identify();
+  return stream;
 }
 
 }  // namespace torch_tpu::padding

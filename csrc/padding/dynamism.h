@@ -1,12 +1,20 @@
 #pragma once
 
+#include <iosfwd>
 #include <map>
 #include <set>
 
 #include "hlo/instruction.h"
+#include "padding/buckets.h"
 #include "padding/layout.h"
 
 namespace torch_tpu::padding {
+
+// Positions along a padded dimension are int32, so a longer dimension than this stays exact.
+constexpr int64_t kLongestPadded = int64_t{1} << 28;
+
+// The arguments, and the results of all instructions outside the regions that keep exact shapes.
+std::vector<const hlo::Value*> AllValuesOf(const hlo::Region& function);
 
 // Returns a hash that is equal for functions that differ at most in their extents, slice and pad
 // positions, and constants.
@@ -22,29 +30,33 @@ class Dynamism {
   static Dynamism Poisonous(const hlo::Region& function);
 
   void AddDifferences(const hlo::Region& a, const hlo::Region& b);
+  // Adds all that has been seen to differ among other functions of the same structure.
+  void Add(const Dynamism& other);
 
-  // The extent that `size` is padded to in this function.
-  int64_t Bucket(int64_t size) const;
+  // Whether this dimension of one of the function's values is padded.
+  bool Pads(const hlo::Value& value, int64_t dim) const;
   // Returns the layout of one of the function's values, with its dynamic dimensions padded.
-  Layout LayoutOf(const hlo::Value& value) const;
+  Layout LayoutOf(const hlo::Value& value, const BucketOf& bucket_of) const;
+  // Returns a hash of the function's extents that have not been seen to differ.
+  Hash HashFixedExtents(const hlo::Region& function) const;
   // Whether the instruction's constant, or the position at which it slices or pads, has differed.
   bool Varies(const hlo::Instruction& instruction) const;
 
   bool empty() const { return dims_.empty() && varying_.empty(); }
-  bool is_poisonous() const { return scale_ == Scale::kPoisonous; }
+  bool is_poisonous() const { return is_poisonous_; }
   const Hash& id() const { return id_; }
 
- private:
-  enum class Scale : uint8_t { kFine, kCoarse, kPoisonous };
+  friend std::ostream& operator<<(std::ostream& stream, const Dynamism& dynamism);
+  friend std::istream& operator>>(std::istream& stream, Dynamism& dynamism);
 
-  bool HasOnlySmallIntegerArrays(const hlo::Region& function) const;
+ private:
   void Identify();
 
-  // `dims_` maps a value's id to its dynamic dimensions. `varying_` holds the id of the first
-  // result of each instruction that varies.
-  std::map<int, std::set<int64_t>> dims_;
+  // `dims_` holds a value's id with each of its dynamic dimensions. `varying_` holds the id of the
+  // first result of each instruction that varies.
+  std::set<std::pair<int, int64_t>> dims_;
   std::set<int> varying_;
-  Scale scale_ = Scale::kFine;
+  bool is_poisonous_ = false;
   Hash id_;
 };
 

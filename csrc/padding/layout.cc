@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "hlo/shape.h"
+
 namespace torch_tpu::padding {
 
 Axis Axis::Fixed(int64_t size) {
@@ -96,6 +98,36 @@ std::optional<Layout> Split(const Axis& axis, const Dims& sizes) {
     }
   }
   return layout;
+}
+
+std::vector<std::pair<Dims, Dims>> ReshapeGroups(const Dims& from, const Dims& to) {
+  std::vector<std::pair<Dims, Dims>> groups;
+  for (int64_t i = 0, j = 0; j < std::ssize(to);) {
+    Dims inputs;
+    Dims outputs = {j++};
+    auto excess = [&] {
+      return Product(hlo::Pick(to, outputs)) - Product(hlo::Pick(from, inputs));
+    };
+    while (excess() != 0) {
+      if (excess() > 0) {
+        inputs.push_back(i++);
+      } else {
+        outputs.push_back(j++);
+      }
+    }
+    groups.emplace_back(inputs, outputs);
+  }
+  return groups;
+}
+
+Layout Rebucketed(const Layout& layout, const BucketOf& bucket_of) {
+  Layout rebucketed;
+  for (const Axis& old : layout) {
+    Axis& axis = rebucketed.emplace_back();
+    for (auto [size, bound, is_dynamic] : old.factors())
+      axis.Append({size, is_dynamic ? bucket_of(size) : bound, is_dynamic});
+  }
+  return rebucketed;
 }
 
 void ForEachRun(const Layout& layout,

@@ -7,6 +7,7 @@
 
 #include "base/hash.h"
 #include "base/type.h"
+#include "padding/buckets.h"
 
 namespace torch_tpu::padding {
 
@@ -56,6 +57,13 @@ Axis Merged(const Layout& layout);
 // Splits an axis into dimensions of these sizes. Returns null if that would divide a dynamic
 // factor, or if the factors do not line up with the sizes.
 std::optional<Layout> Split(const Axis& axis, const Dims& sizes);
+
+// Returns the groups of a reshape, each of which is the fewest dimensions of `from` and of `to`
+// that hold the same elements. Neither shape may be empty of elements.
+std::vector<std::pair<Dims, Dims>> ReshapeGroups(const Dims& from, const Dims& to);
+
+// Returns the layout with the bucket of each dynamic factor as that factor's bound.
+Layout Rebucketed(const Layout& layout, const BucketOf& bucket_of);
 
 // Visits each run of elements that is contiguous in both the exact array and the padded one, with
 // its offset in each and its length.

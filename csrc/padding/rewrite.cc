@@ -23,11 +23,14 @@ Padded Poisoned(Padded x) {
 
 class Rewriter {
  public:
-  explicit Rewriter(const Dynamism& dynamism) : dynamism_(dynamism) {}
+  Rewriter(const Dynamism& dynamism, const BucketOf& bucket_of)
+      : dynamism_(dynamism), bucket_of_(bucket_of) {}
 
   Paddeds Run(const Region& function, const Paddeds& arguments) {
     for (size_t i = 0; i < arguments.size(); ++i) {
-      Padded x = Rebucketed(arguments[i]);
+      // The function that produced the argument may have used other buckets.
+      Padded x = arguments[i];
+      if (!dynamism_.empty()) x = Arranged(x, Rebucketed(x.layout, bucket_of_));
       Define(function.arguments[i], dynamism_.is_poisonous() ? Poisoned(x) : x);
     }
     return RewriteAll(function);
@@ -68,17 +71,6 @@ class Rewriter {
     Paddeds results;
     for (size_t i = 0; i < last.size(); ++i) results.push_back({last[i], layouts[i]});
     return results;
-  }
-
-  // Pads `x` to this function's buckets. The function that produced `x` may have used others.
-  Padded Rebucketed(const Padded& x) const {
-    Layout layout;
-    for (const Axis& old : x.layout) {
-      Axis& axis = layout.emplace_back();
-      for (auto [size, bound, is_dynamic] : old.factors())
-        axis.Append({size, is_dynamic ? dynamism_.Bucket(size) : bound, is_dynamic});
-    }
-    return Arranged(x, layout);
   }
 
   Paddeds RewriteOne(const Instruction& instruction) {
@@ -135,7 +127,7 @@ class Rewriter {
   // Returns the layout that a value should have. A dynamic dimension will probably be combined with
   // an earlier one of the same size, so it takes that one's axis.
   Layout Wanted(const Value& original) const {
-    Layout layout = dynamism_.LayoutOf(original);
+    Layout layout = dynamism_.LayoutOf(original, bucket_of_);
     for (Axis& axis : layout) {
       auto earlier = axes_.find(axis.size());
       if (axis.is_dynamic() && earlier != axes_.end()) axis = earlier->second;
@@ -162,6 +154,7 @@ class Rewriter {
   }
 
   const Dynamism& dynamism_;
+  const BucketOf& bucket_of_;
   std::unordered_map<int, Padded> values_;
   std::unordered_map<int64_t, Axis> axes_;
 };
@@ -169,8 +162,8 @@ class Rewriter {
 }  // namespace
 
 std::vector<Padded> Rewrite(const Region& function, const Dynamism& dynamism,
-                            const std::vector<Padded>& arguments) {
-  return Rewriter(dynamism).Run(function, arguments);
+                            const BucketOf& bucket_of, const std::vector<Padded>& arguments) {
+  return Rewriter(dynamism, bucket_of).Run(function, arguments);
 }
 
 }  // namespace torch_tpu::padding

@@ -9,6 +9,6 @@ namespace torch_tpu::padding {
 // padded, and their sizes and the varying constants become runtime scalars. The text then depends
 // only on the buckets, unless an op has no padding rule.
 std::vector<Padded> Rewrite(const Region& function, const Dynamism& dynamism,
-                            const std::vector<Padded>& arguments);
+                            const BucketOf& bucket_of, const std::vector<Padded>& arguments);
 
 }  // namespace torch_tpu::padding

@@ -1,6 +1,7 @@
 #include "padding_policy/inputs.h"
 
 #include <algorithm>
+#include <set>
 
 namespace torch_tpu::padding_policy {
 namespace {
@@ -14,22 +15,41 @@ bool IsQuickToCompile(const Recording& recording) {
   return text_bytes < kLeastTextBytes;
 }
 
-// Returns, by slot, the padding that the ops expect of each input that may need another.
+// Whether an array of floats, such as a key-value cache, is about to enter a larger bucket.
+bool Outgrows(const Data& data, const padding::Layout& layout) {
+  return c10::isFloatingType(data.type().dtype) &&
+         Product(padding::Bounds(layout)) > Product(data.buffer_type().shape);
+}
+
+// Returns, by slot, the padding that the ops expect of each input that has another.
 std::map<int, PaddingRef> ExpectedPaddings(const Recording& recording, const Liveness& liveness,
-                                           const Dynamisms& dynamisms) {
+                                           const Choice& choice) {
   std::map<int, PaddingRef> expected;
+  std::set<int> padded_as_expected;
   for (size_t i = 0; i < recording.nodes.size(); ++i) {
     const Node& node = recording.nodes[i];
+    const padding::Dynamism& dynamism = *choice.dynamisms[i];
     for (size_t k = 0; int slot : recording.OperandsOf(node)) {
       const hlo::Value& argument = node.kernel->body.arguments[k++];
       const Data& data = *recording.slots[slot];
-      // A padded array that lasts, such as a weight that was made in a loop over the weights, would
-      // otherwise be cropped at every use.
-      bool matters = data.padding() ? liveness.Outlasts(slot) : !dynamisms[i]->empty();
-      if (!matters || !data.buffer() || argument.rank() == 0) continue;
-      PaddingRef& padding = expected[slot];
-      if (!padding)
-        padding = padding::PaddingOf(dynamisms[i]->LayoutOf(argument), argument.dtype());
+      if (!data.buffer() || argument.rank() == 0 || (!data.padding() && dynamism.empty())) continue;
+      if (padded_as_expected.contains(slot) || (expected.contains(slot) && expected[slot]))
+        continue;
+
+      padding::Layout layout = dynamism.LayoutOf(argument, choice.BucketsAt(i));
+      if (!padding::IsDynamic(layout)) {
+        // A padded array that lasts, such as a weight that was made in a loop over the weights,
+        // would otherwise be cropped at every use.
+        if (data.padding() && liveness.Outlasts(slot)) expected[slot] = nullptr;
+        continue;
+      }
+      if (data.padding()) layout = Rebucketed(data.padding()->layout, choice.BucketsAt(i));
+      if (!data.padding() || Outgrows(data, layout)) {
+        expected[slot] = padding::PaddingOf(layout, argument.dtype());
+      } else {
+        expected.erase(slot);
+        padded_as_expected.insert(slot);
+      }
     }
   }
   return expected;
@@ -38,12 +58,11 @@ std::map<int, PaddingRef> ExpectedPaddings(const Recording& recording, const Liv
 }  // namespace
 
 InputPadding::InputPadding(Padder& padder, const Recording& recording, const Liveness& liveness,
-                           const Dynamisms& dynamisms)
+                           const Choice& choice)
     : ops_{.thread = kNoThread, .ticket = recording.ticket} {
-  for (const auto& [slot, padding] : ExpectedPaddings(recording, liveness, dynamisms)) {
+  for (const auto& [slot, padding] : ExpectedPaddings(recording, liveness, choice)) {
     const DataRef& data = recording.slots[slot];
-    bool is_as_expected = (padding != nullptr) == (data->padding() != nullptr);
-    if (is_as_expected || data->FaultFor(recording.thread)) continue;
+    if (data->FaultFor(recording.thread)) continue;
     try {
       DataRef copy = padder.RepadFromHost(*data, padding);
       bool may_be_weight = !padding && c10::isFloatingType(data->type().dtype);

@@ -15,7 +15,7 @@ namespace torch_tpu::padding_policy {
 class InputPadding {
  public:
   InputPadding(Padder& padder, const Recording& recording, const Liveness& liveness,
-               const Dynamisms& dynamisms);
+               const Choice& choice);
 
   // Returns the ops of the small program, which may be none. Run them before calling `Apply`.
   Recording TakeOps() { return std::move(ops_); }

@@ -31,6 +31,14 @@ void Apply(const Variant& variant, std::span<const int> exact_operands, Recordin
 
 Hash IdOf(const PaddingRef& padding) { return padding ? padding->id : Hash(); }
 
+void AddBuckets(const padding::Layout& layout, const padding::BucketOf& bucket_of, Hash& key) {
+  for (const padding::Axis& axis : layout) {
+    for (const padding::Axis::Factor& factor : axis.factors()) {
+      if (factor.is_dynamic) key.Add(bucket_of(factor.size));
+    }
+  }
+}
+
 // The host can compute integers that follow from uploads and ranges alone, such as masks.
 std::shared_ptr<HostCopy> ComputedOnHost(const Data& data) {
   constexpr int64_t kMostComputedBytes = int64_t{1} << 20;
@@ -41,37 +49,35 @@ std::shared_ptr<HostCopy> ComputedOnHost(const Data& data) {
 }
 
 // Names the series of one recording's pieces. Equal pieces share a series. Pieces that differ only
-// in their shapes do not, because they are different parts of the model.
+// in their shapes do not, because they are different parts of the model. The exception is the
+// rounds of a loop whose sizes follow from values, as over the experts that got tokens.
 class SeriesKeys {
  public:
+  explicit SeriesKeys(const Recording& recording) : recording_(recording) {}
+
   Hash Of(const Piece& piece) {
     auto [entry, is_new] = keys_.try_emplace(piece.key);
     if (is_new) {
       Hash structure = Series::KeyOf(piece);
-      entry->second = Hash(structure).Add(counts_[structure]++);
+      entry->second =
+          Hash(structure).Add(IsSizedByValues(recording_, piece) ? 0 : counts_[structure]++);
     }
     return entry->second;
   }
 
  private:
+  const Recording& recording_;
   std::unordered_map<Hash, Hash, Hash::Bucket> keys_;
   std::unordered_map<Hash, int, Hash::Bucket> counts_;
 };
+
+// Launched one by one, the layers of any model would look like one op with dynamic shapes.
+bool Learns() { return settings().buckets == Buckets::kOn && settings().mode == Mode::kFused; }
 
 // Every optimizer makes its state by the same ops, which must not be taken for changing shapes.
 bool MakesOptimizerState(const Recording& recording, const Piece& piece) {
   auto is_scalar = [&](int slot) { return recording.slots[slot]->on_host.scalar.has_value(); };
   return piece.nodes[0].phase == Phase::kOptimizer && std::ranges::all_of(piece.inputs, is_scalar);
-}
-
-// A kernel that returns its one operand.
-Kernel Identity(const Type& type) {
-  hlo::Function function;
-  hlo::Value array = function.AddParameter({type});
-  return {.results = {{std::make_shared<Type>(type)}},
-          .op = Hash().Add("padding"),
-          .origin = std::make_shared<Origin>(Origin{"padding", {type}, {type}}),
-          .body = function.Finish({array}).body};
 }
 
 }  // namespace
@@ -82,30 +88,44 @@ bool Padder::IsNeeded(const Recording& recording) {
                              [](const DataRef& data) { return data->padding() != nullptr; });
 }
 
-Dynamisms Padder::Choose(const Recording& recording, const Liveness& liveness,
-                         const std::vector<Piece>& pieces) {
-  Dynamisms dynamisms = Learn(recording, liveness, pieces);
-  if (!dynamisms.empty() || !IsNeeded(recording)) return dynamisms;
+Choice Padder::Choose(const Recording& recording, const Liveness& liveness,
+                      const std::vector<Piece>& pieces) {
+  Choice choice{.dynamisms = Learn(recording, liveness, pieces)};
+  if (choice.empty() && !IsNeeded(recording)) return choice;
 
-  dynamisms.assign(recording.nodes.size(), std::make_shared<Dynamism>());
-  for (size_t i = 0; settings().buckets == Buckets::kPoisoned && i < dynamisms.size(); ++i) {
-    dynamisms[i] = std::make_shared<Dynamism>(Dynamism::Poisonous(recording.nodes[i].kernel->body));
+  choice.dynamisms.resize(recording.nodes.size(), std::make_shared<Dynamism>());
+  std::set<int64_t> sizes;
+  for (size_t i = 0; i < recording.nodes.size(); ++i) {
+    const Kernel& kernel = *recording.nodes[i].kernel;
+    if (settings().buckets == Buckets::kPoisoned)
+      choice.dynamisms[i] = std::make_shared<Dynamism>(Dynamism::Poisonous(kernel.body));
+    choice.extents.push_back(ExtentsOf(kernel, *choice.dynamisms[i]));
+    sizes.insert(choice.extents[i]->sizes.begin(), choice.extents[i]->sizes.end());
   }
-  return dynamisms;
+  choice.table = padding::BucketTable(choice.extents);
+  shared_by_series_.padded_sizes = std::move(sizes);
+  return choice;
+}
+
+const padding::ExtentsRef& Padder::ExtentsOf(const Kernel& kernel, const Dynamism& dynamism) {
+  padding::ExtentsRef& extents = extents_[Hash(kernel.id).Add(dynamism.id())];
+  if (!extents) extents = std::make_shared<padding::Extents>(kernel.body, dynamism);
+  return extents;
 }
 
 bool Padder::StaysExact(const Recording& recording, const std::vector<Piece>& pieces) {
   if (IsNeeded(recording)) return false;
-  SeriesKeys keys;
+  if (!Learns()) return true;
+  SeriesKeys keys(recording);
   return std::ranges::all_of(pieces, [&](const Piece& piece) {
-    const Series* series = series_.Find(keys.Of(piece));
-    return !series || series->StaysExact(piece);
+    Hash key = keys.Of(piece);
+    const Series* series = series_.Find(key);
+    return series ? series->StaysExact(piece) : Series(key, piece).StaysExact(piece);
   });
 }
 
-Hash Padder::Pad(Recording& recording, const Dynamisms& dynamisms) {
-  for (size_t i = 0; i < dynamisms.size(); ++i)
-    PadNode(recording, recording.nodes[i], *dynamisms[i]);
+Hash Padder::Pad(Recording& recording, const Choice& choice) {
+  for (size_t i = 0; i < recording.nodes.size(); ++i) PadNode(recording, choice, i);
 
   Hash buckets;
   for (const DataRef& data : recording.slots) {
@@ -116,11 +136,10 @@ Hash Padder::Pad(Recording& recording, const Dynamisms& dynamisms) {
 
 Dynamisms Padder::Learn(const Recording& recording, const Liveness& liveness,
                         const std::vector<Piece>& pieces) {
-  // Launched one by one, the layers of any model would look like one op with dynamic shapes.
-  if (settings().buckets != Buckets::kOn || settings().mode != Mode::kFused) return {};
+  if (!Learns()) return {};
   Dynamisms dynamisms;
   dynamisms.reserve(recording.nodes.size());
-  SeriesKeys keys;
+  SeriesKeys keys(recording);
   std::unordered_set<Hash, Hash::Bucket> added;
   bool pads = false;
   for (const Piece& piece : pieces) {
@@ -128,13 +147,18 @@ Dynamisms Padder::Learn(const Recording& recording, const Liveness& liveness,
       dynamisms.insert(dynamisms.end(), piece.nodes.size(), std::make_shared<Dynamism>());
       continue;
     }
-    Series& series = series_[keys.Of(piece)];
-    if (added.insert(piece.key).second || series.is_empty()) {
-      pads |= series.Add(recording, liveness, piece, comparisons_);
-    }
+    Hash key = keys.Of(piece);
+    Series& series = series_[key];
+    if (series.is_empty()) series = Series(key, piece);
+    if (added.insert(piece.key).second)
+      pads |= series.Add(recording, liveness, piece, shared_by_series_);
     for (size_t i = 0; i < piece.nodes.size(); ++i) dynamisms.push_back(series.DynamismAt(i));
   }
-  return pads ? dynamisms : Dynamisms();
+  if (!pads) return {};
+  for (const Piece& piece : pieces) {
+    if (Series* series = series_.Find(keys.Of(piece))) series->Save(piece);
+  }
+  return dynamisms;
 }
 
 void Padder::Unpad(Recording& recording, Node& node, const Node& exact) {
@@ -158,9 +182,9 @@ DataRef Padder::RepadOnDevice(const DataRef& data, const PaddingRef& padding, Re
   Hash key = Hash().Add(Spelling(data->type())).Add(IdOf(data->padding())).Add(IdOf(padding));
   const Variant* variant = variants_.Find(key);
   if (!variant) {
-    variant = &variants_.Add(
-        key, BuildCroppingVariant(Identity(data->type()), {data->padding()}, {padding}, scalars_),
-        /*text_bytes=*/0);
+    variant =
+        &variants_.Add(key, BuildRepaddingVariant(data->type(), data->padding(), padding, scalars_),
+                       /*text_bytes=*/0);
   }
   DataRef copy = Data::New(data->type());
   copy->SetPadding(padding);
@@ -177,26 +201,33 @@ DataRef Padder::RepadOnDevice(const DataRef& data, const PaddingRef& padding, Re
   return copy;
 }
 
-void Padder::PadNode(Recording& recording, Node& node, const Dynamism& dynamism) {
+void Padder::PadNode(Recording& recording, const Choice& choice, size_t index) {
+  Node& node = recording.nodes[index];
   std::span<const int> slots = recording.OperandsOf(node);
   auto is_padded = [&](int slot) { return recording.slots[slot]->padding() != nullptr; };
-  if (dynamism.empty() && std::ranges::none_of(slots, is_padded)) return;
+  if (choice.dynamisms[index]->empty() && std::ranges::none_of(slots, is_padded)) return;
 
-  const Variant& variant = VariantOf(*node.kernel, dynamism, PaddingsOf(recording, slots));
+  const Variant& variant = VariantOf(*node.kernel, choice, index, PaddingsOf(recording, slots));
   Apply(variant, slots, recording, node);
   for (int i = 0; i < node.result_count(); ++i) {
     recording.slots[node.first_result + i]->SetPadding(variant.result_paddings[i]);
   }
 }
 
-const Variant& Padder::VariantOf(const Kernel& kernel, const Dynamism& dynamism,
+const Variant& Padder::VariantOf(const Kernel& kernel, const Choice& choice, size_t index,
                                  const std::vector<PaddingRef>& paddings) {
+  const Dynamism& dynamism = *choice.dynamisms[index];
+  padding::BucketOf bucket_of = choice.BucketsAt(index);
   Hash key = Hash(kernel.id).Add(kernel.op).Add(dynamism.id());
-  for (const PaddingRef& padding : paddings) key.Add(IdOf(padding));
+  for (int64_t size : choice.extents[index]->sizes) key.Add(bucket_of(size));
+  for (const PaddingRef& padding : paddings) {
+    key.Add(IdOf(padding));
+    if (padding) AddBuckets(padding->layout, bucket_of, key);
+  }
   if (const Variant* found = variants_.Find(key)) return *found;
   Variant variant;
   try {
-    variant = BuildVariant(kernel, dynamism, paddings, scalars_);
+    variant = BuildVariant(kernel, dynamism, bucket_of, paddings, scalars_);
   } catch (const RewriteError& error) {
     ReportPaddingFailure(error.what());
     variant = BuildCroppingVariant(kernel, paddings, {}, scalars_);

@@ -4,6 +4,7 @@
 
 #include "base/lru.h"
 #include "padding/dynamism.h"
+#include "padding_policy/saved_series.h"
 #include "tape/liveness.h"
 #include "tape/piece.h"
 
@@ -18,6 +19,9 @@ struct Pattern {
 };
 using PatternRef = std::shared_ptr<const Pattern>;
 
+// Whether the piece reads or writes an array whose size follows from values.
+bool IsSizedByValues(const Recording& recording, const Piece& piece);
+
 // A series is a set of pieces that differ only in extents, positions and constants. It learns
 // which of those change, and decides when padding is worth it.
 class Series {
@@ -26,11 +30,24 @@ class Series {
   // this saves most comparisons.
   using Comparisons = Lru<PatternRef>;
 
+  // What all series of a device share.
+  struct Shared {
+    Comparisons comparisons{4096};
+    // The sizes of the dynamic dimensions in the latest recording that was padded.
+    std::set<int64_t> padded_sizes;
+  };
+
   static Hash KeyOf(const Piece& piece);
+
+  Series() = default;
+  // Looks for what earlier processes have learned, too. It does not add the piece.
+  Series(const Hash& key, const Piece& first);
 
   // Returns whether to pad this piece.
   bool Add(const Recording& recording, const Liveness& liveness, const Piece& piece,
-           Comparisons& comparisons);
+           Shared& shared);
+  // Call it for each piece that is padded. It writes to the disk cache if there is any news.
+  void Save(const Piece& piece);
   // Whether `Add` is sure to return false.
   bool StaysExact(const Piece& piece) const;
 
@@ -40,13 +57,25 @@ class Series {
   }
 
  private:
-  size_t Threshold(const Recording& recording, const Liveness& liveness, const Piece& piece) const;
+  bool IsTimeForSaved(const Piece& piece) const;
+  void AdoptSaved();
+  size_t Threshold(const Recording& recording, const Liveness& liveness, const Piece& piece,
+                   const std::set<int64_t>& padded_sizes) const;
   bool HasSettledOn(const Hash& key);
 
+  Hash key_;
   std::vector<PatternRef> patterns_;
   // The keys of the distinct members, until padding starts.
   std::vector<Hash> members_;
   bool is_padding_ = false;
+  // A warm-up has declared that the shapes change, so padding never stops.
+  bool is_declared_ = false;
+
+  // What the disk had, until the patterns take it in.
+  std::optional<SavedSeries> saved_;
+  // The keys of the first members, in hexadecimal.
+  std::set<std::string> early_keys_;
+  bool has_news_ = false;
 
   // The distinct keys since the last review, and the keys that a review has found to be fixed.
   std::vector<Hash> recent_;

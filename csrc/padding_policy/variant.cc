@@ -79,13 +79,24 @@ Variant Build(const Kernel& exact, const std::vector<PaddingRef>& paddings, Runt
   return variant;
 }
 
+// A kernel that returns its one operand.
+Kernel Identity(const Type& type) {
+  hlo::Function function;
+  hlo::Value array = function.AddParameter({type});
+  return {.results = {{std::make_shared<Type>(type)}},
+          .op = Hash().Add("padding"),
+          .origin = std::make_shared<Origin>(Origin{"padding", {type}, {type}}),
+          .body = function.Finish({array}).body};
+}
+
 }  // namespace
 
 Variant BuildVariant(const Kernel& exact, const padding::Dynamism& dynamism,
-                     const std::vector<PaddingRef>& paddings, RuntimeScalars& scalars) {
+                     const padding::BucketOf& bucket_of, const std::vector<PaddingRef>& paddings,
+                     RuntimeScalars& scalars) {
   return Build(exact, paddings, scalars, [&](const Paddeds& arguments) {
     try {
-      return padding::Rewrite(exact.body, dynamism, arguments);
+      return padding::Rewrite(exact.body, dynamism, bucket_of, arguments);
     } catch (const c10::Error& error) {
       throw RewriteError(error.msg());
     } catch (const std::exception& error) {
@@ -101,11 +112,19 @@ Variant BuildCroppingVariant(const Kernel& exact, const std::vector<PaddingRef>&
     for (size_t i = 0; i < arguments.size(); ++i) {
       arguments[i] = Arranged(arguments[i], padding::Exact(exact.body.arguments[i].shape()));
     }
-    Paddeds results = padding::Rewrite(exact.body, padding::Dynamism(), arguments);
+    Paddeds results =
+        padding::Rewrite(exact.body, padding::Dynamism(), padding::FineBucket, arguments);
     for (size_t i = 0; i < result_paddings.size(); ++i) {
       results[i] = Arranged(results[i], LayoutOf(result_paddings[i], *exact.results[i].type));
     }
     return results;
+  });
+}
+
+Variant BuildRepaddingVariant(const Type& type, const PaddingRef& from, const PaddingRef& to,
+                              RuntimeScalars& scalars) {
+  return Build(Identity(type), {from}, scalars, [&](const Paddeds& arguments) {
+    return Paddeds{Arranged(arguments[0], LayoutOf(to, type))};
   });
 }
 

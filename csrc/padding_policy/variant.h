@@ -29,12 +29,17 @@ struct RewriteError : std::runtime_error {
 
 // `paddings` has the padding of each operand.
 Variant BuildVariant(const Kernel& exact, const padding::Dynamism& dynamism,
-                     const std::vector<PaddingRef>& paddings, RuntimeScalars& scalars);
+                     const padding::BucketOf& bucket_of, const std::vector<PaddingRef>& paddings,
+                     RuntimeScalars& scalars);
 
 // A variant that needs no rule: it crops its operands, and computes with exact shapes. It then pads
 // its results as `result_paddings` say, which may be empty.
 Variant BuildCroppingVariant(const Kernel& exact, const std::vector<PaddingRef>& paddings,
                              const std::vector<PaddingRef>& result_paddings,
                              RuntimeScalars& scalars);
+
+// A variant that only gives an array of this type another padding.
+Variant BuildRepaddingVariant(const Type& type, const PaddingRef& from, const PaddingRef& to,
+                              RuntimeScalars& scalars);
 
 }  // namespace torch_tpu::padding_policy

@@ -7,6 +7,7 @@
 #include "device/runtime.h"
 #include "device/state.h"
 #include "dispatch/phase.h"
+#include "padding/buckets.h"
 #include "pjrt/client.h"
 #include "python/interpreter.h"
 
@@ -103,6 +104,29 @@ int SetBuckets(int buckets) {
   return static_cast<int>(std::exchange(settings().buckets, static_cast<Buckets>(buckets)));
 }
 
+// The work that has been recorded so far comes under the previous choice.
+void LaunchAll() {
+  CutForSetting();
+  OnEveryDevice([](const DeviceState::Access& state) {
+    state->runner().Await(Work::All(), Progress::kLaunched);
+  });
+}
+
+void SetCompilationAllowed(bool is_allowed) {
+  LaunchAll();
+  settings().allows_compilation = is_allowed;
+}
+
+bool SetWarmingUp(bool is_warming_up) {
+  return std::exchange(settings().is_warming_up, is_warming_up);
+}
+
+void ForgetPrograms() {
+  LaunchAll();
+  OnEveryDevice(
+      [](const DeviceState::Access& state) { state->executor().programs().ForgetPrograms(); });
+}
+
 }  // namespace
 
 void DefineControl(pybind11::module_& module) {
@@ -125,6 +149,12 @@ void DefineControl(pybind11::module_& module) {
   module.def("set_fallback", waiting(SetFallback));
   module.def("set_buckets", waiting(SetBuckets));
   module.def("forget_executables", waiting(ForgetExecutables));
+
+  module.def("set_compilation_allowed", waiting(SetCompilationAllowed));
+  module.def("is_compilation_allowed", waiting(+[] { return settings().allows_compilation; }));
+  module.def("set_warming_up", waiting(SetWarmingUp));
+  module.def("forget_programs", waiting(ForgetPrograms));
+  module.def("finest_bucket", padding::FineBucket);
 }
 
 }  // namespace torch_tpu::python

@@ -147,6 +147,8 @@ class Data : public c10::intrusive_ptr_target {
     bool is_untyped = false;
   };
   OnHost on_host;
+  // The array is the result of an op such as `nonzero`, whose shape depends on values.
+  bool is_sized_by_values = false;
   // Null without a mesh, and for an array that no storage has pointed to.
   std::shared_ptr<StorageSharding> storage_sharding;
 

@@ -28,6 +28,22 @@ std::vector<Item> ItemsOf(const Recording& recording) {
   return items;
 }
 
+// Returns where the rounds begin, if the recording has the backward pass of a loop whose sizes
+// follow from values, as over the experts that got tokens. The rounds differ in their shapes and in
+// their number, so only as pieces of their own can they share programs. Each is known by the
+// indices that it is the first to read.
+std::set<int> RoundsSizedByValues(const Recording& recording) {
+  std::set<int> begins;
+  std::set<int> seen;
+  for (int i = 0; i < recording.node_count(); ++i) {
+    if (recording.nodes[i].phase != Phase::kBackward) continue;
+    for (int slot : recording.OperandsOf(recording.nodes[i])) {
+      if (recording.slots[slot]->is_sized_by_values && seen.insert(slot).second) begins.insert(i);
+    }
+  }
+  return begins.size() > 1 ? begins : std::set<int>();
+}
+
 // Adds the further places at which a program has to end, the last of which is the recording's end.
 //
 // Activation checkpointing saves memory only if XLA neither reuses the forward pass's results, nor
@@ -38,6 +54,7 @@ std::set<int> RequiredEnds(const Recording& recording, std::set<int> ends = {}) 
     if (before.ends_piece || (recording.nodes[i].recomputes() && !before.recomputes()))
       ends.insert(i);
   }
+  ends.merge(RoundsSizedByValues(recording));
   ends.erase(0);
   ends.insert(recording.node_count());
   return ends;
@@ -63,7 +80,7 @@ bool IsSmall(const Recording& recording) {
     if (node.recomputes() || node.ends_piece) return false;
     cost += node.kernel->cost;
   }
-  return cost < BlockFinder::kLeastSaving;
+  return cost < BlockFinder::kLeastSaving && RoundsSizedByValues(recording).empty();
 }
 
 }  // namespace

@@ -7,7 +7,7 @@ namespace torch_tpu::tape {
 Fused Fuse(const Recording& recording, const std::vector<int>& results,
            const std::vector<int>& replaced) {
   constexpr const char* kName = "replayed graph";
-  Kernel kernel{.op = Hash().Add(kName)};
+  Kernel kernel;
   hlo::Function function;
   hlo::Values values(recording.slots.size());
   hlo::Values verdicts;
@@ -41,6 +41,9 @@ Fused Fuse(const Recording& recording, const std::vector<int>& results,
     int reuses = replaced[i] < 0 ? -1 : operand_of_slot[replaced[i]];
     kernel.results.push_back({std::make_shared<Type>(returned[i].type), reuses});
   }
+  // A graph's shapes are fixed. As an op of its own, it is never taken for another graph's ops with
+  // dynamic dimensions.
+  kernel.op = Hash().Add(kName).Add(text);
   kernel.definition = std::move(text);
   kernel.origin = std::make_shared<Origin>(Origin{kName});
   kernel.body = std::move(body);

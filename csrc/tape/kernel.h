@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/hash.h"
+#include "base/interpreter.h"
 #include "hlo/check.h"
 #include "hlo/evaluate.h"
 #include "hlo/guard.h"
@@ -20,6 +21,8 @@ struct Origin {
   std::vector<Type> results;
   // The arguments that are part of the program: their names, and their values as text.
   std::vector<std::pair<std::string, std::string>> constants;
+  // The line that the op was lowered for, if that happened while compiling was forbidden.
+  const Site* site = nullptr;
 };
 
 struct Parts;

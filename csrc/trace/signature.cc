@@ -2,6 +2,7 @@
 
 #include <ATen/core/Formatting.h>
 
+#include "base/settings.h"
 #include "device/tensor.h"
 #include "trace/trace.h"
 
@@ -36,6 +37,7 @@ tape::Origin OriginOf(const Call& call, const std::vector<OperandState>& states,
         origin.constants.emplace_back(schema.arguments()[i].name(), c10::str(leaf.toScalar()));
     });
   }
+  if (!settings().allows_compilation) origin.site = interpreter().find_site();
   return origin;
 }
 

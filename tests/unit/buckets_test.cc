@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <set>
+#include <tuple>
 
 #include "padding/padding.h"
 
@@ -16,6 +17,11 @@ TEST(Buckets, AreTheDocumentedOnes) {
   for (int64_t size = 1; size <= 2048; ++size) buckets.insert(padding::FineBucket(size));
   EXPECT_EQ(buckets, (std::set<int64_t>{1, 2, 4, 8, 16, 32, 64, 128, 256, 384, 512, 640, 768, 896,
                                         1024, 1280, 1536, 1792, 2048}));
+  for (auto [size, medium, wide] :
+       {std::tuple{2, 8, 8}, {9, 32, 128}, {33, 128, 128}, {129, 256, 256}}) {
+    EXPECT_EQ(padding::MediumBucket(size), medium);
+    EXPECT_EQ(padding::WideBucket(size), wide);
+  }
   EXPECT_EQ(padding::CoarseBucket(3), 512);
   EXPECT_EQ(padding::CoarseBucket(513), 1024);
 }

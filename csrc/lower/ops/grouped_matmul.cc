@@ -1,11 +1,18 @@
 // Products with one matrix per group of rows, as in a mixture of experts.
 
+#include <bit>
+
 #include "lower/common.h"
 
 namespace torch_tpu::lower {
 namespace {
 
-constexpr int64_t kTileRows = 256;
+// Tiles are about as high as the average group, and change their height only rarely with the rows.
+int64_t TileHeight(int64_t rows, int64_t groups) {
+  constexpr uint64_t kLeast = 16, kMost = 256;
+  auto average = std::bit_floor(static_cast<uint64_t>(rows / groups));
+  return std::min(rows, static_cast<int64_t>(std::clamp(average, kLeast, kMost)));
+}
 
 // A tile of consecutive rows from `start` on. `is_inside` marks the rows that this tile computes
 // for `group`.
@@ -26,7 +33,7 @@ Value ForEachTile(int64_t rows, const Value& ends, const Value& initial,
   if (rows == 0 || ends.numel() == 0 || initial.numel() == 0) return initial;
   Value begins = PadDim(ends, ZeroOf(ends), 0, 1, -1);
   CheckAll((begins <= ends) & (ends <= rows), "offsets must not decrease, nor pass the end");
-  int64_t height = std::min({rows, kTileRows, std::max<int64_t>(rows / ends.numel(), 8)});
+  int64_t height = TileHeight(rows, ends.numel());
   Value counts = Clamp((ends - begins + (height - 1)) / height, 0, rows);
   Value totals = Cumsum(counts, 0);
 
@@ -41,7 +48,7 @@ Value ForEachTile(int64_t rows, const Value& ends, const Value& initial,
   };
   return While({ZeroOf(ends), initial},
                [&](const Values& state) { return state[0] < Max(totals, {0}); }, step,
-               {rows / height})[1];
+               {.least_rounds = rows / height, .takes_padding = true})[1];
 }
 
 // Multiplies each row of `a` [rows, k] by its group's matrix in `b` [group, k, n].

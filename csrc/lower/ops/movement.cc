@@ -30,9 +30,13 @@ Value Roll(Value x, const Dims& shifts, const Dims& dims) {
   if (dims.empty() && shifts.size() == 1) return Reshape(Roll(Flatten(x), shifts, {0}), x.shape());
   TPU_REQUIRE(!shifts.empty() && shifts.size() == dims.size());
   for (size_t i = 0; i < dims.size() && x.numel() > 0; ++i) {
-    int64_t size = x.size(dims[i]);
-    int64_t start = (size - shifts[i] % size) % size;
-    x = Concat({SliceDim(x, dims[i], start, size), SliceDim(x, dims[i], 0, start)}, dims[i]);
+    int64_t dim = WrapDim(dims[i], x.rank());
+    int64_t size = x.size(dim);
+    int64_t shift = (shifts[i] % size + size) % size;
+    if (shift == 0) continue;
+    // No shape depends on the shift, so a shift that changes becomes a runtime scalar.
+    auto moved = [&](int64_t by) { return PadDim(x, ZeroOf(x), dim, by, -by); };
+    x = Select(Iota(x.shape(), dim) < shift, moved(shift - size), moved(shift));
   }
   return x;
 }

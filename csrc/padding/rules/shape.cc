@@ -63,18 +63,7 @@ Paddeds PadReshape(Rewriting& op) {
   const Dims& from = op.instruction.operands[0].shape();
   const Dims& to = op.instruction.results[0].shape();
   Layout old_groups, groups, layout;
-  for (int64_t i = 0, j = 0; j < std::ssize(to);) {
-    // Find the next group: the fewest input and output dimensions that hold the same elements.
-    Dims inputs;
-    Dims outputs = {j++};
-    auto excess = [&] { return Product(Pick(to, outputs)) - Product(Pick(from, inputs)); };
-    while (excess() != 0) {
-      if (excess() > 0) {
-        inputs.push_back(i++);
-      } else {
-        outputs.push_back(j++);
-      }
-    }
+  for (const auto& [inputs, outputs] : ReshapeGroups(from, to)) {
     old_groups.push_back(Merged(PickAxes(x.layout, inputs)));
     Layout axes =
         Split(old_groups.back(), Pick(to, outputs)).value_or(PickAxes(op.wanted, outputs));

@@ -30,8 +30,9 @@ def cache(options: Namespace) -> int:
     """Shows or clears the cache of compiled programs."""
     try:
         folder = os.fsdecode(_C.paths()["cache"])
-        for path in _entries(folder) if options.clear and folder else ():
-            path.unlink(missing_ok=True)
+        if options.clear and folder:
+            for path in [*_entries(folder), *Path(folder, "shapes").glob("*.xla")]:
+                path.unlink(missing_ok=True)
         print(describe())
     except (OSError, RuntimeError, ValueError) as error:
         print(error, file=sys.stderr)

@@ -64,6 +64,7 @@ from torch_tpu._tpu._streams import (
     set_stream,
     stream,
 )
+from torch_tpu._tpu._warm_up import is_compilation_allowed, set_compilation_allowed, warm_up
 
 __all__ = [
     "Event",
@@ -90,6 +91,7 @@ __all__ = [
     "initial_seed",
     "is_available",
     "is_bf16_supported",
+    "is_compilation_allowed",
     "is_current_stream_capturing",
     "is_initialized",
     "make_graphed_callables",
@@ -109,6 +111,7 @@ __all__ = [
     "reset_peak_memory_stats",
     "seed",
     "seed_all",
+    "set_compilation_allowed",
     "set_device",
     "set_mesh",
     "set_rng_state",
@@ -122,6 +125,7 @@ __all__ = [
     "synchronize",
     "trace",
     "utilization",
+    "warm_up",
 ]
 
 

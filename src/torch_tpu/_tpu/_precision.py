@@ -28,6 +28,12 @@ class _OpenBlocks(threading.local):
 _open_blocks = _OpenBlocks()
 
 
+def level_of_this_thread() -> Precision | None:
+    """Returns the level of the innermost ``precision`` block that this thread is in."""
+    level = _open_blocks.levels[-1]
+    return None if level is None else Precision(level)
+
+
 class precision(contextlib.ContextDecorator):
     """A context manager that sets the precision of float32 matrix products and convolutions.
 

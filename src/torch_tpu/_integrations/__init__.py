@@ -24,6 +24,7 @@ ADAPTERS = {
     "torch.distributed.checkpoint.default_planner": "_checkpoint",
     "torch.distributed.fsdp._fully_shard._fsdp_collectives": "_fsdp",
     "torch.nn.attention.flex_attention": "_flex_attention",
+    "transformers.generation.continuous_batching.continuous_api": "_serving",
     "transformers.modeling_utils": "_pretrained",
     "transformers.pipelines.base": "_pipeline",
     "transformers.trainer": "_trainer",

@@ -11,11 +11,11 @@ Values StartsIn(const Value& x, const Box& box) {
   return starts;
 }
 
-using Round = std::function<Values(const Value& number, const Values& state)>;
+using RoundBody = std::function<Values(const Value& number, const Values& state)>;
 
 // Returns the state after `count` rounds. The loop also carries `extras`, which a round may change.
 Values FoldRounds(const Value& count, int64_t least_rounds, const Values& initial, Values& extras,
-                  const Round& round) {
+                  const RoundBody& round) {
   auto pack = [&](Values state, const Value& number) {
     state.insert(state.end(), extras.begin(), extras.end());
     state.push_back(number);

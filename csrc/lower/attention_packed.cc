@@ -73,6 +73,17 @@ Rows RowsFromToken(const Value& first, const Value& is_present) {
           AlongTokens(is_present)};
 }
 
+// Returns `keys_at(number)`, for a cache. XLA would move a conversion of the whole cache out of the
+// loop, where it costs far more than converting the tiles. A barrier with the loop's counter stays.
+Rows ReadInPlace(const std::function<Rows(const Value&)>& keys_at, const Value& number) {
+  auto get = [=](const Value& cache) {
+    Values tied = Function::Current().Emit("stablehlo.optimization_barrier", {cache, number},
+                                           {cache.type, number.type});
+    return keys_at(tied[1]).get(tied[0]);
+  };
+  return {get, nullptr, keys_at(number).is_present};
+}
+
 class PackedTiling {
  public:
   PackedTiling(const Attention& whole, Packing packing)
@@ -137,20 +148,30 @@ class PackedTiling {
     Value rows = first + Iota({shape.lanes, shape.height}, 1);
     Value is_present = is_lane_used & (rows < query_count);
 
-    // Each query sees the keys from `low` up to, but not including, `high`.
-    Value own = rows + (key_count - query_count);
-    Value low = Maximum(own - Reach(packing_.left), 0);
-    Value high = Select(is_present, Minimum(own + (Reach(packing_.right) + 1), key_count), 0);
-    Value lowest = Min(low, {1}, kKeepDims);
-    Value highest = Max(high, {1}, kKeepDims);
+    // A query sees the keys from `low` up to, but not including, `high`.
+    Value shift = key_count - query_count;
+    auto low = [&](const Value& row) { return Maximum(row + shift - Reach(packing_.left), 0); };
+    auto high = [&](const Value& row) {
+      return Minimum(row + shift + (Reach(packing_.right) + 1), key_count);
+    };
+    Value lows = AlongTokens(low(rows));
+    Value highs = AlongTokens(Select(is_present, high(rows), 0));
+    Value lowest = low(first);
+    Value highest = Select(is_lane_used, high(Minimum(first + shape.height, query_count) - 1), 0);
     Value begin = lowest / shape.width * shape.width;
 
+    auto columns_at = [=](const Value& number) {
+      return begin + number * shape.width + Iota({shape.lanes, shape.width}, 1);
+    };
+    auto keys_at = [=, this](const Value& number) {
+      Value columns = columns_at(number);
+      return KeysOf(sequence, begin + number * shape.width,
+                    (columns >= lowest) & (columns < highest));
+    };
     auto tile = [=, this](const Value& number) -> Tile {
-      Value start = begin + number * shape.width;
-      Value columns = start + Iota({shape.lanes, shape.width}, 1);
-      Value across = Unsqueeze(Unsqueeze(columns, 1), 1);
-      return {KeysOf(sequence, start, (columns >= lowest) & (columns < highest)),
-              {.visible = (across >= AlongTokens(low)) & (across < AlongTokens(high))}};
+      Value across = Unsqueeze(Unsqueeze(columns_at(number), 1), 1);
+      return {packing_.used_keys ? ReadInPlace(keys_at, number) : keys_at(number),
+              {.visible = (across >= lows) & (across < highs)}};
     };
     Value start = of_lanes(queries_.starts);
     return {shape.lanes > 1 ? RowsAtTokens(start + rows, is_present)

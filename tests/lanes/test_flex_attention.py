@@ -79,6 +79,7 @@ def test_captured_tensors_and_the_logsumexp_have_gradients(prepare):
     assert_close(to("cpu", actual), expected, atol=3e-4, rtol=3e-4)
 
 
+@pytest.mark.whole_lane
 @pytest.mark.parametrize("block_size", [(48, 20), 600])
 def test_masks_differ_by_head_and_hide_whole_rows(block_size):
     def mask_mod(batch, head, query, key):
@@ -87,6 +88,7 @@ def test_masks_differ_by_head_and_hide_whole_rows(block_size):
     check_mask(mask_mod, operands(650, 700, batch=1), heads=4, BLOCK_SIZE=block_size)
 
 
+@pytest.mark.whole_lane
 def test_padding_does_not_reach_the_results():
     with buckets("poisoned"):
         check_mask(window, operands(261, 270, batch=3, dtype=torch.bfloat16), tolerance=6e-2)
@@ -104,6 +106,7 @@ def test_only_listed_blocks_are_read_and_a_batch_may_share_its_keys():
     assert_close(flex_attention(*inputs, None, mask.to("tpu"), enable_gqa=True).cpu(), expected)
 
 
+@pytest.mark.whole_lane
 @eager_and_compiled
 def test_autocast_and_the_greatest_scores(prepare):
     query, key, value = (torch.randn(1, 20, 2, 8).transpose(1, 2) for _ in range(3))
@@ -115,6 +118,46 @@ def test_autocast_and_the_greatest_scores(prepare):
     assert_close(to("cpu", (out.float(), extra.max_scores)), expected, atol=3e-2, rtol=3e-2)
 
 
+def test_a_score_function_may_have_its_own_backward_and_custom_ops():
+    @torch.library.custom_op("flex_test::shrink", mutates_args=())
+    def shrink(x: torch.Tensor) -> torch.Tensor:
+        return x.tanh()
+
+    shrink.register_fake(torch.empty_like)
+
+    class StraightThrough(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return shrink(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad
+
+    def score_mod(score, batch, head, row, column):
+        return StraightThrough.apply(score) * (head + 1)
+
+    inputs, flex = operands(9, 9), torch.compile(flex_attention)
+    actual = with_gradients(lambda *x: flex(*x, score_mod, enable_gqa=True))(*to("tpu", inputs))
+    expected = with_gradients(lambda *x: modded_attention(*x, score_mod)[0])(*inputs)
+    assert_close(to("cpu", actual), expected)
+
+    x, scale = (torch.ones(shape, device="tpu", requires_grad=True) for shape in ((1, 1, 9, 8), 1))
+    with pytest.raises(RuntimeError, match="cannot also capture a tensor that requires grad"):
+        flex(x, x, x, lambda *arguments: score_mod(*arguments) * scale[0])
+
+
+@pytest.mark.whole_lane
+def test_transformers_can_choose_it():
+    from tiny_models import tiny_decoder
+
+    model, tokens = tiny_decoder(use_cache=False), torch.randint(1, 64, (2, 20))
+    mask = torch.arange(20) < torch.tensor([[20], [13]])
+    expected = model(tokens, mask).logits[mask]
+    model.to("tpu").set_attn_implementation("flex_attention")
+    assert_close(model(*to("tpu", (tokens, mask))).logits.cpu()[mask], expected)
+
+
 def test_bad_indices_and_masks_raise():
     x, table = torch.ones(2, 2, 16, 8).tpu(), torch.ones(15).tpu()
     with pytest.raises(RuntimeError, match="flex_attention: a bad index"):
@@ -124,6 +167,7 @@ def test_bad_indices_and_masks_raise():
     assert_close(flex_attention(x, x, x), x)
 
 
+@pytest.mark.whole_lane
 @pytest.mark.alone
 def test_other_lengths_compile_nothing():
     def attend(length):
@@ -139,6 +183,7 @@ def test_other_lengths_compile_nothing():
     assert new_programs() == before
 
 
+@pytest.mark.whole_lane
 @pytest.mark.mesh("all", small=True)
 def test_on_a_mesh():
     def mask_mod(batch, head, query, key):

@@ -49,16 +49,19 @@ def test_documents_match_dense_attention(window, dtype):
     check_documents(lengths, lengths, window, dtype)
 
 
+@pytest.mark.whole_lane
 def test_the_last_query_is_at_the_last_key():
     check_documents([1, 140, 5, 9, 1], [200, 300, 2, 0, 1], (130, 0))
 
 
+@pytest.mark.whole_lane
 def test_padding_does_not_reach_the_results():
     with buckets("poisoned"):
         check_documents([3, 131, 1], [3, 131, 1])
         check_pages([1, 5, 1], [130, 9, 2])
 
 
+@pytest.mark.whole_lane
 def test_a_document_does_not_depend_on_its_neighbours():
     x = tokens(200)
     x[:30] = x[170:] = torch.nan
@@ -72,6 +75,7 @@ def test_a_document_does_not_depend_on_its_neighbours():
     assert all(result[190:].eq(0).all() for result in (out, *grads))
 
 
+@pytest.mark.whole_lane
 @pytest.mark.alone
 def test_other_lengths_compile_nothing():
     def step(seed):
@@ -88,6 +92,7 @@ def test_other_lengths_compile_nothing():
     assert new_programs() == before
 
 
+@pytest.mark.whole_lane
 @pytest.mark.usefixtures("exact_shapes")
 def test_compiled_attention_is_one_program_whatever_the_longest_length():
     compiled = torch.compile(lambda q, *rest: attend(q * 1, *rest) * 1, fullgraph=True)
@@ -134,6 +139,7 @@ def test_a_paged_batch_mixes_prefills_and_decodes(window, page_size, dtype):
     check_pages(queries, keys, window, page_size, dtype)
 
 
+@pytest.mark.whole_lane
 def test_a_cache_without_pages_uses_the_start_of_each_slot():
     query, key, value = tokens(4), tokens(300), tokens(300)
     used = torch.tensor([140, 20])
@@ -178,12 +184,14 @@ def test_a_step_writes_and_reads_the_cache_without_a_copy(prepare):
 
 @pytest.mark.usefixtures("no_garbage", "exact_shapes")
 def test_a_bfloat16_cache_is_not_widened_as_a_whole():
-    cache = torch.ones(16384, 16, 2, 8, dtype=torch.bfloat16, device="tpu")
+    cache = torch.zeros(16384, 16, 2, 8, dtype=torch.bfloat16, device="tpu")
     x, offsets, table = to("tpu", (tokens(1).bfloat16(), offsets_of([1]), torch.tensor([[9]])))
 
     def step():
+        cache[table[0], offsets[:1]] = x
+        cache[8, :2] = x
         out = attend(x, cache, cache, offsets, None, seqused_k=offsets[1:], block_table=table)
-        assert out.eq(1).all()
+        assert out.equal(x) and cache[8, 1:2].equal(x)
 
     assert peak_of(step) < cache.nbytes / 8
 
@@ -214,6 +222,7 @@ def test_bad_lengths_and_tables_raise(change, message, upload):
     assert_close(run(), torch.ones(3, 2, 8))
 
 
+@pytest.mark.whole_lane
 def test_the_flash_op_also_takes_a_batch_without_offsets():
     def flash(*operands):
         forward = torch.ops.aten._flash_attention_forward
@@ -229,7 +238,23 @@ def test_the_flash_op_also_takes_a_batch_without_offsets():
     assert_near(with_gradients(flash)(*to("tpu", operands)), with_gradients(dense)(*operands))
 
 
+@pytest.mark.whole_lane
 @pytest.mark.mesh("all", small=True)
 def test_on_a_mesh():
     check_documents([200, 56], [200, 56], dtype=torch.bfloat16)
     check_pages([1, 6, 1], [130, 30, 32])
+
+
+@pytest.mark.parametrize("count", [3, 200])
+def test_a_write_into_a_bfloat16_cache_keeps_the_other_elements_and_all_if_it_fails(count):
+    cache, x = torch.randn(4, 300, 2, 128).bfloat16(), torch.randn(4, count, 128).bfloat16()
+    slots, heads = torch.randperm(300)[:count], torch.randint(2, [count])
+    on_device = cache.tpu()
+    on_device[:, slots.tpu(), heads.tpu()] = x.tpu()
+    cache[:, slots, heads] = x
+    with pytest.raises((RuntimeError, IndexError), match="300"):
+        on_device[:, hidden([300] * count), heads.tpu()] = -x.tpu()
+        torch.tpu.synchronize()
+    for array in (on_device, cache):
+        array[:, 1:] = array[:, :-1].clone()
+    assert on_device.cpu().equal(cache)

@@ -1,4 +1,4 @@
-"""Attention over more than 1,024 positions, which runs in tiles."""
+"""Attention with more than 1,024 x 1,024 scores in a head, which runs in tiles."""
 
 import pytest
 import torch
@@ -34,6 +34,22 @@ def test_a_bias_has_a_gradient_and_may_hide_whole_rows_and_tiles(shape):
     assert_matches_cpu(
         with_gradients(F.scaled_dot_product_attention), *arguments, atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.usefixtures("no_garbage", "exact_shapes")
+@pytest.mark.parametrize(
+    ("of_query", "of_keys"),
+    [((3000,), (3000,)), ((2, 1, 2, 1500), (2, 1500)), ((2, 60), (1, 100_000))],
+)
+def test_any_rank_is_tiled_and_so_are_few_queries(of_query, of_keys):
+    arguments = [torch.randn(*shape, 2) for shape in (of_query, of_keys, of_keys)]
+    torch.tpu.synchronize()
+    torch.tpu.reset_peak_memory_stats()
+    before = torch.tpu.memory_reserved()
+    attend = with_gradients(F.scaled_dot_product_attention)
+    assert_matches_cpu(attend, *arguments, atol=1e-4, rtol=1e-4)
+    all_scores = arguments[0][..., 0].nbytes * of_keys[-1]
+    assert torch.tpu.max_memory_reserved() - before < all_scores / 2
 
 
 def test_dropout_drops_the_same_weights_in_both_passes():

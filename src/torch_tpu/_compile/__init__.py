@@ -27,6 +27,7 @@ from torch_tpu._compile._draws import keep_host_draws
 from torch_tpu._compile._fuse import fuse
 from torch_tpu._compile._nodes import is_on_device, is_random
 from torch_tpu._compile._program import Program
+from torch_tpu._flex._custom_backward import mark_custom_backwards
 
 _ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_fused_attention_overrideable_backward
 
@@ -114,6 +115,7 @@ def backend(
         partition_fn=passes.partition,
         keep_inference_input_mutations=True,
     )
+    mark_custom_backwards(module)
     extra_outputs = keep_host_draws(module)
     compiled = compiler(module, examples)
     if not extra_outputs:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch._higher_order_ops.flex_attention import sdpa_dense, sdpa_dense_backwa
 from torch.fx import GraphModule
 
 from torch_tpu import _C
+from torch_tpu._flex._custom_backward import CUSTOM_BACKWARD
 from torch_tpu._flex._mods import Mod
 from torch_tpu._flex._record import record
 
@@ -27,8 +29,7 @@ class _Call(NamedTuple):
 
     operands: list[Tensor]
     scale: float
-    # The statistics are divided by this.
-    unit: float
+    options: dict[str, Any]
     blocks: list[Tensor]
     block_size: tuple[int, int]
     score_mod: GraphModule
@@ -40,10 +41,14 @@ class _Call(NamedTuple):
     def of(operands: list[Tensor], score_mod: Any, *arguments: Any) -> "_Call":
         block_mask, scale, options, *captures = arguments
         *_, height, width, mask_mod = block_mask
-        # The ops give the log-sum-exp to base 2, except under the name of this one backend.
-        unit = 1.0 if options.get("BACKEND") == "FLASH" else math.log(2)
         blocks = [x for x in block_mask[BLOCK_LISTS] if x is not None]
-        return _Call(operands, scale, unit, blocks, (height, width), score_mod, mask_mod, *captures)
+        mods = score_mod, mask_mod, *captures
+        return _Call(operands, scale, options, blocks, (height, width), *mods)
+
+    @property
+    def unit(self) -> float:
+        """The ops give their statistics to base 2, except under the name of this one backend."""
+        return 1.0 if self.options.get("BACKEND") == "FLASH" else math.log(2)
 
     def has_tiles(self) -> bool:
         """PyTorch's switch for debugging passes plain functions, which must see whole scores."""
@@ -77,7 +82,11 @@ def _emit_forward(call: _Call) -> list[Tensor]:
 
 
 def _emit_backward(
-    call: _Call, results: Sequence[Tensor], grads: Sequence[Tensor | None], wanted: list[int]
+    call: _Call,
+    results: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
+    wanted: list[int],
+    joint: GraphModule | None,
 ) -> list[Tensor]:
     out, logsumexp = results
     grad, grad_logsumexp = (
@@ -87,11 +96,12 @@ def _emit_backward(
     # A captured tensor's gradient has a term for every score, too many to add up in 16 bits.
     originals = {i: call.score_captures[i] for i in wanted}
     learned = {i: x.to(torch.promote_types(x.dtype, torch.float32)) for i, x in originals.items()}
+    score, _ = call.mods()
     found = call.in_tiles().backward(
         [out, logsumexp * call.unit],
         [grad, grad_logsumexp / call.unit],
         [*learned.values()],
-        partial(call.mods()[0].gradients, learned),
+        replace(score, module=joint).as_backward if joint else partial(score.gradients, learned),
     )
     of_captured = [x.to(model) for x, model in zip(found[3:], originals.values(), strict=True)]
     return [*map(_laid_out_like, found, call.operands), *of_captured]
@@ -119,7 +129,8 @@ def _backward(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Any
     if not call.has_tiles():
         return sdpa_dense_backward(query, key, value, *arguments)
     wanted = _learned_among(call.score_captures, joint)
-    found = record(_emit_backward, call, results, grads, wanted)
+    is_custom = CUSTOM_BACKWARD in call.options
+    found = record(_emit_backward, call, results, grads, wanted, joint if is_custom else None)
     of_captured = dict(zip(wanted, found[3:], strict=True))
     return *found[:3], tuple(map(of_captured.get, range(len(call.score_captures))))
 

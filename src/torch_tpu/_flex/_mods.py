@@ -53,6 +53,9 @@ class _OneScore(Interpreter):
             indices = _as_list(args[1])
             if all(isinstance(index, int | Tensor) for index in indices):
                 return _look_up(args[0], indices)
+        if _lacks_a_batching_rule(target):
+            # `vmap` would call the op once for each score, so we enter its kernel instead.
+            return target._op_dk(DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         return super().call_function(target, args, kwargs)
 
     def _cannot_fail(self, node: Node) -> bool:
@@ -67,6 +70,14 @@ class _OneScore(Interpreter):
         ]
         sizes = table.shape if torch.is_tensor(table) else ()
         return all(limit and limit <= size for limit, size in zip(limits, sizes, strict=False))
+
+
+def _lacks_a_batching_rule(target: Any) -> bool:
+    """Whether the target is a custom op that `vmap` can neither batch nor decompose."""
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace in ("aten", "prims"):
+        return False
+    keys = DispatchKey.FuncTorchBatched, DispatchKey.CompositeImplicitAutograd
+    return not any(map(target.has_kernel_for_dispatch_key, keys))
 
 
 def _reads_an_operand(node: Node) -> bool:
@@ -115,18 +126,25 @@ class Mod:
 
     def on_tile(self, scores: Sequence[Tensor], positions: Sequence[Tensor]) -> Tensor:
         """`scores` is empty for a mask. `positions` has a vector for each dimension of the tile."""
-        inputs = self.module.graph.find_nodes(op="placeholder")[len(scores) :]
+        inputs = self.module.graph.find_nodes(op="placeholder")[len(scores[:1]) :]
         extents = dict(zip(inputs, self.extents, strict=False))
         dtype = scores[0].dtype if scores else torch.float32
 
         def on_one(*arguments: Tensor) -> Any:
-            return _OneScore(self.module, extents, dtype).run(*arguments, *self.captured)
+            own, place = arguments[: len(scores)], arguments[len(scores) :]
+            # A backward graph takes the score's gradient after the positions, and returns a list.
+            ordered = *own[:1], *place, *own[1:], *self.captured
+            return _as_list(_OneScore(self.module, extents, dtype).run(*ordered))[0]
 
         function: Callable[..., Tensor] = on_one
         for dim in reversed(range(4)):
             along = [0 if other == dim else None for other in range(4)]
             function = torch.vmap(function, in_dims=(*[0] * len(scores), *along))
         return function(*scores, *positions)
+
+    def as_backward(self, grad: Tensor, scores: Tensor, *positions: Tensor) -> Sequence[Tensor]:
+        """Returns the gradient of the scores, if `module` is PyTorch's backward graph."""
+        return [self.on_tile([scores, grad], positions).to(grad)]
 
     def gradients(
         self, learned: dict[int, Tensor], grad: Tensor, scores: Tensor, *positions: Tensor

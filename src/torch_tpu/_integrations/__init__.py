@@ -29,7 +29,7 @@ ADAPTERS = {
     "transformers.pipelines.base": "_pipeline",
     "transformers.trainer": "_trainer",
     "transformers.training_args": "_trainer_device",
-    "transformers.utils.import_utils": "_capturing",
+    "transformers.utils.import_utils": "_transformers_checks",
     "triton.runtime.jit": "_triton",
 }
 SWITCH = "TORCH_TPU_ADAPTERS"

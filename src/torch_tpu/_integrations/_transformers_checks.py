@@ -1,4 +1,8 @@
-"""transformers avoids reading tensors while a graph is captured, but knows only CUDA's captures."""
+"""Corrects two of transformers' checks.
+
+It avoids reading tensors while a graph is captured, but knows only CUDA's captures. And it turns
+`flex_attention` off wherever the accelerator is "tpu".
+"""
 
 from typing import Any
 
@@ -8,6 +12,7 @@ from torch_tpu import _C
 
 
 def adapt(import_utils: Any) -> None:
+    import_utils.is_torch_flex_attn_available = import_utils.is_torch_available
     # Releases of transformers without this function do not look for a capture at all.
     if not hasattr(import_utils, "is_cuda_stream_capturing"):
         return

@@ -12,9 +12,6 @@
 namespace torch_tpu::pjrt {
 namespace {
 
-// A round of a loop takes about as long as a copy of this many elements.
-constexpr int64_t kElementsPerRound = 65536;
-
 using Extents = std::vector<int64_t>;
 
 // Returns the numbers at the start of `text`, as in "2x3xbf16>" or "2, 3]".
@@ -41,6 +38,16 @@ struct TypedName {
 
   std::string name, type;
 };
+
+// Each round of a loop over a scatter's points passes over the first dimension, and copies one
+// entry of it a few times. Costs are in copied elements.
+bool LoopBeatsCopy(const TypedName& array, int64_t points) {
+  constexpr int64_t kCostOfRound = 32768, kCopiesOfEntry = 2;
+  int64_t entries = array.shape()[0];
+  int64_t cost = kCostOfRound + entries + kCopiesOfEntry * array.numel() / entries;
+  // The alternative copies the array twice.
+  return points <= 2 * array.numel() / cost;
+}
 
 // An op that only overwrites part of an array, in the form that hlo/ prints.
 struct Overwriting {
@@ -94,26 +101,28 @@ class UpdateRewriter {
     while (!names.empty())
       operands.push_back({std::string(TakeName(names)), std::string(TakeType(types))});
 
-    TypedName updated = op.is_scatter ? Scatter(op.text, operands) : UpdateSlice(operands);
+    TypedName updated = op.is_scatter ? Scatter(op.text, operands)
+                                      : UpdateSlice(operands[0], operands[1],
+                                                    {operands.begin() + 2, operands.end()});
     // The rest of the program knows the result by its old name.
     text_ += c10::str(result, " = stablehlo.reshape ", updated.name, " : (", updated.type, ") -> ",
                       updated.type, "\n");
   }
 
-  // The plugin fuses these three ops, and then works in place.
-  TypedName UpdateSlice(std::vector<TypedName> operands) {
-    operands[0] = Bitcast(operands[0], "ui16");
-    operands[1] = Bitcast(operands[1], "ui16");
-    return Bitcast(Emit("dynamic_update_slice", operands, operands[0].type), "bf16");
+  // The plugin fuses these ops into one pass in place, which skips the rows that do not change.
+  TypedName UpdateSlice(const TypedName& x, const TypedName& update,
+                        std::vector<TypedName> starts) {
+    TypedName bits = Bitcast(x, "ui16");
+    starts.insert(starts.begin(), {bits, Bitcast(update, "ui16")});
+    return Bitcast(Emit("dynamic_update_slice", starts, bits.type), "bf16");
   }
 
   TypedName Scatter(std::string_view op, const std::vector<TypedName>& operands) {
     const TypedName &array = operands[0], &points = operands[1], &updates = operands[2];
     constexpr std::string_view kField = "scatter_dims_to_operand_dims = [";
     Extents dims = LeadingNumbers(op.substr(op.find(kField) + kField.size()));
-    int64_t count = points.numel() / std::ssize(dims);
     // On a mesh, each round of a loop might gather the array.
-    if (!is_on_mesh_ && count <= array.numel() / kElementsPerRound)
+    if (!is_on_mesh_ && dims.at(0) == 0 && LoopBeatsCopy(array, points.numel() / std::ssize(dims)))
       return PointByPoint(array, points, updates, dims);
 
     // The plugin fuses nothing with a scatter, so the bitcasts are copies, if quick ones.
@@ -154,11 +163,19 @@ class UpdateRewriter {
     }
     TypedName update = Slice(updates, {number, zero}, {1, c10::multiply_integers(window)}, "ui16");
     update = Bitcast(Emit("reshape", {update}, TensorOf(window, "ui16")), "bf16");
-    // A scatter drops a point outside the array. Reading the old elements would cost a copy.
+
+    // We write a whole entry of the first dimension, such as a page, so that all others are
+    // skipped.
+    std::vector<TypedName> of_entry(starts.size(), zero);
+    std::swap(of_entry[0], starts[0]);
+    Extents entry_shape = array.shape();
+    entry_shape[0] = 1;
+    TypedName entry = UpdateSlice(Slice(array, of_entry, entry_shape, "bf16"), update, starts);
+    // A scatter drops a point outside the array. This loop also keeps XLA from fusing the read of
+    // the entry with its write, for which it would copy the array.
     TypedName writes = Emit("convert", {is_inside}, zero.type);
     return Loop(writes, array, [&](const TypedName& /*number*/, const TypedName& state) {
-      starts.insert(starts.begin(), {state, update});
-      return UpdateSlice(starts);
+      return UpdateSlice(state, entry, of_entry);
     });
   }
 

@@ -9,7 +9,7 @@ namespace torch_tpu::pjrt {
 // back. One token's write into a cache would then take as long as a copy of the cache.
 //
 // Returns the program with such updates applied to the arrays' bits, which the plugin does in
-// place, except for a scatter on a mesh or with many points.
+// place, except for a scatter on a mesh, with many points, or not along the first dimension.
 // Only programs for the CPU plugin go through this.
 std::string WithUpdatesOfBits(std::string_view stablehlo);
 

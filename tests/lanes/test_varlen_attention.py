@@ -10,6 +10,7 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn, varlen_attn_out
 from torch.testing import assert_close
 
 from support import buckets, counted, hidden, new_programs, to, with_gradients
+from torch_tpu import _C
 
 CAUSAL = (-1, 0)
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 6e-2, torch.float16: 1e-2}
@@ -247,14 +248,38 @@ def test_on_a_mesh():
 
 @pytest.mark.parametrize("count", [3, 200])
 def test_a_write_into_a_bfloat16_cache_keeps_the_other_elements_and_all_if_it_fails(count):
-    cache, x = torch.randn(4, 300, 2, 128).bfloat16(), torch.randn(4, count, 128).bfloat16()
+    cache, x = torch.randn(300, 4, 2, 128).bfloat16(), torch.randn(count, 4, 128).bfloat16()
     slots, heads = torch.randperm(300)[:count], torch.randint(2, [count])
     on_device = cache.tpu()
-    on_device[:, slots.tpu(), heads.tpu()] = x.tpu()
-    cache[:, slots, heads] = x
+    on_device[slots.tpu(), :, heads.tpu()] = x.tpu()
+    cache[slots, :, heads] = x
     with pytest.raises((RuntimeError, IndexError), match="300"):
-        on_device[:, hidden([300] * count), heads.tpu()] = -x.tpu()
+        on_device[hidden([300] * count), :, heads.tpu()] = -x.tpu()
         torch.tpu.synchronize()
     for array in (on_device, cache):
         array[:, 1:] = array[:, :-1].clone()
     assert on_device.cpu().equal(cache)
+
+
+@pytest.mark.whole_lane
+@pytest.mark.mesh("all")
+@pytest.mark.usefixtures("exact_shapes")
+@pytest.mark.parametrize(("heads", "dim"), [(8, 2), (3, 3)], ids=["by heads", "by width"])
+def test_a_mesh_neither_gathers_nor_copies_a_split_cache(heads, dim):
+    x, offsets = tokens(4, heads, 64), offsets_of([1, 3])
+    expected = packed_attention(x, x, x, offsets, offsets, window=CAUSAL)[0]
+    x, offsets, table = to("tpu", (x, offsets, torch.tensor([[200, 0], [7, 0]])))
+    places = to("tpu", (torch.tensor([200, 7, 7, 7]), torch.tensor([0, 0, 1, 2])))
+
+    def step(keys, values):
+        keys[places] = values[places] = x
+        options = {"seqused_k": offsets.diff(), "block_table": table}
+        assert_near(attend(x, keys, values, offsets, None, **options), expected)
+
+    def peak_with(pages):
+        zeros = torch.zeros(pages, 16, heads, 64, device="tpu")
+        caches = [_C.shard(zeros, [dim] * len(_C.mesh_sub_axes())) for _ in range(2)]
+        return peak_of(lambda: step(*caches))
+
+    small, large = peak_with(256), peak_with(2560)
+    assert large <= small, (small, large)

@@ -22,6 +22,7 @@ from torch_tpu._flex._record import record
 # A block mask's tuple has the lists of partial and of full blocks here. It ends with the two block
 # sizes and the mask function.
 BLOCK_LISTS = slice(2, 6)
+AUTOCAST = DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 
 
 class _Call(NamedTuple):
@@ -72,7 +73,7 @@ class _Call(NamedTuple):
 
 def _laid_out_like(x: Tensor, model: Tensor) -> Tensor:
     """Gives `x` the strides that PyTorch promises: the order of `model`'s, with the width last."""
-    order = [*sorted(range(3), key=lambda dim: -model.stride(dim)), 3]
+    order = [*sorted(range(3), key=lambda dim: -model.stride()[dim]), 3]
     return torch.empty_permuted(x.shape, order, dtype=model.dtype, device=x.device).copy_(x)
 
 
@@ -137,13 +138,15 @@ def _backward(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Any
 
 def _autocast(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Any:
     dtype = torch.get_autocast_dtype("tpu")
-    operands = [x if x.dtype == torch.float64 else x.to(dtype) for x in (query, key, value)]
-    with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.AutocastPrivateUse1, True):
-        return forward_op(*operands, *arguments)
+    query, key, value = (
+        x if x.dtype == torch.float64 else x.to(dtype) for x in (query, key, value)
+    )
+    with torch._C._SetExcludeDispatchKeyGuard(AUTOCAST, True):
+        return forward_op(query, key, value, *arguments)
 
 
 def register() -> None:
     forward_op.py_impl(DispatchKey.PrivateUse1)(_forward)
-    forward_op.py_impl(DispatchKey.AutocastPrivateUse1)(_autocast)
+    forward_op.py_impl(AUTOCAST)(_autocast)
     backward_op.py_impl(DispatchKey.PrivateUse1)(_backward)
-    backward_op.fallthrough(DispatchKey.AutocastPrivateUse1)
+    backward_op.fallthrough(AUTOCAST)

@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 
+import torch_tpu  # noqa: F401
+
 WINDOW, LENGTH = 256, 4096
 HEADS, KEY_HEADS, WIDTH = 9, 3, 64
 DECODES, PAGE, PAGES = 16, 256, 64

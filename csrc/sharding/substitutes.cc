@@ -40,6 +40,8 @@ RegionBody PadAndThenCrop(const Instruction& pad) {
 std::optional<int64_t> CutDim(const Value& whole, const Value& window, const Sharding& sharding) {
   bool is_small = window.numel() > 0 && window.numel() * mesh().size() <= whole.numel();
   for (int64_t dim = 0; is_small && IsLarge(whole.shape()) && dim < whole.rank(); ++dim) {
+    // LookUpTwice itself slices one of two rows, so looking that row up would never end.
+    if (whole.size(dim) == 2) continue;
     if (window.size(dim) < whole.size(dim) && sharding.PartsOf(dim) > 1) return dim;
   }
   return std::nullopt;

@@ -57,12 +57,16 @@ Value FullLike(const Value& x, const c10::Scalar& number) {
 }
 
 Value Literal(const Type& type, std::string_view bytes) {
+  // Padding can turn a table up to this size into an argument, and needs its bytes for that.
+  constexpr size_t kMostTableBytes = size_t{1} << 20;
   if (type.bytes() == 0) return Constant(0, type.dtype, type.shape);
   Attributes attributes{syntax::Fields({{"value", syntax::Literal(type, bytes)}})};
   if (type.shape.empty()) {
     ElementBytes element{};
     bytes.copy(element.data(), element.size());
     attributes.details = element;
+  } else if (bytes.size() <= kMostTableBytes) {
+    attributes.details = std::string(bytes);
   }
   return Emit("stablehlo.constant", {}, type, std::move(attributes));
 }

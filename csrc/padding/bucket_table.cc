@@ -41,6 +41,10 @@ void BucketTable::Share(std::span<const ExtentsRef> functions) {
   for (const ExtentsRef& function : functions) {
     if (function->own_bucket) continue;
     for (auto [from, to] : function->growths) shared_[from] = std::max(BoundOf(from), bucket_(to));
+    for (auto [size, count, step] : function->stretches) {
+      int64_t bound = bucket_(count) * step;
+      if (bound <= kLongestPadded) shared_[size] = std::max(BoundOf(size), bound);
+    }
   }
   AddMerges(functions, /*only_of_indices=*/true);
 }

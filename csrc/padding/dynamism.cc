@@ -25,12 +25,19 @@ std::vector<const Instruction*> AllInstructionsOf(const hlo::Region& function) {
   return instructions;
 }
 
+// The details of a constant are its bytes, either of one element or of a table.
+bool HasBytes(const Instruction& instruction) {
+  const std::type_info& details = instruction.attributes.details.type();
+  return instruction.op == "stablehlo.constant" &&
+         (details == typeid(ElementBytes) || details == typeid(std::string));
+}
+
 bool ConstantsDiffer(const Instruction& a, const Instruction& b) {
-  if (const auto* placement = std::any_cast<hlo::Placement>(&a.attributes.details)) {
-    return placement->starts != std::any_cast<const hlo::Placement&>(b.attributes.details).starts;
+  if (const auto* ours = std::any_cast<hlo::Placement>(&a.attributes.details)) {
+    const auto& theirs = std::any_cast<const hlo::Placement&>(b.attributes.details);
+    return ours->starts != theirs.starts || ours->steps != theirs.steps;
   }
-  bool is_constant = a.attributes.details.type() == typeid(ElementBytes);
-  return is_constant && a.attributes.text != b.attributes.text;
+  return HasBytes(a) && a.attributes.text != b.attributes.text;
 }
 
 }  // namespace
@@ -120,9 +127,8 @@ Hash Dynamism::HashFixedExtents(const hlo::Region& function) const {
 }
 
 bool Dynamism::Varies(const Instruction& instruction) const {
-  const std::type_info& details = instruction.attributes.details.type();
-  return (details == typeid(hlo::Placement) || details == typeid(ElementBytes)) &&
-         varying_.contains(instruction.results[0].id);
+  bool is_placed = instruction.attributes.details.type() == typeid(hlo::Placement);
+  return (is_placed || HasBytes(instruction)) && varying_.contains(instruction.results[0].id);
 }
 
 void Dynamism::Identify() {

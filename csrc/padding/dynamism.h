@@ -39,7 +39,7 @@ class Dynamism {
   Layout LayoutOf(const hlo::Value& value, const BucketOf& bucket_of) const;
   // Returns a hash of the function's extents that have not been seen to differ.
   Hash HashFixedExtents(const hlo::Region& function) const;
-  // Whether the instruction's constant, or the position at which it slices or pads, has differed.
+  // Whether the instruction's constant has differed, or the positions at which it slices or pads.
   bool Varies(const hlo::Instruction& instruction) const;
 
   bool empty() const { return dims_.empty() && varying_.empty(); }

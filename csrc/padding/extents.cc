@@ -48,6 +48,18 @@ void AddGrowth(const Instruction& concatenation, const Dynamism& dynamism,
   if (to <= from + 1 + from / 4) growths.push_back({from, to});
 }
 
+// `elements` is the result of the slice, or the operand of the pad.
+void AddStretches(const Instruction& instruction, const Value& elements, const Dynamism& dynamism,
+                  std::vector<Extents::Stretch>& stretches) {
+  const Dims& steps = std::any_cast<const hlo::Placement&>(instruction.attributes.details).steps;
+  for (int64_t dim = 0; dim < elements.rank(); ++dim) {
+    // With a short step, the extent passes through few buckets anyway.
+    if (steps[dim] <= kTileHeight || !dynamism.Pads(elements, dim)) continue;
+    int64_t count = elements.size(dim);
+    stretches.push_back({(count - 1) * steps[dim] + 1, count, steps[dim]});
+  }
+}
+
 // Token ids, positions and masks take almost no memory, but often get programs of their own. So a
 // function that pads nothing else has coarse buckets.
 bool HasOnlyFewRowsOfIntegers(const std::vector<const Value*>& values, const Dynamism& dynamism) {
@@ -85,6 +97,11 @@ Extents::Extents(const hlo::Region& function, const Dynamism& dynamism) {
   for (const Instruction& instruction : function.instructions) {
     if (instruction.results.empty() || instruction.results[0].numel() == 0) continue;
     if (instruction.op == "stablehlo.concatenate") AddGrowth(instruction, dynamism, growths);
+    bool has_fixed_steps = !dynamism.Varies(instruction);
+    if (instruction.op == "stablehlo.slice" && has_fixed_steps)
+      AddStretches(instruction, instruction.results[0], dynamism, stretches);
+    if (instruction.op == "stablehlo.pad" && has_fixed_steps)
+      AddStretches(instruction, instruction.operands[0], dynamism, stretches);
     if (instruction.op != "stablehlo.reshape") continue;
     AddMerges(instruction.operands[0], instruction.results[0], dynamism, merges);
     AddMerges(instruction.results[0], instruction.operands[0], dynamism, merges);

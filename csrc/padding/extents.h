@@ -24,6 +24,12 @@ struct Extents {
     int64_t from;
     int64_t to;
   };
+  // The extent that `count` elements cover when they are `step` apart, as on a diagonal.
+  struct Stretch {
+    int64_t size;
+    int64_t count;
+    int64_t step;
+  };
 
   Extents(const hlo::Region& function, const Dynamism& dynamism);
 
@@ -32,6 +38,7 @@ struct Extents {
   std::vector<Array> arrays;
   std::vector<Merge> merges;
   std::vector<Growth> growths;
+  std::vector<Stretch> stretches;
   double flops = 0;
   // If the function has products: the bytes of its arguments that have no dynamic dimension.
   double weight_bytes = 0;

@@ -20,6 +20,9 @@ struct Padded {
   int extends = -1;
 };
 
+// Adds a parameter to the current function, which is given this row-major array at every call.
+using AddTable = std::function<Value(const Type& type, const void* bytes)>;
+
 // Returns `number` as an int32 runtime scalar, which keeps it out of the program's text.
 Value RuntimeInt(int64_t number);
 

@@ -23,8 +23,8 @@ Padded Poisoned(Padded x) {
 
 class Rewriter {
  public:
-  Rewriter(const Dynamism& dynamism, const BucketOf& bucket_of)
-      : dynamism_(dynamism), bucket_of_(bucket_of) {}
+  Rewriter(const Dynamism& dynamism, const BucketOf& bucket_of, const AddTable& add_table)
+      : dynamism_(dynamism), bucket_of_(bucket_of), add_table_(add_table) {}
 
   Paddeds Run(const Region& function, const Paddeds& arguments) {
     for (size_t i = 0; i < arguments.size(); ++i) {
@@ -104,7 +104,7 @@ class Rewriter {
   }
 
   Rewriting RewritingOf(const Instruction& instruction) {
-    Rewriting op{instruction, Find(instruction.operands)};
+    Rewriting op{instruction, Find(instruction.operands), add_table_};
     for (const Region& region : instruction.regions) {
       op.bodies.emplace_back(
           [this, &region](const Values& arguments) { return Inline(region, arguments); });
@@ -155,6 +155,7 @@ class Rewriter {
 
   const Dynamism& dynamism_;
   const BucketOf& bucket_of_;
+  const AddTable& add_table_;
   std::unordered_map<int, Padded> values_;
   std::unordered_map<int64_t, Axis> axes_;
 };
@@ -162,8 +163,9 @@ class Rewriter {
 }  // namespace
 
 std::vector<Padded> Rewrite(const Region& function, const Dynamism& dynamism,
-                            const BucketOf& bucket_of, const std::vector<Padded>& arguments) {
-  return Rewriter(dynamism, bucket_of).Run(function, arguments);
+                            const BucketOf& bucket_of, const AddTable& add_table,
+                            const std::vector<Padded>& arguments) {
+  return Rewriter(dynamism, bucket_of, add_table).Run(function, arguments);
 }
 
 }  // namespace torch_tpu::padding

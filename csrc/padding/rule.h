@@ -15,6 +15,7 @@ using Paddeds = std::vector<Padded>;
 struct Rewriting {
   const Instruction& instruction;
   Paddeds operands;
+  const AddTable& add_table;
   // The layout that the last result should have, in the dimensions that no operand determines.
   Layout wanted;
   // True if the instruction's positions or constant vary, and so must become runtime scalars.

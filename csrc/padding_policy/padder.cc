@@ -23,8 +23,8 @@ void Apply(const Variant& variant, std::span<const int> exact_operands, Recordin
            Node& node) {
   std::vector<int> operands;
   operands.reserve(variant.sources.size());
-  for (const auto& [operand, scalar] : variant.sources) {
-    operands.push_back(scalar ? recording.AddSlot(scalar) : exact_operands[operand]);
+  for (const auto& [operand, constant] : variant.sources) {
+    operands.push_back(constant ? recording.AddSlot(constant) : exact_operands[operand]);
   }
   recording.Replace(node, variant.kernel, operands);
 }
@@ -118,6 +118,8 @@ bool Padder::StaysExact(const Recording& recording, const std::vector<Piece>& pi
   if (!Learns()) return true;
   SeriesKeys keys(recording);
   return std::ranges::all_of(pieces, [&](const Piece& piece) {
+    // Such a piece may learn from other series at once.
+    if (IsSizedByValues(recording, piece)) return false;
     Hash key = keys.Of(piece);
     const Series* series = series_.Find(key);
     return series ? series->StaysExact(piece) : Series(key, piece).StaysExact(piece);
@@ -227,7 +229,7 @@ const Variant& Padder::VariantOf(const Kernel& kernel, const Choice& choice, siz
   if (const Variant* found = variants_.Find(key)) return *found;
   Variant variant;
   try {
-    variant = BuildVariant(kernel, dynamism, bucket_of, paddings, scalars_);
+    variant = BuildVariant(kernel, dynamism, bucket_of, paddings, scalars_, upload_);
   } catch (const RewriteError& error) {
     ReportPaddingFailure(error.what());
     variant = BuildCroppingVariant(kernel, paddings, {}, scalars_);

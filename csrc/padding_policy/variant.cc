@@ -30,9 +30,11 @@ padding::Layout LayoutOf(const PaddingRef& padding, const Type& type) {
   return padding ? padding->layout : padding::Exact(type.shape);
 }
 
-// `compute` emits what the kernel does with its padded arguments.
+// `compute` emits what the kernel does with its padded arguments. It may add to `tables`, whose
+// parameters are numbered after the arguments.
 Variant Build(const Kernel& exact, const std::vector<PaddingRef>& paddings, RuntimeScalars& scalars,
-              c10::function_ref<Paddeds(Paddeds)> compute) {
+              c10::function_ref<Paddeds(Paddeds)> compute,
+              const std::vector<DataRef>& tables = {}) {
   hlo::Function function;
   Paddeds arguments;
   for (int i = 0; i < std::ssize(paddings); ++i) {
@@ -51,10 +53,13 @@ Variant Build(const Kernel& exact, const std::vector<PaddingRef>& paddings, Runt
 
   Variant variant;
   for (const hlo::Parameter& parameter : parameters) {
-    DataRef scalar = parameter.known_value
-                         ? scalars.Get(*parameter.known_value, parameter.type.dtype)
-                         : DataRef();
-    variant.sources.push_back({parameter.source, scalar});
+    DataRef constant;
+    if (parameter.known_value) {
+      constant = scalars.Get(*parameter.known_value, parameter.type.dtype);
+    } else if (parameter.source >= std::ssize(paddings)) {
+      constant = tables[parameter.source - paddings.size()];
+    }
+    variant.sources.push_back({parameter.source, constant});
   }
   // The checks' messages name exact sizes, and so they stay out of the kernel's id.
   Kernel kernel{.definition = text,
@@ -93,16 +98,23 @@ Kernel Identity(const Type& type) {
 
 Variant BuildVariant(const Kernel& exact, const padding::Dynamism& dynamism,
                      const padding::BucketOf& bucket_of, const std::vector<PaddingRef>& paddings,
-                     RuntimeScalars& scalars) {
-  return Build(exact, paddings, scalars, [&](const Paddeds& arguments) {
+                     RuntimeScalars& scalars, const Uploader& upload) {
+  std::vector<DataRef> tables;
+  auto add_table = [&](const Type& type, const void* bytes) {
+    int source = static_cast<int>(paddings.size() + tables.size());
+    tables.push_back(upload(type, bytes, nullptr));
+    return hlo::Function::Current().AddParameter({type, source});
+  };
+  auto rewrite = [&](const Paddeds& arguments) {
     try {
-      return padding::Rewrite(exact.body, dynamism, bucket_of, arguments);
+      return padding::Rewrite(exact.body, dynamism, bucket_of, add_table, arguments);
     } catch (const c10::Error& error) {
       throw RewriteError(error.msg());
     } catch (const std::exception& error) {
       throw RewriteError(error.what());
     }
-  });
+  };
+  return Build(exact, paddings, scalars, rewrite, tables);
 }
 
 Variant BuildCroppingVariant(const Kernel& exact, const std::vector<PaddingRef>& paddings,
@@ -112,8 +124,8 @@ Variant BuildCroppingVariant(const Kernel& exact, const std::vector<PaddingRef>&
     for (size_t i = 0; i < arguments.size(); ++i) {
       arguments[i] = Arranged(arguments[i], padding::Exact(exact.body.arguments[i].shape()));
     }
-    Paddeds results =
-        padding::Rewrite(exact.body, padding::Dynamism(), padding::FineBucket, arguments);
+    Paddeds results = padding::Rewrite(exact.body, padding::Dynamism(), padding::FineBucket,
+                                       /*add_table=*/{}, arguments);
     for (size_t i = 0; i < result_paddings.size(); ++i) {
       results[i] = Arranged(results[i], LayoutOf(result_paddings[i], *exact.results[i].type));
     }

@@ -10,11 +10,11 @@ using namespace tape;  // NOLINT(google-build-using-namespace)
 
 // A kernel, rewritten for buffers that may be padded.
 struct Variant {
-  // Where one of the variant's operands comes from: the exact kernel's operands, or a runtime
-  // scalar.
+  // Where one of the variant's operands comes from: the exact kernel's operands, or else a runtime
+  // scalar or a table.
   struct Source {
     int operand;
-    DataRef scalar;
+    DataRef constant;
   };
 
   KernelRef kernel;
@@ -30,7 +30,7 @@ struct RewriteError : std::runtime_error {
 // `paddings` has the padding of each operand.
 Variant BuildVariant(const Kernel& exact, const padding::Dynamism& dynamism,
                      const padding::BucketOf& bucket_of, const std::vector<PaddingRef>& paddings,
-                     RuntimeScalars& scalars);
+                     RuntimeScalars& scalars, const Uploader& upload);
 
 // A variant that needs no rule: it crops its operands, and computes with exact shapes. It then pads
 // its results as `result_paddings` say, which may be empty.

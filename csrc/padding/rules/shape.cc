@@ -1,15 +1,25 @@
 // Ops that make arrays, or change only their shapes.
 
+#include "padding/padding.h"
 #include "padding/rule.h"
 
 namespace torch_tpu::padding {
 namespace {
+
+// A table that varies, such as the weights of an interpolation, is padded on the host.
+Padded PaddedTable(const Rewriting& op) {
+  Padding padding{op.wanted, {Bounds(op.wanted), op.dtype()}};
+  std::vector<char> bytes(padding.buffer_type.bytes());
+  PadOnHost(padding, op.Details<std::string>().data(), bytes.data());
+  return {op.add_table(padding.buffer_type, bytes.data()), op.wanted};
+}
 
 Paddeds PadConstant(Rewriting& op) {
   if (!op.varies) {
     const Type& type = op.instruction.results[0].type;
     return op.Repeat({}, Exact(type.shape));
   }
+  if (!op.wanted.empty()) return {PaddedTable(op)};
   Parameter parameter{.type = {{}, op.dtype()}, .known_value = op.Details<ElementBytes>()};
   return {{Function::Current().AddParameter(parameter)}};
 }

@@ -26,12 +26,42 @@ Padded Part(const Padded& whole, int64_t dim, const Value& start, const Axis& wa
   return {SliceDim(span, dim, 0, span.size(dim), step), x.layout};
 }
 
+// XLA has no slice or pad whose step is a runtime scalar, so those become gathers.
+bool StepMayVary(const Rewriting& op, int64_t step) { return op.varies && step > 1; }
+
+// Returns `x` with the elements of the compact dimension `dim` taken from these positions.
+Value Taken(const Value& x, int64_t dim, const Value& positions) {
+  return MoveDim(Gather(x, {dim}, {positions}), 0, dim);
+}
+
+Padded EveryNth(const Padded& whole, int64_t dim, int64_t start, const Axis& wanted, int64_t step) {
+  Padded x = Compacted(whole, dim);
+  x.layout[dim] = wanted;
+  return {Taken(x.value, dim, RuntimeInt(start) + Positions(wanted) * RuntimeInt(step)), x.layout};
+}
+
+// The inverse of EveryNth, with `fill` in the gaps.
+Padded SpreadOut(const Padded& part, int64_t dim, int64_t start, const Axis& wanted, int64_t step,
+                 const Value& fill) {
+  Padded x = Compacted(part, dim);
+  Value distance = Positions(wanted) - RuntimeInt(start);
+  Value runtime_step = RuntimeInt(step);
+  Value source = distance / runtime_step;
+  Value is_element = (distance >= 0) & Equal(distance % runtime_step, 0) &
+                     (source < RuntimeInt(x.layout[dim].size()));
+  Value taken = Taken(x.value, dim, source);
+  x.layout[dim] = wanted;
+  return {Select(BroadcastInDim(is_element, taken.shape(), {dim}), taken, fill), x.layout};
+}
+
 Paddeds PadSlice(Rewriting& op) {
   const auto& [starts, steps] = op.Details<Placement>();
   Padded x = op.operands[0];
   for (int64_t dim = 0; dim < x.value.rank(); ++dim) {
     if (x.layout[dim].size() == op.wanted[dim].size()) continue;
-    x = Part(x, dim, Position(op, starts[dim]), op.wanted[dim], steps[dim]);
+    x = StepMayVary(op, steps[dim])
+            ? EveryNth(x, dim, starts[dim], op.wanted[dim], steps[dim])
+            : Part(x, dim, Position(op, starts[dim]), op.wanted[dim], steps[dim]);
   }
   return {x};
 }
@@ -80,6 +110,10 @@ Paddeds PadPad(Rewriting& op) {
     Axis span = Span(x.layout[dim], steps[dim]);
     Axis wanted = op.wanted[dim].Compacted();
     if (starts[dim] == 0 && steps[dim] == 1 && span.size() == wanted.size()) continue;
+    if (StepMayVary(op, steps[dim])) {
+      x = SpreadOut(x, dim, starts[dim], wanted, steps[dim], fill);
+      continue;
+    }
     x = Compacted(x, dim);
     Dims zeros(x.value.rank(), 0);
     Value spread = Pad(x.value, fill, zeros, zeros, WithSize(zeros, dim, steps[dim] - 1));

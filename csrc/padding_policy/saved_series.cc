@@ -22,7 +22,7 @@ cache::DiskCache* ShapesOnDisk() {
 }
 
 // An entry in another format has another key, and so is a miss.
-Hash EntryKey(const Hash& series) { return Hash(series).Add("saved series 1"); }
+Hash EntryKey(const Hash& series) { return Hash(series).Add("saved series 2"); }
 
 std::istringstream LoadEntry(const Hash& series) {
   return std::istringstream(ShapesOnDisk()->Load(EntryKey(series)).value_or(""));
@@ -43,7 +43,7 @@ std::optional<SavedSeries> ParseLine(const std::string& line, const tape::Piece&
   SavedSeries series{.dynamisms = std::vector<padding::Dynamism>(piece.nodes.size())};
   for (padding::Dynamism& dynamism : series.dynamisms) words >> dynamism;
   if (!words || fixed_extents != FixedExtentsOf(series, piece)) return std::nullopt;
-  for (std::string key; words >> key;) series.early_keys.insert(key);
+  for (std::string key; words >> key;) series.early_keys.push_back(key);
   return series;
 }
 

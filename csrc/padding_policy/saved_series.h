@@ -17,9 +17,10 @@ struct SavedSeries {
 
   // One for each node.
   std::vector<padding::Dynamism> dynamisms;
-  // The keys, in hexadecimal, of the pieces that ran before all of that was known. The disk has
-  // the programs that they had then, so a job that repeats itself learns from them once more.
-  std::set<std::string> early_keys;
+  // The distinct keys, in hexadecimal and in order, of the pieces that ran before all of that was
+  // known. The disk has the programs that they had then, so a job that meets them in the same order
+  // learns from them once more.
+  std::vector<std::string> early_keys;
 };
 
 }  // namespace torch_tpu::padding_policy

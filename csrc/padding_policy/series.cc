@@ -11,9 +11,10 @@ namespace {
 // If at most this many distinct shapes occur between two reviews, stop padding and compile each
 // exactly.
 constexpr size_t kMostSettled = 4;
-constexpr size_t kMostEarlyKeys = 1024;
+constexpr size_t kMostEarlyKeys = 64;
 
-bool Has(const std::vector<Hash>& keys, const Hash& key) {
+template <typename Key>
+bool Has(const std::vector<Key>& keys, const Key& key) {
   return std::ranges::count(keys, key) > 0;
 }
 
@@ -40,6 +41,20 @@ bool IsRagged(const Type& then, const Type& now) {
   return changes.size() > 1 && !c10::isFloatingType(now.dtype);
 }
 
+// Whether the kernel could be a member of the pattern: it differs at most in what the pattern takes
+// for dynamic, and its arguments and results have only the given sizes there.
+bool Fits(const Kernel& kernel, const Pattern& pattern, const std::set<int64_t>& sizes) {
+  const padding::Dynamism& dynamism = pattern.dynamism;
+  for (const hlo::Values* values : {&kernel.body.arguments, &kernel.body.results}) {
+    for (const hlo::Value& value : *values) {
+      for (int64_t dim = 0; dim < value.rank(); ++dim) {
+        if (dynamism.Pads(value, dim) && !sizes.contains(value.size(dim))) return false;
+      }
+    }
+  }
+  return dynamism.HashFixedExtents(kernel.body) == dynamism.HashFixedExtents(pattern.first->body);
+}
+
 }  // namespace
 
 bool IsSizedByValues(const Recording& recording, const Piece& piece) {
@@ -58,18 +73,23 @@ Hash Series::KeyOf(const Piece& piece) {
 Series::Series(const Hash& key, const Piece& first)
     : key_(key), saved_(SavedSeries::Load(key, first)) {
   for (const Node& node : first.nodes) patterns_.push_back(std::make_shared<Pattern>(node.kernel));
-  if (saved_) early_keys_ = saved_->early_keys;
 }
 
 bool Series::Add(const Recording& recording, const Liveness& liveness, const Piece& piece,
                  Shared& shared) {
   if (IsTimeForSaved(piece)) AdoptSaved();
+  bool is_first = members_.empty() && !is_padding_;
+  bool has_learned = false;
   for (size_t i = 0; i < patterns_.size(); ++i) {
     PatternRef covering = Covering(patterns_[i], *piece.nodes[i].kernel, shared.comparisons);
-    has_news_ |= covering->dynamism.id() != patterns_[i]->dynamism.id();
+    has_learned |= covering->dynamism.id() != patterns_[i]->dynamism.id();
     patterns_[i] = std::move(covering);
   }
-  if (early_keys_.size() < kMostEarlyKeys) early_keys_.insert(piece.key.Hex());
+  has_news_ |= has_learned;
+  if ((is_first || has_learned) && IsSizedByValues(recording, piece))
+    ExchangePatterns(recording, piece, shared);
+  if (early_keys_.size() < kMostEarlyKeys && !Has(early_keys_, piece.key.Hex()))
+    early_keys_.push_back(piece.key.Hex());
   is_declared_ |= settings().is_warming_up;
   if (!is_padding_ && !Has(members_, piece.key)) {
     members_.push_back(piece.key);
@@ -84,8 +104,13 @@ bool Series::StaysExact(const Piece& piece) const {
   return !is_padding_ && !IsTimeForSaved(piece) && (members_.empty() || Has(members_, piece.key));
 }
 
+// It is time as soon as this process stops repeating the one that has saved the series.
 bool Series::IsTimeForSaved(const Piece& piece) const {
-  return saved_ && (settings().is_warming_up || !saved_->early_keys.contains(piece.key.Hex()));
+  if (!saved_) return false;
+  std::string key = piece.key.Hex();
+  size_t next = early_keys_.size();
+  bool is_next = next < saved_->early_keys.size() && saved_->early_keys[next] == key;
+  return settings().is_warming_up || !(is_next || Has(early_keys_, key));
 }
 
 void Series::AdoptSaved() {
@@ -95,8 +120,36 @@ void Series::AdoptSaved() {
     wider->dynamism.Add(saved->dynamisms[i]);
     patterns_[i] = std::move(wider);
   }
+  // Whatever else this process learns, the disk has no exact programs for its own members.
+  if (saved) early_keys_ = std::move(saved->early_keys);
   is_padding_ = true;
   has_news_ = false;
+}
+
+// A loop over experts has many series, such as those of its first round, of its last, and of a
+// round with one token. They have most of their ops in common, and learn from each other.
+void Series::ExchangePatterns(const Recording& recording, const Piece& piece, Shared& shared) {
+  constexpr size_t kMostPatternsOfOp = 16;
+  std::set<int64_t> sizes = shared.padded_sizes;
+  for (int slot : piece.inputs) {
+    const Data& input = *recording.slots[slot];
+    if (input.is_sized_by_values && !input.type().shape.empty())
+      sizes.insert(input.type().shape[0]);
+  }
+  for (size_t i = 0; i < patterns_.size(); ++i) {
+    const Kernel& kernel = *piece.nodes[i].kernel;
+    auto& known = shared.patterns_sized_by_values[Hash(kernel.op).Add(kernel.structure)];
+    auto wider = std::make_shared<Pattern>(*patterns_[i]);
+    std::erase_if(known, [&](const PatternRef& other) {
+      bool fits = Fits(kernel, *other, sizes);
+      if (fits) wider->dynamism.Add(other->dynamism);
+      return fits;
+    });
+    if (wider->dynamism.id() != patterns_[i]->dynamism.id()) is_padding_ = has_news_ = true;
+    patterns_[i] = wider;
+    if (known.size() == kMostPatternsOfOp) known.erase(known.begin());
+    if (!wider->dynamism.empty()) known.push_back(wider);
+  }
 }
 
 void Series::Save(const Piece& piece) {

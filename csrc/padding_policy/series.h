@@ -35,6 +35,8 @@ class Series {
     Comparisons comparisons{4096};
     // The sizes of the dynamic dimensions in the latest recording that was padded.
     std::set<int64_t> padded_sizes;
+    // By op and structure: the latest patterns of the pieces that are sized by values.
+    Lru<std::vector<PatternRef>> patterns_sized_by_values{1024};
   };
 
   static Hash KeyOf(const Piece& piece);
@@ -59,6 +61,7 @@ class Series {
  private:
   bool IsTimeForSaved(const Piece& piece) const;
   void AdoptSaved();
+  void ExchangePatterns(const Recording& recording, const Piece& piece, Shared& shared);
   size_t Threshold(const Recording& recording, const Liveness& liveness, const Piece& piece,
                    const std::set<int64_t>& padded_sizes) const;
   bool HasSettledOn(const Hash& key);
@@ -73,8 +76,8 @@ class Series {
 
   // What the disk had, until the patterns take it in.
   std::optional<SavedSeries> saved_;
-  // The keys of the first members, in hexadecimal.
-  std::set<std::string> early_keys_;
+  // The distinct keys of the first members, in hexadecimal.
+  std::vector<std::string> early_keys_;
   bool has_news_ = false;
 
   // The distinct keys since the last review, and the keys that a review has found to be fixed.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "tape/sampler.h"
 #include "tape/update_order.h"
 
 namespace torch_tpu::tape {
@@ -108,9 +109,10 @@ void Divider::Divide(Recording& recording, int required_end) {
   }
   std::vector<Round> known = std::exchange(known_, {});
   int initial_states = OrderUpdatesByParameter(recording);
-  if (initial_states == 0 && required_end == 0 && known.empty() && IsSmall(recording)) return;
-  std::set<int> ends = {initial_states,
-                        initial_states + std::min(required_end, recording.node_count())};
+  std::set<int> ends = EndsOfSampler(recording);
+  bool must_divide = initial_states > 0 || required_end > 0 || !ends.empty();
+  if (!must_divide && known.empty() && IsSmall(recording)) return;
+  ends.insert({initial_states, initial_states + std::min(required_end, recording.node_count())});
   for (const Segment& piece : FindPieces(recording, RequiredEnds(recording, ends), known)) {
     recording.ends.push_back(piece.end);
   }

@@ -37,7 +37,8 @@ def test_a_second_process_compiles_nothing_for_the_same_shapes_or_for_others(tmp
     cache = {"TORCH_TPU_CACHE_DIR": tmp_path}
     compilations, _ = fork(run, FIRST, **cache).value
     assert fork(run, FIRST, **cache).value == (0, compilations)
-    assert fork(run, OTHER, **cache).value == (0, 2)
+    for shapes in OTHER, FIRST[1:]:
+        assert fork(run, shapes, **cache).value == (0, 2)
     assert fork(run, OTHER, **cache, TORCH_TPU_CACHE_SHAPES="off").value[0] > 0
 
 
@@ -49,7 +50,7 @@ def test_models_of_other_widths_keep_their_own_shapes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda text: text[:-9], lambda text: text.replace(b" 1", b" 9")]
+    "damage", [lambda text: text[:-9], lambda _: b"", lambda text: text.replace(b" 1", b" 9")]
 )
 def test_a_damaged_entry_is_a_miss_and_is_written_anew(tmp_path, damage):
     cache = {"TORCH_TPU_CACHE_DIR": tmp_path}

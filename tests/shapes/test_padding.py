@@ -1,6 +1,7 @@
 """Padding saves compilations, and never changes a result."""
 
 import io
+import random
 
 import pytest
 import torch
@@ -154,6 +155,13 @@ def test_shapes_that_stop_changing_lose_their_padding():
 
     padded = [is_padded(length) for length in [70, 90, 80] + [85] * 200]
     assert padded[3] and not padded[-1]
+
+
+@pytest.mark.alone
+def test_shapes_that_keep_changing_keep_their_padding():
+    for length in random.Random(0).choices(range(9, 129), k=400):
+        assert torch.ones(length, 3).tpu().sum().item() == 3 * length
+    assert new_programs() <= 3
 
 
 @pytest.mark.alone

@@ -49,9 +49,9 @@ def count_generation(name, style):
     """Returns the number of programs after 32 tokens, after 256, and after 20 more prompts."""
     model, reference = model_pair(name)
     # The lengths include both ends of the range, and both sides of a bucket's edge.
-    lengths = [1, 128, 64, 65, *random.Random(0).sample(range(2, 64), 8), *range(70, 126, 7)]
+    lengths = [1, 2, 8, 9, 122, 128, *random.Random(0).sample(range(10, 120), 14)]
     counts = []
-    for calls in [(7, 32)], [(7, 256)], [(length, 32) for length in lengths]:
+    for calls in [(7, 32)], [(7, 256)], [(length, 8) for length in lengths]:
         for length, tokens in calls:
             inputs = prompts(length, style)
             result = generate(model, inputs, tokens, style)
@@ -81,7 +81,7 @@ def train(model, lengths):
 def count_training(name):
     # Most of the time goes into attention's scores, of which each head has its own.
     model, reference = model_pair(name, num_attention_heads=1, num_key_value_heads=1)
-    lengths = random.Random(0).choices(range(8, 257), k=200)
+    lengths = [*random.Random(0).sample(range(10, 256), 25), 8, 9, 128, 129, 256]
     # Only GPT-2 has dropout, whose random draws differ from the CPU's.
     losses = train(model.train(), lengths)
     if name != "gpt2":

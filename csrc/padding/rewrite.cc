@@ -30,13 +30,32 @@ class Rewriter {
     for (size_t i = 0; i < arguments.size(); ++i) {
       // The function that produced the argument may have used other buckets.
       Padded x = arguments[i];
-      if (!dynamism_.empty()) x = Arranged(x, Rebucketed(x.layout, bucket_of_));
+      if (!dynamism_.empty() && !KeepsItsBucket(function.arguments[i], function))
+        x = Arranged(x, Rebucketed(x.layout, bucket_of_));
       Define(function.arguments[i], dynamism_.is_poisonous() ? Poisoned(x) : x);
     }
     return RewriteAll(function);
   }
 
  private:
+  // A vector of integers whose length reaches no float and no result may have any bound. Labels
+  // that are shifted by one would otherwise enter the next bucket before their tokens do.
+  bool KeepsItsBucket(const Value& argument, const Region& function) const {
+    auto is_integer = [](const Value& x) {
+      return c10::isIntegralType(x.dtype(), /*includeBool=*/false);
+    };
+    auto is_as_long = [&](const Value& x) {
+      return std::ranges::any_of(Range(0, x.rank()), [&](int64_t dim) {
+        return dynamism_.Pads(x, dim) && x.size(dim) == argument.numel();
+      });
+    };
+    if (!is_integer(argument) || !is_as_long(argument)) return false;
+    return std::ranges::none_of(function.results, is_as_long) &&
+           std::ranges::none_of(AllValuesOf(function), [&](const Value* x) {
+             return !is_integer(*x) && x->dtype() != DType::Bool && is_as_long(*x);
+           });
+  }
+
   Paddeds RewriteAll(const Region& region) {
     for (const Instruction& instruction : region.instructions) {
       Paddeds results =

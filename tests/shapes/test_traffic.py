@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from support import assert_matches_cpu, counted, new_programs, with_gradients
 
@@ -22,6 +23,17 @@ def test_a_sampler_compiles_once_for_all_the_ops_before_it():
         tokens = sample(model(scores.tpu(), bias.tpu())).cpu()
         assert torch.equal(tokens, model(scores, bias).argmax(-1, keepdim=True))
     assert (new_programs(), counted("executions")) == (1, 2)
+
+
+@pytest.mark.alone
+def test_shifted_labels_stay_in_the_bucket_of_their_tokens():
+    def loss(scores, labels):
+        return F.cross_entropy(scores, F.pad(labels, (0, 1), value=-100)[0, 1:])
+
+    for length in 50, 90, 70, 128:
+        torch.tpu.reset_metrics()
+        assert_matches_cpu(loss, torch.randn(length, 5), torch.randint(5, (1, length)))
+    assert new_programs() == 0
 
 
 def count_by_step(function, lengths, dtype, **tolerances):

@@ -56,10 +56,11 @@ class Pool {
     }
   }
 
+  // Returns the allocation in whose range the address lies.
   Allocation* Find(const void* address) {
     std::scoped_lock lock(mutex_);
     size_t index = (reinterpret_cast<uintptr_t>(address) - kFirst) / kRange;
-    return index < all_.size() && all_[index].address == address ? &all_[index] : nullptr;
+    return index < all_.size() ? &all_[index] : nullptr;
   }
 
  private:
@@ -179,11 +180,25 @@ void ForEachStorage(int device, c10::function_ref<void(Storage&)> visit) {
   pool().ForEach(device, visit);
 }
 
+int64_t WidenToWholeStorage(c10::Storage& storage) {
+  if (storage.data_ptr().cast_context<Allocation>(Free)) return 0;
+  const Allocation* whole = pool().Find(storage.data());
+  if (!whole) return 0;
+  int64_t start = static_cast<const char*>(storage.data()) - static_cast<char*>(whole->address);
+  if (start == 0 && std::cmp_equal(storage.nbytes(), whole->counted_bytes)) return 0;
+  // The part keeps the whole alive.
+  auto release = [](void* part) { delete static_cast<c10::Storage*>(part); };
+  c10::DataPtr data(whole->address, new c10::Storage(storage), release, storage.device());
+  storage = c10::Storage(c10::Storage::use_byte_size_t(), whole->counted_bytes, std::move(data));
+  return start;
+}
+
 Storage& StateOf(const c10::Storage& storage) {
   auto* allocation = storage.data_ptr().cast_context<Allocation>(Free);
   if (allocation) return allocation->state;
   allocation = pool().Find(storage.data());
-  TORCH_CHECK(allocation && std::cmp_equal(allocation->counted_bytes, storage.nbytes()),
+  TORCH_CHECK(allocation && allocation->address == storage.data() &&
+                  std::cmp_equal(allocation->counted_bytes, storage.nbytes()),
               "a tpu storage cannot be made from a foreign address, or from part of another");
   return allocation->state;
 }

@@ -4,6 +4,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/native/Resize.h>
 #include <ATen/native/ResizeCommon.h>
+#include <ATen/native/TensorFactories.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/is_set_to_native.h>
@@ -27,6 +28,12 @@ at::Tensor OnStorage(c10::Storage storage, caffe2::TypeMeta dtype) {
   return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, dtype);
 }
 
+// In deterministic mode, memory that nothing has written holds NaN or the greatest integer.
+bool MarksNewMemory() {
+  return at::globalContext().deterministicAlgorithms() &&
+         at::globalContext().deterministicFillUninitializedMemory();
+}
+
 at::Tensor EmptyStrided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                         std::optional<DType> dtype, std::optional<c10::Layout> /*layout*/,
                         std::optional<c10::Device> device, std::optional<bool> pin_memory) {
@@ -36,7 +43,10 @@ at::Tensor EmptyStrided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
   TORCH_CHECK_TYPE(hlo::syntax::IsSupported(StoredDType(element)),
                    "the tpu device does not support the dtype ", element);
   bool has_index = device && device->has_index();
-  return NewTensor(has_index ? device->index() : CurrentDevice(), element, sizes, strides);
+  at::Tensor tensor =
+      NewTensor(has_index ? device->index() : CurrentDevice(), element, sizes, strides);
+  if (MarksNewMemory()) at::native::fill_empty_deterministic_(tensor);
+  return tensor;
 }
 
 at::Tensor Empty(c10::IntArrayRef sizes, std::optional<DType> dtype,
@@ -60,7 +70,9 @@ void SetGeometry(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArray
 const at::Tensor& Resize(const at::Tensor& self, c10::IntArrayRef sizes,
                          std::optional<c10::MemoryFormat> format) {
   if (self.sizes() != sizes) {
+    auto old_bytes = static_cast<int64_t>(self.storage().nbytes());
     SetGeometry(self, sizes, ContiguousStrides(sizes), self.storage_offset());
+    if (MarksNewMemory()) at::native::fill_resize_deterministic_(self, old_bytes);
   }
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the op's schema.
@@ -68,6 +80,12 @@ const at::Tensor& Resize(const at::Tensor& self, c10::IntArrayRef sizes,
 
 at::Tensor& SetStorage(at::Tensor& self, c10::Storage storage, int64_t offset,
                        c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  if (storage.device_type() == kTpu) {
+    int64_t start = WidenToWholeStorage(storage);
+    TORCH_CHECK(start % self.element_size() == 0, "a part of a tpu storage that starts at byte ",
+                start, " cannot hold ", self.scalar_type());
+    offset += start / self.element_size();
+  }
   at::native::checkSetStorage(self, std::move(storage), offset, sizes, strides);
   SetGeometry(self, sizes, strides.data() ? strides.vec() : ContiguousStrides(sizes), offset);
   return self;

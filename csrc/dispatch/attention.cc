@@ -7,6 +7,7 @@
 
 #include "device/library.h"
 #include "dispatch/record.h"
+#include "dispatch/transforms.h"
 #include "lower/attention_dense.h"
 
 namespace torch_tpu::dispatch {
@@ -20,6 +21,8 @@ using OptionalTensor = std::optional<Tensor>;
 int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& value,
                         const OptionalTensor& mask, double dropout, bool /*is_causal*/,
                         std::optional<double> /*scale*/, bool enable_gqa) {
+  if (AreTransformed({query, key, value}) || (mask && mask->defined() && AreTransformed(*mask)))
+    return static_cast<int64_t>(at::SDPBackend::math);
   // Sizes are symbolic when torch.compile asks.
   auto fits = [&](const Tensor& t) { return t.dim() == 4 && t.sym_numel() > 0; };
   auto q = query.sym_sizes(), k = key.sym_sizes(), v = value.sym_sizes();

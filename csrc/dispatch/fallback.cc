@@ -4,6 +4,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include <set>
+#include <sstream>
 
 #include "base/activity.h"
 #include "base/metrics.h"
@@ -66,10 +67,39 @@ void CopyBack(const c10::IValue& original, const c10::IValue& copy) {
   std::vector<at::Tensor> sources = trace::TensorsIn(copy);
   for (size_t i = 0; i < targets.size(); ++i) {
     if (!device::IsTpu(targets[i])) continue;
-    device::ResizeOutput(targets[i], sources[i].sizes(), device::DenseStrides(sources[i]));
+    if (targets[i].layout() != c10::kStrided) {
+      targets[i].resize_as_sparse_(sources[i].to(targets[i].device()));
+    } else if (!targets[i].is_nested()) {
+      device::ResizeOutput(targets[i], sources[i].sizes(), device::DenseStrides(sources[i]));
+    }
     targets[i].copy_(sources[i]);
   }
 }
+
+// Returns the key under which the CPU would have its kernel, and a word for those tensors.
+std::pair<c10::DispatchKey, const char*> CpuKeyFor(c10::ArrayRef<c10::IValue> arguments) {
+  for (const at::Tensor& tensor : trace::TensorsIn(arguments)) {
+    if (tensor.is_nested()) return {c10::DispatchKey::NestedTensorCPU, " with nested tensors"};
+    if (tensor.is_quantized()) return {c10::DispatchKey::QuantizedCPU, " with quantized tensors"};
+    if (tensor.is_sparse()) return {c10::DispatchKey::SparseCPU, " with sparse tensors"};
+    if (tensor.layout() != c10::kStrided)
+      return {c10::DispatchKey::SparseCsrCPU, " with compressed sparse tensors"};
+  }
+  return {c10::DispatchKey::CPU, ""};
+}
+
+class BorrowedKernel final : public c10::OperatorKernel {
+ public:
+  explicit BorrowedKernel(c10::DispatchKey owner) : owner_(owner) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
+                  trace::Stack* stack) {
+    op.callBoxedForDispatchKey(owner_, *stack);
+  }
+
+ private:
+  c10::DispatchKey owner_;
+};
 
 void MissingOp(const c10::OperatorHandle& op, trace::Stack* stack) {
   RunOnCpu(op, *stack, "the tpu device has no lowering for it");
@@ -81,8 +111,8 @@ void RunOnCpu(const c10::OperatorHandle& op, trace::Stack& stack, const std::str
               const std::vector<size_t>& also_written) {
   const c10::FunctionSchema& schema = op.schema();
   TORCH_CHECK(!trace::Trace::Current(), "it needs ", schema.name(), ", and ", reason);
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
-                              schema.name(),
+  auto [cpu_key, kind] = CpuKeyFor(torch::jit::last(stack, schema.arguments().size()));
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(cpu_key), schema.name(), kind,
                               " has no kernel for the tpu device, nor for the CPU. "
                               "docs/custom-ops.md shows how to write one");
   for (const c10::Argument& result : schema.returns()) {
@@ -101,11 +131,6 @@ void RunOnCpu(const c10::OperatorHandle& op, trace::Stack& stack, const std::str
   // a missing op.
   trace::Stack results = copies;
   op.callBoxed(results);
-  for (const at::Tensor& tensor : trace::TensorsIn(results)) {
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        tensor.layout() == c10::kStrided && !tensor.is_quantized() && !tensor.is_nested(),
-        schema.name(), ": the tpu device has no sparse, quantized or nested tensors");
-  }
   Report(schema.name(), reason);
 
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -126,9 +151,20 @@ void RunOnCpu(const c10::OperatorHandle& op, trace::Stack& stack, const std::str
   }
 }
 
+void BorrowKernels(torch::Library& library, const std::string& names, c10::DispatchKey owner) {
+  std::istringstream words(names);
+  for (std::string name; words >> name;) {
+    library.impl(name.c_str(),
+                 torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BorrowedKernel>(owner)));
+  }
+}
+
 void RegisterFallback() {
-  auto& all = device::NewLibrary("_");
-  all.fallback(torch::CppFunction::makeFromBoxedFunction<MissingOp>());
+  using enum c10::DispatchKey;
+  for (c10::DispatchKey key : {PrivateUse1, SparsePrivateUse1, SparseCsrPrivateUse1,
+                               QuantizedPrivateUse1, NestedTensorPrivateUse1}) {
+    device::NewLibrary("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<MissingOp>());
+  }
 }
 
 }  // namespace torch_tpu::dispatch

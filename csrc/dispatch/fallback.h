@@ -1,8 +1,14 @@
 #pragma once
 
+#include <torch/library.h>
+
 #include "trace/overload.h"
 
 namespace torch_tpu::dispatch {
+
+// Gives the named ops the kernels that they have for another key. Such a kernel gets our tensors,
+// so it must only call other ops, and never touch their memory.
+void BorrowKernels(torch::Library& library, const std::string& names, c10::DispatchKey owner);
 
 // Makes the CPU the last resort for ops that the device has no kernel for.
 void RegisterFallback();

@@ -161,7 +161,7 @@ bool RecordIntoGradientBucket(const trace::Call& call) {
 }
 
 void JoinGradientBucket(const at::Tensor& bucket) {
-  if (fillings.empty() || !device::IsTpu(bucket) || bucket.dim() != 1 ||
+  if (fillings.empty() || !device::IsTpu(bucket) || !bucket.has_storage() || bucket.dim() != 1 ||
       !device::FillsStorage(bucket)) {
     return;
   }

@@ -10,6 +10,7 @@
 #include "device/library.h"
 #include "device/tensor.h"
 #include "dispatch/recurrence.h"
+#include "dispatch/transforms.h"
 #include "trace/call.h"
 
 namespace torch_tpu::dispatch {
@@ -125,9 +126,42 @@ void RnnKernel(const c10::OperatorHandle& op, trace::Stack* stack) {
   stack->insert(stack->end(), results.begin(), results.end());
 }
 
+// Returns a fused cell's results from ordinary ops. The last one is only for its own backward op.
+std::vector<Tensor> UnfusedCell(bool is_lstm, c10::ArrayRef<c10::IValue> arguments) {
+  auto gates = [&](size_t index) {
+    Tensor bias = arguments[index + 3].toOptional<Tensor>().value_or(Tensor());
+    const Tensor& product = arguments[index].toTensor();
+    return (bias.defined() ? product.add(bias) : product).chunk(is_lstm ? 4 : 3, 1);
+  };
+  std::vector<Tensor> of_input = gates(0);
+  std::vector<Tensor> of_state = gates(1);
+  auto gate = [&](size_t i) { return of_input[i].add(of_state[i]); };
+  const Tensor& state = arguments[2].toTensor();
+  if (is_lstm) {
+    Tensor cell = gate(1).sigmoid().mul(state).add(gate(0).sigmoid().mul(gate(2).tanh()));
+    return {gate(3).sigmoid().mul(cell.tanh()), cell, state.new_empty({0})};
+  }
+  Tensor candidate = of_input[2].add(gate(0).sigmoid().mul(of_state[2])).tanh();
+  return {state.sub(candidate).mul(gate(1).sigmoid()).add(candidate), state.new_empty({0})};
+}
+
+// The fused cells have no forward derivative, and their backward ops have no rule for vmap.
+void CellKernel(const c10::OperatorHandle& op, trace::Stack* stack) {
+  size_t count = op.schema().arguments().size();
+  c10::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, count);
+  if (!AreTransformed(trace::TensorsIn(arguments)))
+    return op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
+  std::vector<Tensor> results = UnfusedCell(op.schema().returns().size() == 3, arguments);
+  torch::jit::drop(*stack, count);
+  stack->insert(stack->end(), results.begin(), results.end());
+}
+
 }  // namespace
 
 void RegisterRecurrentLayers() {
+  auto& autograd = device::NewLibrary("aten", c10::DispatchKey::AutogradPrivateUse1);
+  for (const char* cell : {"_thnn_fused_lstm_cell", "_thnn_fused_gru_cell"})
+    autograd.impl(cell, torch::CppFunction::makeFromBoxedFunction<CellKernel>());
   // Inference mode skips the first of these keys.
   for (auto key : {c10::DispatchKey::AutogradPrivateUse1, c10::DispatchKey::PrivateUse1}) {
     auto& aten = device::NewLibrary("aten", key);

@@ -9,9 +9,12 @@
 #include <ATen/ops/_transformer_encoder_layer_fwd_native.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/to_padded_tensor_native.h>
 
 #include "device/library.h"
 #include "device/tensor.h"
+#include "dispatch/fallback.h"
 
 namespace torch_tpu::dispatch {
 namespace {
@@ -24,24 +27,30 @@ struct Sequences {
   Tensor padded;   // [batch, position, width]
   Tensor lengths;  // On the CPU.
 
-  static Sequences From(const Tensor& nested) {
+  // Returns nothing for a nested tensor that has another layout.
+  static std::optional<Sequences> From(const Tensor& nested) {
     const auto* impl = at::native::get_nested_tensor_impl(nested);
-    TORCH_CHECK_NOT_IMPLEMENTED(nested.dim() == 3, "the tpu device has no nested tensors");
-    Sequences sequences{
-        impl->get_unsafe_storage_as_tensor().view({nested.size(0), -1, nested.size(2)}),
-        impl->get_nested_sizes().select(1, 0)};
-    TORCH_CHECK_NOT_IMPLEMENTED(impl->get_storage_offsets().equal(sequences.Offsets()),
-                                "the tpu device has no nested tensors");
-    return sequences;
+    Tensor all = impl->get_unsafe_storage_as_tensor();
+    if (nested.dim() != 3 || !impl->opt_size(2) || all.numel() == 0 ||
+        all.numel() % (nested.size(0) * nested.size(2)) != 0) {
+      return std::nullopt;
+    }
+    Sequences sequences{all.view({nested.size(0), -1, nested.size(2)}),
+                        impl->get_nested_sizes().select(1, 0)};
+    bool is_ours = impl->get_storage_offsets().equal(sequences.Offsets()) &&
+                   impl->get_nested_strides().equal(sequences.Strides());
+    return is_ours ? std::optional(sequences) : std::nullopt;
   }
 
+  Tensor Strides() const {
+    return at::tensor({padded.size(2), int64_t{1}}).repeat({padded.size(0), 1});
+  }
   Tensor Offsets() const { return at::arange(padded.size(0)).mul(padded.size(1) * padded.size(2)); }
 
   Tensor Nested() const {
     Tensor widths = lengths.new_full(lengths.sizes(), padded.size(2));
     return at::detail::make_tensor<at::native::NestedTensorImpl>(
-        padded.flatten().clone(), at::stack({lengths, widths}, 1),
-        at::stack({widths, widths.new_ones(widths.sizes())}, 1), Offsets());
+        padded.flatten().clone(), at::stack({lengths, widths}, 1), Strides(), Offsets());
   }
 
   Tensor IsPadding() const {
@@ -54,8 +63,11 @@ Tensor NestedFromMask(const Tensor& x, const Tensor& mask, bool /*check*/) {
 }
 
 void NestedEncoderLayer(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  Sequences sequences =
+  std::optional<Sequences> found =
       Sequences::From(torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor());
+  if (!found)
+    return RunOnCpu(op, *stack, "the tpu device needs a padding mask, or the jagged layout");
+  const Sequences& sequences = *found;
   torch::jit::peek(*stack, 0, op.schema().arguments().size()) = sequences.padded;
   // The last two arguments are a mask and its type, which is 1 for padding.
   torch::jit::drop(*stack, 2);
@@ -65,11 +77,10 @@ void NestedEncoderLayer(const c10::OperatorHandle& op, torch::jit::Stack* stack)
 }
 
 Tensor ToPadded(const Tensor& nested, double fill, at::OptionalIntArrayRef sizes) {
-  Sequences sequences = Sequences::From(nested);
-  Tensor padded = sequences.padded.masked_fill(sequences.IsPadding().unsqueeze(2), fill);
-  TORCH_CHECK_NOT_IMPLEMENTED(sizes && *sizes == padded.sizes(),
-                              "the tpu device has no nested tensors");
-  return padded;
+  std::optional<Sequences> sequences = Sequences::From(nested);
+  if (!sequences || !sizes || *sizes != sequences->padded.sizes())
+    return at::native::NestedTensor_to_padded_tensor_generic(nested.contiguous(), fill, sizes);
+  return sequences->padded.masked_fill(sequences->IsPadding().unsqueeze(2), fill);
 }
 
 }  // namespace
@@ -87,6 +98,12 @@ void RegisterTransformerOps() {
   nested.impl("_transformer_encoder_layer_fwd",
               torch::CppFunction::makeFromBoxedFunction<NestedEncoderLayer>());
   nested.impl("to_padded_tensor", ToPadded);
+  BorrowKernels(nested,
+                "_to_copy empty_like clone copy_ alias chunk detach narrow select.int "
+                "split_with_sizes squeeze squeeze.dim squeeze.dims transpose.int unbind.int "
+                "unsqueeze values view",
+                c10::DispatchKey::NestedTensorCPU);
+  BorrowKernels(aten, "_nested_view_from_buffer", c10::DispatchKey::CPU);
   // Autograd asks for these in a place where an exception would end the process.
   nested.impl("_nested_tensor_size", at::native::_nested_tensor_size);
   nested.impl("_nested_tensor_strides", at::native::_nested_tensor_strides);

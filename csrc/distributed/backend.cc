@@ -104,6 +104,12 @@ class TpuBackend final : public c10d::Backend {
   }
 
   WorkRef allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    if (Only(tensors).is_sparse()) {
+      TORCH_CHECK_VALUE(options.reduceOp.op_ == c10d::ReduceOp::SUM,
+                        "all_reduce can only sum sparse tensors");
+      return Call(exchange_->Stage(/*is_async=*/false), tensors,
+                  [=](Exchange& exchange) { exchange.SumSparse(tensors[0]); });
+    }
     Tensors one = {Only(tensors)};
     return allreduce_coalesced(one, {options});
   }

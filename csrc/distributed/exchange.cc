@@ -8,6 +8,7 @@
 #include "base/settings.h"
 #include "device/runtime.h"
 #include "dispatch/record.h"
+#include "hlo/shape.h"
 #include "pjrt/client.h"
 
 namespace torch_tpu::distributed {
@@ -187,6 +188,28 @@ void Exchange::AllReduce(const std::string& name, const Tensor& out, const Tenso
   CompareShapesIfDebugging(name, in, hosts_);
   Fill(out, Reduce({{Collective::kAllReduce}, name, in.sizes().vec()}, AsVector(in),
                    in.scalar_type(), op));
+}
+
+// The hosts have to meet for the numbers of entries, which differ between the ranks.
+void Exchange::SumSparse(const Tensor& tensor) {
+  Tensor own = tensor.detach().coalesce();
+  hosts_.Rendezvous(c10::str("all_reduce on a sparse tensor of ", own.sizes()));
+  Tensor counts = at::empty({hosts_.size()}, DType::Long);
+  AllGather("all_reduce", {counts}, at::tensor(own._nnz()));
+  auto gathered = [&](const Tensor& entries) {
+    Tensors parts;
+    for (int rank = 0; rank < hosts_.size(); ++rank) {
+      parts.push_back(
+          entries.new_empty(hlo::WithSize(entries.sizes().vec(), 0, counts[rank].item<int64_t>())));
+    }
+    AllGather("all_reduce", parts, entries);
+    return at::cat(parts);
+  };
+  Tensor indices = gathered(own._indices().t()).t();
+  Tensor all =
+      at::_sparse_coo_tensor_unsafe(indices, gathered(own._values()), own.sizes(), own.options());
+  at::NoGradGuard unseen;
+  tensor.copy_(all.coalesce());
 }
 
 void Exchange::Broadcast(const std::string& name, const Tensor& tensor, int root) {

@@ -23,6 +23,7 @@ class Exchange {
 
   void AllReduce(const std::string& name, const Tensor& out, const Tensor& in,
                  const c10d::ReduceOp& op);
+  void SumSparse(const Tensor& tensor);
   void Broadcast(const std::string& name, const Tensor& tensor, int root);
   // In the next three, `outs` or `ins` is either a single tensor that holds the parts of all ranks,
   // or one tensor per rank, whose sizes may differ.

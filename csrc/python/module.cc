@@ -18,13 +18,16 @@
 #include "dispatch/fallback.h"
 #include "dispatch/graph.h"
 #include "dispatch/packing.h"
+#include "dispatch/quantized.h"
 #include "dispatch/record.h"
 #include "dispatch/registry.h"
 #include "dispatch/rnn.h"
 #include "dispatch/sharding.h"
+#include "dispatch/sparse.h"
 #include "dispatch/transfer.h"
 #include "dispatch/transformer.h"
 #include "dispatch/varlen.h"
+#include "dispatch/vision.h"
 #include "distributed/backend.h"
 #include "distributed/launch.h"
 #include "distributed/store.h"
@@ -59,6 +62,9 @@ void Register(std::string cpu_plugin, std::string libtpu, int tpu_devices, std::
   dispatch::RegisterPacking();
   dispatch::RegisterRecurrentLayers();
   dispatch::RegisterTransformerOps();
+  dispatch::RegisterSparseOps();
+  dispatch::RegisterQuantizedOps();
+  dispatch::RegisterVisionOps();
   dispatch::RegisterFallback();
   dispatch::RegisterAutocast();
   dispatch::RegisterGraph();

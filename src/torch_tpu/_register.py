@@ -19,6 +19,7 @@ from torch_tpu import (
     _decompositions,
     _distributed,
     _integrations,
+    _interchange,
     _libraries,
     _saving,
     _steps,
@@ -78,6 +79,19 @@ def _autocast_to_bfloat16_on_every_thread() -> None:
     threading.setprofile(start_thread)
 
 
+def _skip_fast_paths_under_autocast() -> None:
+    """The fused paths of attention and encoder layers ignore autocast, and look only for CUDA's."""
+    is_enabled = torch.backends.mha.get_fastpath_enabled
+
+    def is_enabled_without_autocast() -> bool:
+        if torch.jit.is_scripting():
+            return True
+        else:
+            return is_enabled() and not torch.is_autocast_enabled("tpu")
+
+    torch.backends.mha.get_fastpath_enabled = is_enabled_without_autocast
+
+
 def register() -> None:
     backend = torch._C._get_privateuse1_backend_name()
     if backend != "privateuseone":
@@ -97,9 +111,11 @@ def register() -> None:
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     _redirect_inductor()
     _autocast_to_bfloat16_on_every_thread()
+    _skip_fast_paths_under_autocast()
     _distributed.register()
     _integrations.install()
     _steps.register()
     _saving.register()
+    _interchange.register()
     # The plugin's threads must not be running programs while the process is torn down.
     atexit.register(_finish)

@@ -59,9 +59,9 @@ def test_tensors_that_fit_only_one_at_a_time():
         huge[:2].cpu()
 
 
-def test_sparse_tensors_are_refused():
-    with pytest.raises(NotImplementedError, match="no sparse"):
-        torch.ones(2, 2, device="tpu").to_sparse()
+def test_an_op_that_sparse_tensors_lack_everywhere_is_refused():
+    with pytest.raises(NotImplementedError, match="cumsum with sparse tensors has no kernel"):
+        torch.ones(2, 2, device="tpu").to_sparse().cumsum(0)
 
 
 def test_a_fallback_is_counted_or_forbidden():

@@ -178,8 +178,8 @@ def test_an_index_may_be_on_the_cpu():
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_a_nested_tensor_with_gradients_raises_instead_of_ending_the_process():
     parts = [torch.ones(length, device="tpu", requires_grad=True) for length in (2, 3)]
-    with pytest.raises(NotImplementedError):
-        torch.nested.as_nested_tensor(parts).sin()
+    with pytest.raises(NotImplementedError, match="nested"):
+        torch.nested.as_nested_tensor(parts).cumsum(1)
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,21 @@ def check_ddp_that_accumulates_in_bucket_views_and_has_unused_weights():
     assert_as_alone(averaged(train(model, accumulate)), model, reference)
 
 
+def check_ddp_with_sparse_gradients():
+    model, reference = language_model().tpu(), language_model()
+    model[0].sparse = True
+    ddp = DistributedDataParallel(model)
+    optimizers = [torch.optim.Adagrad(one.parameters(), eps=0.1) for one in (model, reference)]
+    for step in range(3):
+        backward(ddp, *share(text_batch(step)))
+        backward(reference, *text_batch(step))
+        assert model[0].weight.grad.is_sparse
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(whole(model.state_dict()), reference.state_dict())
+
+
 def check_ddp_with_sync_batch_norm():
     def image_batch(step):
         images = torch.randn(BATCH, 2, 3, 3, generator=torch.Generator().manual_seed(step))
@@ -353,6 +368,7 @@ def check_compiled_tensor_parallelism():
 EAGER = [
     check_ddp,
     check_ddp_that_accumulates_in_bucket_views_and_has_unused_weights,
+    check_ddp_with_sparse_gradients,
     check_ddp_with_sync_batch_norm,
     check_tensor_parallel_training,
     check_tensor_parallel_generation,

@@ -116,6 +116,9 @@ def assert_close(actual, expected, precise, tolerance):
             continue
         got, wanted = torch.as_tensor(got), torch.as_tensor(wanted)
         assert metadata(got) == metadata(wanted), f"{metadata(got)} != {metadata(wanted)}"
+        if wanted.layout != torch.strided:
+            assert got.layout == wanted.layout
+            got, wanted = got.to_dense(), wanted.to_dense()
         is_exact = not (wanted.is_floating_point() or wanted.is_complex())
         bounds = Tolerance() if is_exact else tolerance | Tolerance(*default_tolerances(wanted))
         limits = {"rtol": bounds.rtol, "atol": bounds.atol, "equal_nan": True}

@@ -95,6 +95,17 @@ def test_reparameterized_gamma_samples_have_the_gradient_of_their_mean():
     assert shape.grad.mean().item() == pytest.approx(1 / 2, abs=0.01)
 
 
+def test_beta_samples_move_with_their_shape_as_the_quantiles_do():
+    a, b = np.array([[0.3, 2, 40, 900, 5], [0.5, 0.4, 70, 3, 5]])
+    levels, step = np.array([[0.02], [0.5], [0.97]]), 1e-5 * a
+    x = stats.beta.ppf(levels, a, b)
+    slopes = (stats.beta.ppf(levels, a + step, b) - stats.beta.ppf(levels, a - step, b)) / (
+        2 * step
+    )
+    operands = (torch.tensor(v).tpu() for v in np.broadcast_arrays(x, a, a + b))
+    np.testing.assert_allclose(torch._dirichlet_grad(*operands).cpu() * (1 - x), slopes, rtol=1e-6)
+
+
 def test_dropout_in_attention_keeps_the_mean():
     x = torch.ones(8, 4, 64, 8, device="tpu")
     y = F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)

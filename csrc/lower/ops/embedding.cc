@@ -81,21 +81,25 @@ Value RowsOfBags(const Value& grad, const Value& bag) {
   return Select(Unsqueeze(bag, 1) >= 0, Take(grad, 0, Convert(bag, DType::Int)), 0);
 }
 
-Value EmbeddingBagBackward(const Value& bag_grad, const Value& index, Unused /*offsets*/,
-                           const Value& bag, const Value& sizes, const Value& sources, int64_t rows,
-                           bool scale_by_frequency, int64_t mode, bool sparse,
-                           const Optional& weights) {
-  TPU_REQUIRE(!sparse);
+// Returns the gradient of each row that went into a sum or a mean.
+Value BagRowsBackward(const Value& bag_grad, const Value& bag, const Value& sizes, int64_t mode,
+                      const Optional& weights) {
   Value grad = Widen(bag_grad);
-  if (mode == kMaxMode) {
-    Value zeros = Constant(0, grad.dtype(), {rows, grad.size(1)});
-    return Convert(PutAlong(zeros, 0, Convert(sources, IndexDType(rows)), grad, std::plus<>()),
-                   bag_grad.dtype());
-  }
   if (mode == kMeanMode) grad = grad / Unsqueeze(Convert(Maximum(sizes, 1), grad.dtype()), 1);
   grad = RowsOfBags(grad, bag);
-  if (weights) grad = grad * Unsqueeze(Widen(*weights), 1);
-  return Convert(EmbeddingBackward(grad, index, rows, -1, scale_by_frequency), bag_grad.dtype());
+  return weights ? grad * Unsqueeze(Widen(*weights), 1) : grad;
+}
+
+Value EmbeddingBagBackward(const Value& grad, const Value& index, const Value& bag,
+                           const Value& sizes, const Value& sources, int64_t rows,
+                           bool scale_by_frequency, int64_t mode, const Optional& weights) {
+  if (mode == kMaxMode) {
+    Value zeros = Constant(0, WideDType(grad.dtype()), {rows, grad.size(1)});
+    Value positions = Convert(sources, IndexDType(rows));
+    return Convert(PutAlong(zeros, 0, positions, Widen(grad), std::plus<>()), grad.dtype());
+  }
+  Value of_rows = BagRowsBackward(grad, bag, sizes, mode, weights);
+  return Convert(EmbeddingBackward(of_rows, index, rows, -1, scale_by_frequency), grad.dtype());
 }
 
 Value BagWeightsBackward(const Value& grad, const Value& table, const Value& index,
@@ -109,7 +113,10 @@ const Table kOps = {
     {"embedding_dense_backward", kFloats, EmbeddingBackward},
     {"embedding_renorm_", kFloats, Renormalize},
     {"_embedding_bag _embedding_bag_forward_only", kFloats, EmbeddingBag},
-    {"_embedding_bag_backward", kFloats, EmbeddingBagBackward},
+    {"_embedding_bag_dense_backward", kFloats, EmbeddingBagBackward},
+    {"bag_rows_backward(Tensor grad, Tensor bag, Tensor sizes, int mode, Tensor? weights) -> "
+     "Tensor",
+     kFloats, BagRowsBackward},
     {"_embedding_bag_per_sample_weights_backward", kFloats, BagWeightsBackward},
 };
 

@@ -160,6 +160,41 @@ Value GammaSampleSlope(const Value& shape, const Value& sample) {
   return Convert(Select(x > 0, change / (2 * step) / density, 0), shape.dtype());
 }
 
+// Returns how a sample `x` of a beta distribution moves with the first shape parameter, divided by
+// 1 - x. It differentiates the continued fraction of the distribution function, which is that of
+// the mirrored distribution where `x` is large.
+Value BetaSampleSlope(const Value& x, const Value& a, const Value& total) {
+  Value is_mirrored = x > (a + 1) / (total + 2);
+  Value z = Select(is_mirrored, 1 - x, x);
+  Value p = Select(is_mirrored, total - a, a);
+  Value q = Select(is_mirrored, a, total - a);
+  // The state has the number of a pair of terms, the fraction from there on, and its derivative.
+  auto deepen = [&](const Values& state) -> Values {
+    Value fraction = state[1], slope = state[2];
+    auto add_term = [&](const Value& term, const Value& by_p, const Value& by_q) {
+      slope = (Select(is_mirrored, by_q, by_p) - term * slope / fraction) / fraction;
+      fraction = 1 + term / fraction;
+    };
+    const Value& m = state[0];
+    Value per_q = m * z / ((p + 2 * m - 1) * (p + 2 * m));
+    Value even = per_q * (q - m);
+    add_term(even, -even * (1 / (p + 2 * m - 1) + 1 / (p + 2 * m)), per_q);
+    Value n = m - 1;
+    Value per_total = -(p + n) * z / ((p + 2 * n) * (p + 2 * n + 1));
+    Value odd = per_total * (total + n);
+    add_term(odd, per_total + odd * (n / ((p + n) * (p + 2 * n)) - 1 / (p + 2 * n + 1)), per_total);
+    return {n, fraction, slope};
+  };
+  Value largest = Max(Select(total < 1e8, total, 0), AllDims(total));
+  Value ones = FullLike(z, 1);
+  Values end = While(
+      {Ceil(Sqrt(Maximum(largest, 0))) + 24, ones, ones - 1},
+      [](const Values& state) { return state[0] > 0; }, deepen);
+  Value by_weight = Log(x) + Digamma(total) - Digamma(Select(is_mirrored, a, a + 1));
+  Value slope = x / p * (by_weight - end[2] / end[1]) / end[1];
+  return Select(Equal(x, 0), 0, Select(is_mirrored, slope, -slope));
+}
+
 const Table kOps = {
     FloatPointwise("erf", kFloats, Erf),
     FloatPointwise("erfc", kFloats, Erfc),
@@ -175,6 +210,7 @@ const Table kOps = {
     Pointwise("igamma", kFloats, Igamma<0>),
     Pointwise("igammac", kFloats, Igamma<1>),
     Pointwise("_standard_gamma_grad", kWideFloats, GammaSampleSlope),
+    Pointwise("_dirichlet_grad", kWideFloats, BetaSampleSlope),
 };
 
 }  // namespace

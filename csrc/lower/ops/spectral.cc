@@ -1,4 +1,4 @@
-// Eigenvalues, singular values and the matrix exponential.
+// Eigenvalues, singular values, least squares and the matrix exponential.
 
 #include <numbers>
 
@@ -107,6 +107,68 @@ Values Svd(const Value& a, bool full_matrices) {
           Unsqueeze(signs, -1) * Conj(SliceDim(both, -1, rows, rows + columns))};
 }
 
+// Solves by QR, which needs `a` to have full rank.
+Value SolveWithFullRank(const Value& a, const Value& b) {
+  bool is_wide = a.size(-2) < a.size(-1);
+  int64_t rank = std::min(a.size(-2), a.size(-1));
+  Values packed = Householder(is_wide ? Adjoint(a) : a);
+  Value q = OrthogonalFactor(packed[0], packed[1], rank);
+  Value r = SliceDim(packed[0], -2, 0, rank);
+  CheckInfo(Equal(Diagonal(r), 0), "the matrix does not have full rank");
+  auto solve = [&](const Value& right) {
+    return is_wide ? ExactMatmul(q, TriangularSolve(r, {.lower = false, .adjoint = true}, right))
+                   : TriangularSolve(r, {.lower = false}, ExactMatmul(Adjoint(q), right));
+  };
+  // One step of refinement removes the error of having formed Q.
+  Value rough = solve(b);
+  return rough + solve(b - ExactMatmul(a, rough));
+}
+
+// Returns the solution of least norm, the rank and the singular values.
+Values SolveWithAnyRank(const Value& a, const Value& b, double cutoff) {
+  Values svd = Svd(a, /*full_matrices=*/false);
+  Dims last = {svd[1].rank() - 1};
+  Value counts = svd[1] > cutoff * Max(svd[1], last, kKeepDims);
+  Value inverses = Convert(Unsqueeze(Select(counts, 1 / svd[1], 0), -1), a.dtype());
+  return {ExactMatmul(Adjoint(svd[2]), inverses * ExactMatmul(Adjoint(svd[0]), b)),
+          Sum(Convert(counts, DType::Long), last), svd[1]};
+}
+
+// The driver is the name of a LAPACK routine, and decides which results are empty.
+Values LeastSquares(const Value& matrix, const Value& right, std::optional<double> cutoff,
+                    const std::optional<std::string>& name) {
+  std::string driver = name.value_or("gelsy");
+  bool gives_values = driver == "gelsd" || driver == "gelss";
+  TPU_REQUIRE(gives_values || driver == "gels" || driver == "gelsy");
+  bool is_vector = right.rank() == 1 || right.shape() == Leading(matrix.shape(), 1);
+  Value columns = is_vector ? Unsqueeze(right, -1) : right;
+  TPU_REQUIRE(matrix.rank() >= 2 && matrix.rank() == columns.rank());
+  TPU_REQUIRE(matrix.dtype() == right.dtype() && matrix.size(-2) == columns.size(-2));
+  Values pair = BroadcastBatches(matrix, columns);
+  const Value &a = pair[0], &b = pair[1];
+  int64_t height = a.size(-2);
+  int64_t width = a.size(-1);
+
+  Value none = Constant(0, c10::toRealValueType(a.dtype()), {0});
+  Dims batch = Leading(a.shape(), 2);
+  Values found = {Constant(0, a.dtype(), WithSize(b.shape(), -2, width)),
+                  Constant(0, DType::Long, driver == "gels" ? Dims{0} : batch),
+                  Constant(0, none.dtype(), Join(batch, {std::min(height, width)}))};
+  if (a.numel() > 0 && driver == "gels") found[0] = SolveWithFullRank(a, b);
+  if (a.numel() > 0 && driver != "gels") {
+    double usual = Epsilon(a.dtype()) * static_cast<double>(std::max(height, width));
+    found = SolveWithAnyRank(
+        a, b, cutoff.value_or(usual) < 0 ? Epsilon(a.dtype()) : cutoff.value_or(usual));
+  }
+
+  bool has_residuals = height > width && driver != "gelsy";
+  if (has_residuals && gives_values)
+    has_residuals = ReadSize(Min(found[1], AllDims(found[1]))) >= width;
+  return {is_vector ? Squeeze(found[0], -1) : found[0],
+          has_residuals ? Sum(SquaredAbs(ExactMatmul(a, found[0]) - b), {a.rank() - 2}) : none,
+          found[1], gives_values ? found[2] : none};
+}
+
 // Scaling and squaring: halves the matrix until its Taylor series converges quickly, then squares
 // the sum once per halving.
 Value MatrixExp(const Value& self) {
@@ -131,6 +193,7 @@ Value MatrixExp(const Value& self) {
 const Table kOps = {
     {"_linalg_eigh", kSolvable, HermitianEigen},
     {"_linalg_svd", kSolvable, Svd},
+    {"linalg_lstsq", kSolvable, LeastSquares},
     {"linalg_matrix_exp", kInexact, MatrixExp},
 };
 

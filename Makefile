@@ -30,7 +30,8 @@ SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_ma
         test-between-processes test-recent-xla test-h100 test-strict test-mixed test-ops \
         test-padding test-tpu-compile test-sanitize fuzz soak docs lint format clean bench \
         bench-depth bench-workloads bench-tpu-costs bench-distributed bench-plans bench-mesh \
-        bench-xla-transport bench-gloo-transport bench-overlap bench-tools
+        bench-xla-transport bench-gloo-transport bench-overlap bench-tools \
+        test-attention test-serving test-torchao bench-attention bench-serving bench-traffic
 
 # With `make --jobs`, the other packages install while the extension compiles.
 build: extension .venv/ready
@@ -57,6 +58,16 @@ test-libtpu: build build/libtpu
 
 test-ray: build build/ray
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet tests/ray/test_ray_train.py $(ARGS)
+
+test-serving: build build/serving
+	PYTHONPATH=build/serving OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --sweep tests/lanes/test_serving.py $(ARGS)
+
+test-attention: build build/attention
+	PYTHONPATH=build/attention OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --sweep \
+	    tests/lanes/test_*attention*.py tests/lanes/test_torchtitan.py $(ARGS)
+
+test-torchao: build build/torchao
+	PYTHONPATH=build/torchao $(PYTEST) --sweep tests/lanes/test_torchao.py $(ARGS)
 
 test-doctor: build
 	$(BIN)/python -m torch_tpu doctor --full --report build/doctor.txt $(ARGS)
@@ -155,6 +166,15 @@ bench-plans: build build/libtpu bench-tools
 bench-mesh: build build/h100 bench-tools
 	$(BIN)/python benchmarks/mesh.py $(ARGS)
 
+bench-attention: build
+	$(BIN)/python benchmarks/attention.py $(ARGS)
+
+bench-traffic: build
+	$(BIN)/python benchmarks/traffic.py $(ARGS)
+
+bench-serving: build build/serving
+	PYTHONPATH=build/serving $(BIN)/python benchmarks/serving.py $(ARGS)
+
 bench-tools: .venv/ready
 	$(PIP) --requirement benchmarks/requirements.txt
 
@@ -186,6 +206,19 @@ build/recent-xla build/h100: build/%: tests/lanes/requirements-%.txt | .venv/rea
 # Ray stays outside the environment, because only one test needs it.
 build/ray: | .venv/ready
 	$(PIP) --target $@ "ray[train]==2.61.0"
+
+# The server's and the client's packages stay outside the environment, because no other test needs them.
+build/serving: | .venv/ready
+	$(PIP) --target $@ fastapi==0.170.4 openai==3.76.1 uvicorn==0.58.0
+
+# torchtitan and attention-gym stay outside the environment, because only one lane needs them.
+build/attention: tests/lanes/requirements-attention.txt | .venv/ready
+	rm -rf $@
+	$(PIP) --no-deps --target $@ --requirement $<
+
+# torchao stays outside the environment, where every import of transformers would load it.
+build/torchao: | .venv/ready
+	$(PIP) --no-deps --target $@ torchao==0.18.0
 
 # libtpu stays outside the environment, where JAX would find it and start it.
 build/libtpu: | .venv/ready

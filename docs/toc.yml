@@ -5,6 +5,8 @@ subtrees:
       - file: docs/install
       - file: docs/usage
       - file: docs/libraries
+      - file: docs/serving
+      - file: docs/tensors
       - file: docs/shapes
       - file: docs/compile
       - file: docs/graphs

@@ -11,7 +11,6 @@
 #include "base/metrics.h"
 #include "base/settings.h"
 #include "pjrt/cpu_products.h"
-#include "pjrt/cpu_updates.h"
 #include "pjrt/options.h"
 #include "pjrt/shards.h"
 
@@ -131,8 +130,7 @@ void Client::Start(const std::vector<PJRT_NamedValue>& options) {
 }
 
 Executable Client::Compile(const std::string& stablehlo, const Dims& device_ids) const {
-  std::string text =
-      platform_ == "cpu" ? WithUpdatesOfBits(WithWideProducts(stablehlo)) : stablehlo;
+  std::string text = platform_ == "cpu" ? WithWideProducts(stablehlo) : stablehlo;
   PJRT_Program program = AsProgram(text);
   std::string options = CompileOptions(platform_, stablehlo, device_ids);
   auto compiled =

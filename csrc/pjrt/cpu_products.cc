@@ -4,10 +4,26 @@
 
 #include <array>
 
-#include "pjrt/program_text.h"
-
 namespace torch_tpu::pjrt {
 namespace {
+
+constexpr size_t kNowhere = std::string_view::npos;
+
+// TakeName and TakeType return the first value name or tensor type in `text`, and advance `text`
+// past it.
+std::string_view TakeName(std::string_view& text) {
+  text.remove_prefix(std::min(text.find('%'), text.size()));
+  std::string_view name = text.substr(0, text.find_first_of(",) "));
+  text.remove_prefix(name.size());
+  return name;
+}
+
+std::string_view TakeType(std::string_view& text) {
+  text.remove_prefix(std::min(text.find("tensor<"), text.size()));
+  std::string_view type = text.substr(0, text.find('>') + 1);
+  text.remove_prefix(type.size());
+  return type;
+}
 
 // Returns the element type with the closing bracket, such as "f32>" for "tensor<2x3xf32>".
 std::string_view ElementOf(std::string_view type) {
@@ -68,7 +84,9 @@ std::string WithWideProducts(std::string_view stablehlo) {
   std::string text;
   int converted = 0;
   while (!stablehlo.empty()) {
-    std::string_view line = TakeLine(stablehlo);
+    size_t newline = stablehlo.find('\n');
+    std::string_view line = stablehlo.substr(0, newline == kNowhere ? kNowhere : newline + 1);
+    stablehlo.remove_prefix(line.size());
     if (IsProduct(line)) {
       text += Widened(line, converted);
     } else {

@@ -10,6 +10,7 @@ subtrees:
       - file: docs/shapes
       - file: docs/compile
       - file: docs/graphs
+      - file: docs/attention
       - file: docs/mesh
       - file: docs/distributed
       - file: docs/platforms

@@ -31,7 +31,8 @@ SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_ma
         test-padding test-tpu-compile test-sanitize fuzz soak docs lint format clean bench \
         bench-depth bench-workloads bench-tpu-costs bench-distributed bench-plans bench-mesh \
         bench-xla-transport bench-gloo-transport bench-overlap bench-tools \
-        test-attention test-serving test-torchao bench-attention bench-serving bench-traffic
+        test-attention test-libraries test-serving test-torchao \
+        bench-attention bench-serving bench-traffic
 
 # With `make --jobs`, the other packages install while the extension compiles.
 build: extension .venv/ready
@@ -65,6 +66,9 @@ test-serving: build build/serving
 test-attention: build build/attention
 	PYTHONPATH=build/attention OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --sweep \
 	    tests/lanes/test_*attention*.py tests/lanes/test_torchtitan.py $(ARGS)
+
+test-libraries: build build/libraries
+	PYTHONPATH=build/libraries $(BIN)/pytest --quiet --sweep tests/lanes/test_pretrained.py $(ARGS)
 
 test-torchao: build build/torchao
 	PYTHONPATH=build/torchao $(PYTEST) --sweep tests/lanes/test_torchao.py $(ARGS)
@@ -211,8 +215,8 @@ build/ray: | .venv/ready
 build/serving: | .venv/ready
 	$(PIP) --target $@ fastapi==0.170.4 openai==3.76.1 uvicorn==0.58.0
 
-# torchtitan and attention-gym stay outside the environment, because only one lane needs them.
-build/attention: tests/lanes/requirements-attention.txt | .venv/ready
+# These libraries stay outside the environment, because only one lane needs each.
+build/attention build/libraries: build/%: tests/lanes/requirements-%.txt | .venv/ready
 	rm -rf $@
 	$(PIP) --no-deps --target $@ --requirement $<
 

@@ -21,7 +21,8 @@ def _reduce_storage(storage: torch.UntypedStorage) -> Any:
 
 
 def _register_multiprocessing() -> None:
-    share_memory, is_shared = torch.Tensor.share_memory_, torch.Tensor.is_shared
+    share_memory: Any = torch.Tensor.share_memory_
+    is_shared: Any = torch.Tensor.is_shared
 
     def share_unless_on_device(self: torch.Tensor) -> Any:
         if self.device.type != "tpu":

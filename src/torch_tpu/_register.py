@@ -84,7 +84,7 @@ def _skip_fast_paths_under_autocast() -> None:
     is_enabled = torch.backends.mha.get_fastpath_enabled
 
     def is_enabled_without_autocast() -> bool:
-        if torch.jit.is_scripting():
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return True
         else:
             return is_enabled() and not torch.is_autocast_enabled("tpu")

@@ -32,6 +32,11 @@ def test_lightning_in_mixed_precision():
     trainings.assert_trained(model, **BFLOAT16)
 
 
+def test_fabric_in_mixed_precision():
+    model = trainings.with_fabric(dtype=torch.bfloat16, precision="bf16-mixed")
+    trainings.assert_trained(model, **BFLOAT16)
+
+
 def test_lightning_keeps_its_cpu_and_asks_for_torchrun():
     import pytorch_lightning
 
@@ -44,7 +49,7 @@ def test_lightning_keeps_its_cpu_and_asks_for_torchrun():
 
 
 def test_ranks_train_together():
-    libraries = "with_accelerate", "with_trainer", "with_lightning"
+    libraries = "with_accelerate", "with_trainer", "with_lightning", "with_fabric"
     fork_ranks(2, run_script, trainings.__file__, *libraries)
 
 

@@ -105,6 +105,24 @@ def with_lightning(ranks=1, dtype=torch.float32, **options):
     return model
 
 
+def with_fabric(ranks=1, dtype=torch.float32, **options):
+    from lightning import Fabric
+
+    fabric, (model, data) = Fabric(**options), problem()
+    fabric.launch()
+    seen = []
+    model.register_forward_hook(lambda _, __, out: seen.append((out.device.type, out.dtype)))
+    forward, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), RATE))
+    loader = fabric.setup_dataloaders(DataLoader(data, ROWS // ranks))
+    for _ in range(2):
+        for x, y in loader:
+            optimizer.zero_grad()
+            fabric.backward(nn.functional.mse_loss(forward(x), y))
+            optimizer.step()
+    assert fabric.world_size == ranks and seen == [("tpu", dtype)] * 2
+    return model
+
+
 def assert_trained(model, **tolerances):
     torch.testing.assert_close(
         model.state_dict(), by_hand().state_dict(), check_device=False, **tolerances

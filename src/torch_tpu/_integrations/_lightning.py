@@ -1,6 +1,7 @@
 """Lightning takes "tpu" to mean PyTorch/XLA, and would put an unknown accelerator on the CPU."""
 
 import os
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +18,7 @@ def _local_ranks() -> int:
 class _Accelerator:
     """The methods of a Lightning accelerator.
 
-    `adapt` adds the base class, because `lightning` and `pytorch_lightning` each have their own.
+    `adapt_connector` adds the base class, because each of Lightning's packages has its own.
     """
 
     def setup_device(self, device: torch.device) -> None:
@@ -52,19 +53,17 @@ class _Accelerator:
         return "tpu"
 
 
-def adapt(module: ModuleType) -> None:
-    connector, ddp = module._AcceleratorConnector, module.DDPStrategy
+def adapt_connector(
+    module: ModuleType, connector: Any, registry: Any, named_precision: Callable[[Any], str]
+) -> None:
+    """`named_precision` returns a connector's precision, or "" if the user has given a plugin."""
     # Look up every attribute before replacing any, so a release that lacks one stays unpatched.
     choose_accelerator, choose_strategy, choose_precision = (
         connector._choose_auto_accelerator,
         connector._choose_strategy,
         connector._check_and_init_precision,
     )
-    single, mixed, ddp_device_ids = (
-        module.SingleDeviceStrategy,
-        module.MixedPrecision,
-        ddp.determine_ddp_device_ids,
-    )
+    single, mixed = module.SingleDeviceStrategy, module.MixedPrecision
     accelerator = type(
         "TPUAccelerator", (_Accelerator, module.Accelerator), {"__module__": __name__}
     )
@@ -79,16 +78,28 @@ def adapt(module: ModuleType) -> None:
         return single(device=self._parallel_devices[0]) if is_alone else "ddp"
 
     def precision(self: Any) -> Any:
-        is_mixed = self._precision_flag.endswith("-mixed") and not self._precision_plugin_flag
-        if is_mixed and isinstance(self.accelerator, _Accelerator):
-            return mixed(self._precision_flag, "tpu")
+        name = named_precision(self)
+        if name.endswith("-mixed") and isinstance(self.accelerator, _Accelerator):
+            return mixed(name, "tpu")
         return choose_precision(self)
 
-    def device_ids(self: Any) -> Any:
-        # Given device ids, Lightning would make a CUDA stream.
-        return None if self.root_device.type == "tpu" else ddp_device_ids(self)
-
-    module.AcceleratorRegistry.register("tpu", accelerator, override=True)
+    registry.register("tpu", accelerator, override=True)
     connector._choose_auto_accelerator = staticmethod(auto_accelerator)
     connector._choose_strategy, connector._check_and_init_precision = strategy, precision
+
+
+def without_device_ids(usual: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Given device ids, Lightning's DDP would make a CUDA stream."""
+    return lambda strategy: None if strategy.root_device.type == "tpu" else usual(strategy)
+
+
+def adapt(module: ModuleType) -> None:
+    def named_precision(connector: Any) -> str:
+        return "" if connector._precision_plugin_flag else str(connector._precision_flag)
+
+    ddp = module.DDPStrategy
+    device_ids = without_device_ids(ddp.determine_ddp_device_ids)
+    adapt_connector(
+        module, module._AcceleratorConnector, module.AcceleratorRegistry, named_precision
+    )
     ddp.determine_ddp_device_ids = device_ids

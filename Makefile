@@ -64,11 +64,12 @@ test-serving: build build/serving
 	PYTHONPATH=build/serving OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --sweep tests/lanes/test_serving.py $(ARGS)
 
 test-attention: build build/attention
-	PYTHONPATH=build/attention OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --sweep \
+	PYTHONPATH=build/attention/site-packages OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --sweep \
 	    tests/lanes/test_*attention*.py tests/lanes/test_torchtitan.py $(ARGS)
 
 test-libraries: build build/libraries
-	PYTHONPATH=build/libraries $(BIN)/pytest --quiet --sweep tests/lanes/test_pretrained.py $(ARGS)
+	PYTHONPATH=build/libraries/site-packages $(BIN)/pytest --quiet --sweep \
+	    tests/lanes/test_pretrained.py $(ARGS)
 
 test-torchao: build build/torchao
 	PYTHONPATH=build/torchao $(PYTEST) --sweep tests/lanes/test_torchao.py $(ARGS)
@@ -215,10 +216,11 @@ build/ray: | .venv/ready
 build/serving: | .venv/ready
 	$(PIP) --target $@ fastapi==0.170.4 openai==3.76.1 uvicorn==0.58.0
 
-# These libraries stay outside the environment, because only one lane needs each.
+# These libraries stay outside the environment, because only one lane needs each. dill, which
+# datasets uses, would try to pickle a whole library that is not in a folder named site-packages.
 build/attention build/libraries: build/%: tests/lanes/requirements-%.txt | .venv/ready
 	rm -rf $@
-	$(PIP) --no-deps --target $@ --requirement $<
+	$(PIP) --no-deps --target $@/site-packages --requirement $<
 
 # torchao stays outside the environment, where every import of transformers would load it.
 build/torchao: | .venv/ready

@@ -115,11 +115,15 @@ def test_whisper_transcribes(tmp_path):
     subprocess.run(["espeak-ng", "-s", "130", "-w", tmp_path / "speech.wav", sentence], check=True)
     rate, samples = wavfile.read(tmp_path / "speech.wav")
     speech = resample_poly(samples / 2**15, 16_000, rate)
-    task = "automatic-speech-recognition"
-    transcribe = pipeline(task, "openai/whisper-tiny", device="tpu", dtype=torch.bfloat16)
-    assert transcribe.model.device.type == "tpu"
-    options = {"language": "en", "num_beams": 1}
-    assert sentence in transcribe(speech, generate_kwargs=options)["text"].lower()
+
+    def heard(device, dtype):
+        task, options = "automatic-speech-recognition", {"language": "en", "num_beams": 1}
+        transcribe = pipeline(task, "openai/whisper-tiny", device=device, dtype=dtype)
+        assert transcribe.model.device.type == device
+        return transcribe(speech, generate_kwargs=options)["text"]
+
+    ours, theirs = heard("tpu", torch.bfloat16), heard("cpu", torch.float32)
+    assert ours == theirs and "weather" in ours, (ours, theirs)
 
 
 def test_lm_eval_scores_on_the_device():

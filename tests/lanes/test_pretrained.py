@@ -123,7 +123,7 @@ def test_whisper_transcribes(tmp_path):
         return transcribe(speech, generate_kwargs=options)["text"]
 
     ours, theirs = heard("tpu", torch.bfloat16), heard("cpu", torch.float32)
-    assert ours == theirs and "weather" in ours, (ours, theirs)
+    assert ours == theirs and "very cold today" in ours, (ours, theirs)
 
 
 def test_lm_eval_scores_on_the_device():

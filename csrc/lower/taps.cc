@@ -29,18 +29,23 @@ bool IsBlockwise(const Taps& taps, int64_t inputs) {
 
 Value Scaled(const Value& x, double weight) { return weight == 1 ? x : x * weight; }
 
-Value Apply(const Value& x, int64_t dim, const Taps& taps) {
+bool HasIntegerRatio(const Taps& taps, int64_t inputs) {
+  return IsBlockwise(taps, inputs) || IsBlockwise(Transposed(taps, inputs), std::ssize(taps));
+}
+
+Value Apply(const Value& x, int64_t dim, const Taps& taps, bool may_use_blocks) {
   int64_t inputs = x.size(dim);
   int64_t outputs = std::ssize(taps);
   Dims result = WithSize(x.shape(), dim, outputs);
   if (x.numel() == 0 || outputs == 0) return Constant(0, x.dtype(), result);
   // Integer ratios, as in global pooling or upsampling by 2, need no gather.
-  if (IsBlockwise(taps, inputs)) {
+  may_use_blocks |= outputs == inputs || outputs == 1 || inputs == 1;
+  if (may_use_blocks && IsBlockwise(taps, inputs)) {
     Dims blocks = result;
     blocks.insert(blocks.begin() + dim + 1, inputs / outputs);
     return Scaled(Sum(Reshape(x, blocks), {dim + 1}), taps[0][0].weight);
   }
-  if (IsBlockwise(Transposed(taps, inputs), outputs)) {
+  if (may_use_blocks && IsBlockwise(Transposed(taps, inputs), outputs)) {
     Value column = Unsqueeze(Scaled(x, taps[0][0].weight), dim + 1);
     return Reshape(BroadcastTo(column, WithSize(column.shape(), dim + 1, outputs / inputs)),
                    result);
@@ -68,13 +73,19 @@ Value Apply(const Value& x, int64_t dim, const Taps& taps) {
 Value Resample(const Value& self, const Dims& outputs, const TapsFor& plan) {
   Value x = Widen(self);
   int64_t first = x.rank() - std::ssize(outputs);
-  for (int64_t i = std::ssize(outputs) - 1; i >= 0; --i) {
+  std::vector<Taps> taps;
+  // Where only some sides divide evenly, that is chance. Each such case would be a further program.
+  bool may_use_blocks = true;
+  for (int64_t i = 0; i < std::ssize(outputs); ++i) {
     // The taps are a table on the host, which takes far more memory than a row of the result.
     constexpr int64_t kLongestSide = 1 << 24;
     TORCH_CHECK(std::max(x.size(first + i), outputs[i]) <= kLongestSide, "a side is longer than ",
                 kLongestSide);
-    x = Apply(x, first + i, plan(i, x.size(first + i), outputs[i]));
+    taps.push_back(plan(i, x.size(first + i), outputs[i]));
+    may_use_blocks &= HasIntegerRatio(taps[i], x.size(first + i));
   }
+  for (int64_t i = std::ssize(outputs) - 1; i >= 0; --i)
+    x = Apply(x, first + i, taps[i], may_use_blocks);
   return Convert(x, self.dtype());
 }
 

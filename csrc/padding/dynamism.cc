@@ -37,6 +37,11 @@ bool ConstantsDiffer(const Instruction& a, const Instruction& b) {
     const auto& theirs = std::any_cast<const hlo::Placement&>(b.attributes.details);
     return ours->starts != theirs.starts || ours->steps != theirs.steps;
   }
+  if (const auto* ours = std::any_cast<hlo::Window>(&a.attributes.details)) {
+    const auto& theirs = std::any_cast<const hlo::Window&>(b.attributes.details);
+    return std::tie(ours->sizes, ours->strides, ours->dilations, ours->low) !=
+           std::tie(theirs.sizes, theirs.strides, theirs.dilations, theirs.low);
+  }
   return HasBytes(a) && a.attributes.text != b.attributes.text;
 }
 
@@ -127,7 +132,8 @@ Hash Dynamism::HashFixedExtents(const hlo::Region& function) const {
 }
 
 bool Dynamism::Varies(const Instruction& instruction) const {
-  bool is_placed = instruction.attributes.details.type() == typeid(hlo::Placement);
+  const std::type_info& details = instruction.attributes.details.type();
+  bool is_placed = details == typeid(hlo::Placement) || details == typeid(hlo::Window);
   return (is_placed || HasBytes(instruction)) && varying_.contains(instruction.results[0].id);
 }
 

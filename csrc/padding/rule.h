@@ -18,7 +18,8 @@ struct Rewriting {
   const AddTable& add_table;
   // The layout that the last result should have, in the dimensions that no operand determines.
   Layout wanted;
-  // True if the instruction's positions or constant vary, and so must become runtime scalars.
+  // True if the instruction's positions, window or constant vary, and so must become runtime
+  // scalars.
   bool varies;
   // One function per region of the instruction, which emits a copy of that region.
   std::vector<RegionBody> bodies;

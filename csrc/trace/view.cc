@@ -85,8 +85,25 @@ View::View(Geometry geometry, const Type* stored) : geometry_(std::move(geometry
 
   if (stored && stored->dtype == dtype && Product(stored->shape) == capacity_) {
     box_ = FindBox(stored->shape);
+    stepped_slice_ = FindSteppedSlice(stored->shape);
   }
   if (!box_) box_ = FindBox({capacity_});
+}
+
+std::optional<View::Box> View::FindSteppedSlice(const Dims& stored_shape) const {
+  if (stored_shape.size() != geometry_.sizes.size() || !std::ranges::is_sorted(order_))
+    return std::nullopt;
+  Box box{.grid = stored_shape, .counts = geometry_.sizes};
+  Dims units = StridesOf(stored_shape);
+  for (size_t dim = 0; dim < units.size(); ++dim) {
+    int64_t stride = box.counts[dim] > 1 ? geometry_.strides[dim] : units[dim];
+    if (stride == 0 || stride % units[dim] != 0) return std::nullopt;
+    int64_t step = stride / units[dim];
+    int64_t start = geometry_.offset / units[dim] % box.grid[dim];
+    if (start + (box.counts[dim] - 1) * step >= box.grid[dim]) return std::nullopt;
+    box.steps.push_back(step);
+  }
+  return Product(box.steps) > 1 ? std::optional(box) : std::nullopt;
 }
 
 std::optional<View::Box> View::FindBox(const Dims& stored_shape) const {
@@ -147,16 +164,17 @@ Value View::Addresses(const Value& runtime_offset) const {
 Value View::Read(const Value& stored, const Value& runtime_offset) const {
   if (!stored.defined()) return Constant(0, geometry_.dtype, geometry_.sizes);
   Value all = Reinterpret(stored, geometry_.dtype, capacity_);
+  const std::optional<Box>& box = stepped_slice_ ? stepped_slice_ : box_;
   Value part;
-  if (!box_) {
+  if (!box) {
     part = Gather(Flatten(all), {0}, {Addresses(runtime_offset)});
-  } else if (box_->counts == box_->grid) {
+  } else if (box->counts == box->grid) {
     part = std::move(all);
   } else {
     // XLA turns this into a plain slice when the starts are constants.
-    Dims spans = box_->Spans();
-    Value window = DynamicSlice(Reshape(all, box_->grid), Starts(*box_, runtime_offset), spans);
-    part = Slice(window, Dims(spans.size(), 0), spans, box_->steps);
+    Dims spans = box->Spans();
+    Value window = DynamicSlice(Reshape(all, box->grid), Starts(*box, runtime_offset), spans);
+    part = Slice(window, Dims(spans.size(), 0), spans, box->steps);
   }
 
   // Dimensions of size 1 or stride 0 go first, as ones.
@@ -213,7 +231,8 @@ Value View::WritePart(const Value& all, const Value& part, const Value& runtime_
 }
 
 Hash View::Solution() const {
-  return box_ ? Hash().Add(box_->grid).Add(box_->counts).Add(box_->steps) : Hash();
+  Hash hash = Hash().Add(stepped_slice_.has_value());
+  return box_ ? hash.Add(box_->grid).Add(box_->counts).Add(box_->steps) : hash;
 }
 
 Type View::DenseType() const {

@@ -44,6 +44,7 @@ class View {
     Dims Spans() const;
   };
 
+  std::optional<Box> FindSteppedSlice(const Dims& stored_shape) const;
   std::optional<Box> FindBox(const Dims& stored_shape) const;
   hlo::Values Starts(const Box& box, const hlo::Value& runtime_offset) const;
   hlo::Value Addresses(const hlo::Value& runtime_offset) const;
@@ -55,6 +56,9 @@ class View {
   // The dimensions that move through memory, outermost first.
   Dims order_;
   std::optional<Box> box_;
+  // A view such as `x[:, ::2]` is read as a slice of the stored shape, so that all steps have the
+  // same ops. A write keeps to `box_`, with which it can touch fewer elements.
+  std::optional<Box> stepped_slice_;
 };
 
 }  // namespace torch_tpu::trace

@@ -27,10 +27,26 @@ def translate(x, random):
     return F.pad(x, (right, -right, down, -down))
 
 
+def crop(x, random, shortest=11):
+    top, left = random.randint(0, 4), random.randint(0, 4)
+    height, width = random.randint(shortest, 19), random.randint(shortest, 19)
+    return x[..., top : top + height, left : left + width]
+
+
 def crop_and_resize(x, random):
-    top, left, height, width = (random.randint(*ends) for ends in [(0, 4)] * 2 + [(11, 19)] * 2)
-    box = x[..., top : top + height, left : left + width]
-    return F.interpolate(box, (10, 10), mode="bilinear", antialias=True)
+    return F.interpolate(crop(x, random), (10, 10), mode="bilinear", antialias=True)
+
+
+def pool_whole_length(x, random):
+    rows = x[0, ..., : random.randint(2, SIDE)].cos()
+    return F.max_pool1d(rows, rows.shape[-1]) + F.avg_pool1d(rows, rows.shape[-1])
+
+
+def pool_any_way(x, random):
+    size, stride = random.randint(2, 9), (random.randint(1, 4), random.randint(1, SIDE))
+    margin, ceil_mode = random.randint(0, size // 2), random.random() < 0.5
+    maxima, positions = F.max_pool2d(x, size, stride, margin, random.randint(1, 2), ceil_mode, True)
+    return maxima, positions, F.avg_pool2d(x, size, stride, margin, ceil_mode)
 
 
 # Each function takes images of shape [2, 3, SIDE, SIDE], and the source of its integers.
@@ -43,6 +59,10 @@ MOVES = {
     "translate": translate,
     "cut and mix": cut_and_mix,
     "crop and resize": crop_and_resize,
+    "adaptive average": lambda x, random: F.adaptive_avg_pool2d(crop(x, random, 5), 4),
+    "adaptive maximum": lambda x, random: F.adaptive_max_pool2d(crop(x, random, 5), 4),
+    "step": lambda x, random: x[..., :: random.randint(1, SIDE)].cos(),
+    "pooling window": lambda x, random: F.avg_pool2d(x, random.randint(1, SIDE)),
 }
 
 
@@ -66,12 +86,29 @@ def test_poison_reaches_no_gradient_through_a_step_or_a_table_that_varies(name):
         assert_matches_cpu(both, torch.randn(2, 3, SIDE, SIDE), atol=1e-5, rtol=1e-5)
 
 
+def test_training_through_a_pooling_over_the_whole_length():
+    def both(x, random):
+        seed = random.random()
+        return with_gradients(lambda x: pool_whole_length(x, Random(seed)))(x)
+
+    assert count_thirty_steps(both, atol=1e-5, rtol=1e-5) <= 12
+
+
+def test_poison_reaches_no_window_that_varies():
+    with buckets("poisoned"):
+        for seed in range(4):
+            x = torch.randn(2, 3, SIDE - 1, SIDE - 2)
+            assert_matches_cpu(
+                lambda x, s=seed: pool_any_way(x, Random(s)), x, atol=1e-5, rtol=1e-5
+            )
+
+
 @pytest.mark.mesh("data=2", small=True)
 def test_in_bfloat16_on_a_mesh():
     def resize_in_float32(x, random):
         return crop_and_resize(x.float(), random).bfloat16()
 
-    for move in MOVES["diagonal matrix"], resize_in_float32:
+    for move in MOVES["diagonal matrix"], MOVES["pooling window"], resize_in_float32:
         assert count_thirty_steps(move, torch.bfloat16) <= 12
 
 

@@ -46,9 +46,13 @@ Values MaxOverWindows(const Value& x, int64_t count,
 }
 
 Values AdaptiveMaxPool(const Value& self, const Dims& outputs) {
+  // Where only some sides divide evenly, that is chance. Each such case would be a further program.
+  bool all_divide = std::ranges::equal(
+      Trailing(self.shape(), std::ssize(outputs)), outputs,
+      [](int64_t side, int64_t count) { return count > 0 && side % count == 0; });
   return MaxOverWindows(self, std::ssize(outputs), [&](const Value& x, int64_t i) {
     int64_t dim = x.rank() - std::ssize(outputs) + i;
-    if (x.size(dim) % outputs[i] == 0) {
+    if (all_divide || outputs[i] == 1) {
       Dims blocks = WithSize(x.shape(), dim, x.size(dim) / outputs[i]);
       blocks.insert(blocks.begin() + dim, outputs[i]);
       return Reshape(x, blocks);

@@ -45,8 +45,10 @@ Value MaxPoolBackward(const Value& grad, const Value& x, const Dims& size, const
                       const Dims& padding, const Dims& dilation, bool ceil_mode,
                       const Value& positions) {
   Window window = PoolWindow(x, kCount, size, stride, padding, dilation, ceil_mode);
-  // XLA's select_and_scatter supports no dilation, and on a TPU no float64.
-  if (Product(window.dilations) > 1 || x.dtype() == DType::Double) {
+  // XLA's select_and_scatter supports no dilation, and on a TPU no float64. Its window is a
+  // constant too, while that of a pooling over the whole length changes with the batch.
+  bool is_global = Product(Trailing(grad.shape(), kCount)) == 1;
+  if (Product(window.dilations) > 1 || x.dtype() == DType::Double || is_global) {
     return SpreadToPositions(grad, positions, x.shape(), kCount);
   }
   return Convert(SelectAndScatter(Widen(x), Widen(grad), window, StaysMaximum), x.dtype());

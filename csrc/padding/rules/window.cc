@@ -28,12 +28,53 @@ int64_t HighPadding(const Window& window, size_t i, int64_t extent, int64_t posi
 
 // A scan's window is as long as its dimension. Growing it to the bound gives the same result, and
 // keeps the exact size out of the program's text.
-void LengthenScan(Window& window, int64_t dim, const Axis& axis) {
-  if (window.sizes[dim] == axis.size() && window.low[dim] == axis.size() - 1 &&
-      window.high[dim] == 0 && window.dilations[dim] == 1) {
-    window.sizes[dim] = axis.bound();
-    window.low[dim] = axis.bound() - 1;
-  }
+bool IsScan(const Window& window, int64_t dim, const Axis& axis) {
+  return window.sizes[dim] == axis.size() && window.low[dim] == axis.size() - 1 &&
+         window.high[dim] == 0 && window.dilations[dim] == 1;
+}
+
+// The functions below reduce along one dimension, with a window that is made of runtime scalars.
+// `inputs` are compact in that dimension, and have `initial` in their padding.
+
+// For a window that has a single position, as in a pooling over the whole length.
+Values ReduceOnePosition(const Rewriting& op, Values inputs, const Values& initial, int64_t dim) {
+  const auto& window = op.Details<Window>();
+  Value distance = Iota(inputs[0].shape(), dim) + RuntimeInt(window.low[dim]);
+  Value dilation = RuntimeInt(window.dilations[dim]);
+  Value is_inside =
+      Equal(distance % dilation, 0) & (distance / dilation < RuntimeInt(window.sizes[dim]));
+  for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = Select(is_inside, inputs[i], initial[i]);
+  return Reduce(inputs, initial, {dim}, op.bodies[0], KeepDims::kYes);
+}
+
+// Each round of a loop adds one element of the window to all positions.
+Values ReduceTapByTap(const Rewriting& op, const Values& inputs, const Values& initial,
+                      int64_t dim) {
+  const auto& window = op.Details<Window>();
+  int64_t positions = op.wanted[dim].bound();
+  Dims shape = WithSize(inputs[0].shape(), dim, positions);
+  Value starts =
+      Iota({positions}, 0) * RuntimeInt(window.strides[dim]) - RuntimeInt(window.low[dim]);
+  Value size = RuntimeInt(window.sizes[dim]), dilation = RuntimeInt(window.dilations[dim]);
+  auto add_tap = [&](const Values& state) {
+    const Value& tap = state.back();
+    Value sources = starts + tap * dilation;
+    Value exists = BroadcastInDim((sources >= 0) & (sources < inputs[0].size(dim)), shape, {dim});
+    Values pairs;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      Value taken = MoveDim(Gather(inputs[i], {dim}, {sources}), 0, dim);
+      pairs.push_back(Stack({state[i], Select(exists, taken, initial[i])}, 0));
+    }
+    Values next = Reduce(pairs, initial, {0}, op.bodies[0]);
+    next.push_back(tap + 1);
+    return next;
+  };
+  Values state;
+  for (const Value& element : initial) state.push_back(BroadcastTo(element, shape));
+  state.push_back(Constant(0, DType::Int));
+  state = While(state, [&](const Values& now) { return now.back() < size; }, add_tap);
+  state.pop_back();
+  return state;
 }
 
 Paddeds PadReduceWindow(Rewriting& op) {
@@ -48,15 +89,30 @@ Paddeds PadReduceWindow(Rewriting& op) {
   AlignAll(inputs);
 
   Layout layout = inputs[0].layout;
+  Values operands;
+  for (size_t i = 0; i < inputs.size(); ++i)
+    operands.push_back(Masked(inputs[i], dims, initial[i]));
+
+  auto is_scan = [&](int64_t dim) { return IsScan(window, dim, layout[dim]); };
+  if (op.varies && !std::ranges::all_of(dims, is_scan)) {
+    // XLA's windows are constants.
+    for (int64_t dim : dims) {
+      operands = op.wanted[dim].size() == 1 ? ReduceOnePosition(op, operands, initial, dim)
+                                            : ReduceTapByTap(op, operands, initial, dim);
+      layout[dim] = op.wanted[dim].Compacted();
+    }
+    return InLayout(operands, layout);
+  }
+
   for (int64_t dim : dims) {
-    LengthenScan(window, dim, layout[dim]);
+    if (is_scan(dim)) {
+      window.sizes[dim] = layout[dim].bound();
+      window.low[dim] = layout[dim].bound() - 1;
+    }
     int64_t high = HighPadding(window, dim, layout[dim].bound(), op.wanted[dim].bound());
     window.high[dim] = std::max<int64_t>(high, 0);
     layout[dim] = op.wanted[dim].Compacted();
   }
-  Values operands;
-  for (size_t i = 0; i < inputs.size(); ++i)
-    operands.push_back(Masked(inputs[i], dims, initial[i]));
   Values results = ReduceWindow(operands, initial, window, op.bodies[0]);
   for (Value& result : results) {
     for (int64_t dim : dims) result = Resized(result, dim, layout[dim].bound());

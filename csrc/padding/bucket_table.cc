@@ -37,10 +37,18 @@ int64_t BucketTable::BoundOf(int64_t size) const {
 
 void BucketTable::Share(std::span<const ExtentsRef> functions) {
   shared_.clear();
-  // A cache enters a bucket before it grows into it. Otherwise that one step would be a program.
+  // The smallest bucket is for batches. Few sequences are that short, and none stays so.
+  auto bucket_of_length = [&](int64_t size) {
+    return bucket_(bucket_ == FineBucket ? size : std::max(size, kTileHeight + 1));
+  };
   for (const ExtentsRef& function : functions) {
     if (function->own_bucket) continue;
-    for (auto [from, to] : function->growths) shared_[from] = std::max(BoundOf(from), bucket_(to));
+    for (int64_t size : function->lengths)
+      shared_[size] = std::max(BoundOf(size), bucket_of_length(size));
+    // A cache enters a bucket before it grows into it. Otherwise that one step would be a program.
+    for (auto [from, to] : function->growths) {
+      for (int64_t size : {from, to}) shared_[size] = std::max(BoundOf(size), bucket_of_length(to));
+    }
     for (auto [size, count, step] : function->stretches) {
       int64_t bound = bucket_(count) * step;
       if (bound <= kLongestPadded) shared_[size] = std::max(BoundOf(size), bound);

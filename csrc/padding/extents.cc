@@ -60,6 +60,15 @@ void AddStretches(const Instruction& instruction, const Value& elements, const D
   }
 }
 
+bool AreTokenIds(const Value& argument, const hlo::Region& function) {
+  if (argument.rank() != 2 || !c10::isIntegralType(argument.dtype(), /*includeBool=*/false))
+    return false;
+  return std::ranges::any_of(function.results, [&](const Value& result) {
+    return result.rank() == 3 && c10::isFloatingType(result.dtype()) &&
+           hlo::Pick(result.shape(), {0, 1}) == argument.shape();
+  });
+}
+
 // Token ids, positions and masks take almost no memory, but often get programs of their own. So a
 // function that pads nothing else has coarse buckets.
 bool HasOnlyFewRowsOfIntegers(const std::vector<const Value*>& values, const Dynamism& dynamism) {
@@ -113,6 +122,8 @@ Extents::Extents(const hlo::Region& function, const Dynamism& dynamism) {
   for (const Value& argument : function.arguments) {
     if (flops > 0 && DynamicSizes(argument, dynamism).empty())
       weight_bytes += static_cast<double>(argument.type.bytes());
+    if (AreTokenIds(argument, function) && dynamism.Pads(argument, 1))
+      lengths.push_back(argument.size(1));
   }
 
   if (HasOnlyFewRowsOfIntegers(values, dynamism)) {

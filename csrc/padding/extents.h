@@ -39,6 +39,8 @@ struct Extents {
   std::vector<Merge> merges;
   std::vector<Growth> growths;
   std::vector<Stretch> stretches;
+  // The lengths of the sequences of token ids that the function looks up.
+  Dims lengths;
   double flops = 0;
   // If the function has products: the bytes of its arguments that have no dynamic dimension.
   double weight_bytes = 0;

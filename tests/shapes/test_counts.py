@@ -8,8 +8,8 @@ from forking import fork
 from support import suite_variables
 
 # These are the counts of docs/shapes.md: after 32 tokens, after 256, and for 20 more prompts.
-GENERATION_LIMITS = {"llama": (8, 12, 13), "qwen3": (8, 12, 13), "gpt2": (12, 16, 16)}
-LEFT_PADDED_LIMITS = (14, 18, 22)
+GENERATION_LIMITS = {"llama": (8, 12, 11), "qwen3": (8, 12, 11), "gpt2": (12, 16, 14)}
+LEFT_PADDED_LIMITS = (14, 18, 20)
 
 
 def in_new_process(workload, *arguments, **variables):
@@ -31,10 +31,10 @@ def test_generation(model, style):
 def test_training_with_a_new_length_at_every_step(model):
     count = in_new_process(workloads.count_training, model)
     print(count)
-    assert count <= 15
+    assert count <= 14
 
 
-@pytest.mark.parametrize(("how", "limit"), [("dynamic", 4), ("marked", 4), ("automatic", 5)])
+@pytest.mark.parametrize(("how", "limit"), [("dynamic", 4), ("marked", 4), ("automatic", 4)])
 def test_fifty_lengths_through_torch_compile(how, limit):
     count = in_new_process(workloads.count_compiled, how)
     print(count)

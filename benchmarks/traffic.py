@@ -95,6 +95,8 @@ def experts(options: Any) -> Iterator[None]:
     """Trains a mixture of 16 experts on one text at a time, of 33 to 128 tokens."""
     counts = {"num_experts": 16, "num_local_experts": 16, "num_experts_per_tok": 2}
     model = build(options, options.mixture, moe_intermediate_size=32, **counts)
+    if options.loop:
+        model.set_experts_implementation("eager")
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     for _ in range(30):
         ids = torch.tensor([tokens(33, 128)]).to(options.device)
@@ -158,6 +160,7 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--model", default="llama", help="the architecture that generates")
     parser.add_argument("--mixture", default="qwen3_moe", help="the architecture with experts")
+    parser.add_argument("--loop", action="store_true", help="over the experts, in Python")
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--seed", type=int, default=0, help="of the data")

@@ -9,6 +9,7 @@
 #include "device/state.h"
 #include "device/tensor.h"
 #include "dispatch/record.h"
+#include "dispatch/segments.h"
 #include "dispatch/transfer.h"
 #include "trace/trace.h"
 
@@ -72,6 +73,7 @@ at::Tensor& Copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) 
     self.zero_();
   } else if (self.is_cpu()) {
     CopyToHost(self, source, non_blocking);
+    if (!non_blocking) Segments::OfThisThread().OnRead(self);
   } else if (!device::IsTpu(self)) {
     self.copy_(Download(source));
   } else if (source.device() == self.device()) {

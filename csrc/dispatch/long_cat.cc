@@ -9,6 +9,7 @@
 #include "device/state.h"
 #include "device/tensor.h"
 #include "dispatch/record.h"
+#include "dispatch/segments.h"
 #include "hlo/shape.h"
 #include "trace/result_strides.h"
 #include "trace/trace.h"
@@ -61,16 +62,34 @@ std::vector<Tensor> WithViewsJoined(at::TensorList parts, int64_t dim) {
   return joined;
 }
 
+// A write of a lost part would be skipped, where the whole result has to be lost.
+bool CanBeWritten(at::TensorList parts) {
+  if (trace::Trace::Current()) return false;
+  auto state = device::DeviceState::Lock(parts[0].device().index());
+  return std::ranges::none_of(parts, [](const Tensor& part) {
+    const tape::DataRef& data = device::StateOf(part).data;
+    return data && data->is_lost();
+  });
+}
+
+// Whether the parts are the results of a loop over segments, whose sizes change with every batch.
+bool AreOfSegments(c10::ArrayRef<c10::IValue> parts, int64_t dim) {
+  if (parts.size() < 2 || dim != 0) return false;
+  Dims counts;
+  for (const c10::IValue& part : parts) {
+    if (part.toTensor().dim() == 0) return false;
+    counts.push_back(part.toTensor().size(0));
+  }
+  return Segments::OfThisThread().WereVisited(counts);
+}
+
 // Whether the parts were computed by many programs, as the losses or predictions of a loop are.
 // Such a list is unlikely to come again with the same length and shapes.
 bool WasCollected(at::TensorList parts) {
-  if (trace::Trace::Current()) return false;
   auto state = device::DeviceState::Lock(parts[0].device().index());
   std::set<tape::Ticket> programs;
   for (const Tensor& part : parts) {
     const tape::DataRef& data = device::StateOf(part).data;
-    // A write of a lost part would be skipped, where the whole result has to be lost.
-    if (data && data->is_lost()) return false;
     if (data) programs.insert(data->ticket());
   }
   return programs.size() > kGroupSize;
@@ -122,6 +141,16 @@ class Joiner {
     return whole;
   }
 
+  // Each write touches one segment, and so becomes a program that all sizes share.
+  Tensor BySegments(at::TensorList parts) const {
+    Tensor whole = RoomFor(parts).zero_();
+    for (int64_t start = 0; const Tensor& part : parts) {
+      Record("join_", {whole.narrow(dim_, start, part.size(dim_)), std::vector{part}, dim_});
+      start += part.size(dim_);
+    }
+    return whole;
+  }
+
  private:
   Tensor RoomFor(at::TensorList parts) const {
     Dims shape = shape_;
@@ -149,7 +178,9 @@ class Joiner {
 
 void ShortenList(const trace::Overload& overload, trace::Stack& stack) {
   std::span arguments = std::span(stack).last(overload.schema.arguments().size());
-  if (arguments[0].toListRef().size() <= kGroupSize) return;
+  int64_t dim = arguments[1].toInt();
+  bool are_of_segments = AreOfSegments(arguments[0].toListRef(), dim);
+  if (arguments[0].toListRef().size() <= kGroupSize && !are_of_segments) return;
   std::vector<Tensor> parts = arguments[0].toTensorVector();
   c10::Device device = parts[0].device();
   // The call itself raises for a scalar or a part on another device, and falls back for complex32.
@@ -160,10 +191,11 @@ void ShortenList(const trace::Overload& overload, trace::Stack& stack) {
   if (!std::ranges::all_of(parts, is_usual)) return;
   std::erase_if(parts, [](const Tensor& part) { return part.numel() == 0; });
 
-  int64_t dim = arguments[1].toInt();
   std::vector<Tensor> fewer = WithViewsJoined(parts, dim);
-  bool was_collected = fewer.size() > kGroupSize && WasCollected(fewer);
-  if (fewer.size() == parts.size() && parts.size() <= kLongestWholeList && !was_collected) return;
+  bool was_collected = fewer.size() > kGroupSize && CanBeWritten(fewer) && WasCollected(fewer);
+  are_of_segments = are_of_segments && CanBeWritten(parts);
+  bool is_short = fewer.size() == parts.size() && parts.size() <= kLongestWholeList;
+  if (is_short && !was_collected && !are_of_segments) return;
 
   // The meta function raises PyTorch's errors, which name a part by its place in the whole list.
   Tensor result = trace::RunMeta(*overload.implementation, {arguments[0], dim}).at(0);
@@ -171,7 +203,13 @@ void ShortenList(const trace::Overload& overload, trace::Stack& stack) {
     for (const Tensor& part : parts) at::assert_no_overlap(arguments[out].toTensor(), part);
   }
   Joiner joiner(result, device, dim);
-  arguments[0] = was_collected ? std::vector{joiner.ByLaunches(fewer)} : joiner.InGroups(fewer);
+  if (are_of_segments) {
+    arguments[0] = std::vector{joiner.BySegments(parts)};
+  } else if (was_collected) {
+    arguments[0] = std::vector{joiner.ByLaunches(fewer)};
+  } else {
+    arguments[0] = joiner.InGroups(fewer);
+  }
 }
 
 }  // namespace torch_tpu::dispatch

@@ -15,6 +15,7 @@
 #include "dispatch/gradient_buckets.h"
 #include "dispatch/phase.h"
 #include "dispatch/registry.h"
+#include "dispatch/segments.h"
 #include "dispatch/sharding.h"
 #include "dispatch/transfer.h"
 #include "trace/signature.h"
@@ -127,13 +128,15 @@ Tensors Append(const Call& call, const Signature& signature, const DeviceState::
   }
 
   CollectiveMarks& marks = CurrentCollectiveMarks();
+  std::optional<int> segment_rows = Segments::OfThisThread().TakeNewRound();
   std::span results = state->recorder().Append({.kernel = signature.kernel,
                                                 .operands = operands.list,
                                                 .previous = PreviousValues(call, signature, tape),
                                                 .phase = phase,
                                                 .trains = trains,
                                                 .collective = std::move(marks.call),
-                                                .is_detached = marks.are_detached});
+                                                .is_detached = marks.are_detached,
+                                                .segment_rows = segment_rows});
   for (size_t i = 0; i < results.size(); ++i) {
     device::Storage& storage = StateOf(*destinations[i]);
     if (!storage.data) storage.birth = tape.latest();
@@ -172,6 +175,15 @@ void ForgetLostGradients(const Call& call) {
   }
 }
 
+// Whether the call fills in one of many parts of a gradient, such as one expert's weights.
+bool WritesOneOfManyParts(const Call& call) {
+  constexpr size_t kLeastParts = 8;
+  return std::ranges::any_of(call.operands, [](const Call::Operand& operand) {
+    return operand.written &&
+           kLeastParts * operand.tensor->nbytes() <= operand.tensor->storage().nbytes();
+  });
+}
+
 // Returns null once the call is on the tape, or else the signature that says what is in the way.
 SignatureRef TryAppend(const Call& call, Tensors& fresh) {
   tape::Phase phase = EnterPhase(call.device);
@@ -179,6 +191,8 @@ SignatureRef TryAppend(const Call& call, Tensors& fresh) {
 
   Capture* capture = Capture::Current();
   if (capture && call.device != capture->device()) Capture::Forbid("Using a second device");
+  bool offsets_move = !capture && (Segments::OfThisThread().OnCall(call, phase) ||
+                                   (phase == tape::Phase::kBackward && WritesOneOfManyParts(call)));
 
   // Retyping and lowering happen without the lock. Another thread may write to an operand
   // meanwhile, so the key is taken anew after either.
@@ -192,10 +206,10 @@ SignatureRef TryAppend(const Call& call, Tensors& fresh) {
       for (size_t i = 0; capture && i < call.operands.size(); ++i) {
         capture->Touch(*call.operands[i].tensor);
       }
-      RuntimeOffsets offsets = RuntimeOffsets::kIntoOldStorages;
+      auto offsets = offsets_move ? RuntimeOffsets::kAll : RuntimeOffsets::kIntoOldStorages;
       key = KeyOf(call, tape, offsets);
       const SignatureRef* found = key ? state->signatures().Find(*key) : nullptr;
-      if (key && !found) {
+      if (key && !found && !offsets_move) {
         offsets = ChooseOffsets(call, state, *key);
         found = state->signatures().Find(*key);
       }

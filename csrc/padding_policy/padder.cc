@@ -139,26 +139,26 @@ Hash Padder::Pad(Recording& recording, const Choice& choice) {
 Dynamisms Padder::Learn(const Recording& recording, const Liveness& liveness,
                         const std::vector<Piece>& pieces) {
   if (!Learns()) return {};
-  Dynamisms dynamisms;
-  dynamisms.reserve(recording.nodes.size());
   SeriesKeys keys(recording);
   std::unordered_set<Hash, Hash::Bucket> added;
   bool pads = false;
   for (const Piece& piece : pieces) {
-    if (MakesOptimizerState(recording, piece)) {
-      dynamisms.insert(dynamisms.end(), piece.nodes.size(), std::make_shared<Dynamism>());
-      continue;
-    }
+    if (MakesOptimizerState(recording, piece) || !added.insert(piece.key).second) continue;
     Hash key = keys.Of(piece);
     Series& series = series_[key];
     if (series.is_empty()) series = Series(key, piece);
-    if (added.insert(piece.key).second)
-      pads |= series.Add(recording, liveness, piece, shared_by_series_);
-    for (size_t i = 0; i < piece.nodes.size(); ++i) dynamisms.push_back(series.DynamismAt(i));
+    pads |= series.Add(recording, liveness, piece, shared_by_series_);
   }
   if (!pads) return {};
+
+  // The first rounds of a loop are padded by what the later ones have shown, too.
+  Dynamisms dynamisms;
+  dynamisms.reserve(recording.nodes.size());
   for (const Piece& piece : pieces) {
-    if (Series* series = series_.Find(keys.Of(piece))) series->Save(piece);
+    Series* series = MakesOptimizerState(recording, piece) ? nullptr : series_.Find(keys.Of(piece));
+    if (series) series->Save(piece);
+    for (size_t i = 0; i < piece.nodes.size(); ++i)
+      dynamisms.push_back(series ? series->DynamismAt(i) : std::make_shared<Dynamism>());
   }
   return dynamisms;
 }

@@ -59,7 +59,9 @@ bool Fits(const Kernel& kernel, const Pattern& pattern, const std::set<int64_t>&
 
 bool IsSizedByValues(const Recording& recording, const Piece& piece) {
   auto is_sized = [&](int slot) { return recording.slots[slot]->is_sized_by_values; };
-  return std::ranges::any_of(piece.inputs, is_sized) ||
+  auto has_segment = [](const Node& node) { return node.segment_rows.has_value(); };
+  return std::ranges::any_of(piece.nodes, has_segment) ||
+         std::ranges::any_of(piece.inputs, is_sized) ||
          std::ranges::any_of(piece.results, is_sized);
 }
 
@@ -131,6 +133,9 @@ void Series::AdoptSaved() {
 void Series::ExchangePatterns(const Recording& recording, const Piece& piece, Shared& shared) {
   constexpr size_t kMostPatternsOfOp = 16;
   std::set<int64_t> sizes = shared.padded_sizes;
+  for (const Node& node : piece.nodes) {
+    if (node.segment_rows) sizes.insert(*node.segment_rows);
+  }
   for (int slot : piece.inputs) {
     const Data& input = *recording.slots[slot];
     if (input.is_sized_by_values && !input.type().shape.empty())

@@ -29,33 +29,16 @@ std::vector<Item> ItemsOf(const Recording& recording) {
   return items;
 }
 
-// Returns where the rounds begin, if the recording has the backward pass of a loop whose sizes
-// follow from values, as over the experts that got tokens. The rounds differ in their shapes and in
-// their number, so only as pieces of their own can they share programs. Each is known by the
-// indices that it is the first to read.
-std::set<int> RoundsSizedByValues(const Recording& recording) {
-  std::set<int> begins;
-  std::set<int> seen;
-  for (int i = 0; i < recording.node_count(); ++i) {
-    if (recording.nodes[i].phase != Phase::kBackward) continue;
-    for (int slot : recording.OperandsOf(recording.nodes[i])) {
-      if (recording.slots[slot]->is_sized_by_values && seen.insert(slot).second) begins.insert(i);
-    }
-  }
-  return begins.size() > 1 ? begins : std::set<int>();
-}
-
 // Adds the further places at which a program has to end, the last of which is the recording's end.
 //
 // Activation checkpointing saves memory only if XLA neither reuses the forward pass's results, nor
 // recomputes them early. So each recomputation begins a new program.
-std::set<int> RequiredEnds(const Recording& recording, std::set<int> ends = {}) {
+std::set<int> RequiredEnds(const Recording& recording, std::set<int> ends) {
   for (int i = 1; i < recording.node_count(); ++i) {
     const Node& before = recording.nodes[i - 1];
     if (before.ends_piece || (recording.nodes[i].recomputes() && !before.recomputes()))
       ends.insert(i);
   }
-  ends.merge(RoundsSizedByValues(recording));
   ends.erase(0);
   ends.insert(recording.node_count());
   return ends;
@@ -81,14 +64,15 @@ bool IsSmall(const Recording& recording) {
     if (node.recomputes() || node.ends_piece) return false;
     cost += node.kernel->cost;
   }
-  return cost < BlockFinder::kLeastSaving && RoundsSizedByValues(recording).empty();
+  return cost < BlockFinder::kLeastSaving;
 }
 
 }  // namespace
 
 int Divider::FindBoundary(const Recording& recording) {
   std::vector<Round> known = known_;
-  std::vector<Segment> pieces = FindPieces(recording, RequiredEnds(recording), known);
+  std::set<int> ends = RequiredEnds(recording, ragged_loops_.Bounds(recording));
+  std::vector<Segment> pieces = FindPieces(recording, ends, known);
   // The last block stays on the tape. Python may still hold its temporary tensors, which would be
   // further outputs of its program.
   while (!pieces.empty() && !pieces.back().repeats) pieces.pop_back();
@@ -110,6 +94,7 @@ void Divider::Divide(Recording& recording, int required_end) {
   std::vector<Round> known = std::exchange(known_, {});
   int initial_states = OrderUpdatesByParameter(recording);
   std::set<int> ends = EndsOfSampler(recording);
+  ends.merge(ragged_loops_.Bounds(recording));
   bool must_divide = initial_states > 0 || required_end > 0 || !ends.empty();
   if (!must_divide && known.empty() && IsSmall(recording)) return;
   ends.insert({initial_states, initial_states + std::min(required_end, recording.node_count())});

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tape/blocks.h"
-#include "tape/recording.h"
+#include "tape/ragged_loops.h"
 
 namespace torch_tpu::tape {
 
@@ -25,6 +25,7 @@ class Divider {
   std::vector<Round> known_;
   // The ends of the pieces before the boundary that was found last.
   std::vector<int> planned_ends_;
+  RaggedLoops ragged_loops_;
 };
 
 }  // namespace torch_tpu::tape

@@ -36,6 +36,8 @@ struct Node {
   CollectiveRef collective;
   // The op finishes an asynchronous collective.
   bool is_detached;
+  // Set if the op is a loop's first to touch a segment: a slice by counts that the host has read.
+  std::optional<int> segment_rows;
 
   int result_count() const { return static_cast<int>(kernel->results.size()); }
   auto results() const { return std::views::iota(first_result, first_result + result_count()); }

@@ -27,7 +27,7 @@ std::span<const DataRef> Tape::Append(const Op& op) {
   }
   recording_.nodes.push_back({op.kernel, first_operand, static_cast<int>(op.operands.size()),
                               first_result, op.phase, op.checks_on_device, op.ends_piece,
-                              CurrentSite(), op.collective, op.is_detached});
+                              CurrentSite(), op.collective, op.is_detached, op.segment_rows});
   recording_.collectives += op.collective != nullptr;
   return std::span(recording_.slots).subspan(first_result);
 }

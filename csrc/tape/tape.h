@@ -33,6 +33,7 @@ struct Op {
   bool ends_piece = false;
   CollectiveRef collective;
   bool is_detached = false;
+  std::optional<int> segment_rows;
 };
 
 // The ops that one thread has called on one device, and that have not been cut yet.

@@ -70,7 +70,7 @@ def _run_code(code):
 
 
 @functools.cache
-def _server():
+def fork_server():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["preloaded"])
     environment = environment_with(PYTHONPATH=Path(__file__).parent, OMP_NUM_THREADS=1)
@@ -83,7 +83,7 @@ def _run_together(function, arguments, environments):
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in environments]
         processes = [
-            _server().Process(target=_be_child, args=(function, arguments, environment, folder))
+            fork_server().Process(target=_be_child, args=(function, arguments, environment, folder))
             for environment, folder in zip(environments, folders, strict=True)
         ]
         for process in processes:

@@ -1,6 +1,8 @@
 """Lets tensors leave through multiprocessing and DLPack, which know only PyTorch's own devices."""
 
+import pickle
 import warnings
+from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -13,11 +15,19 @@ def _upload(storage: torch.UntypedStorage, device: torch.device) -> Any:
     return storage.to(device=device)
 
 
+def _upload_pickled(pickled: bytes, device: torch.device) -> Any:
+    return _upload(pickle.loads(pickled).untyped_storage(), device)
+
+
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:
     """Only one process can hold a chip, so another process gets a copy."""
     if storage.device.type != "tpu":
         return reduce_storage(storage)
-    return _upload, (storage.cpu(), storage.device)
+    if get_spawning_popen() is None:
+        return _upload, (storage.cpu(), storage.device)
+    # A new process inherits shared memory only when it starts, and by then our copy would be gone.
+    host_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage.cpu())
+    return _upload_pickled, (pickle.dumps(host_bytes), storage.device)
 
 
 def _register_multiprocessing() -> None:

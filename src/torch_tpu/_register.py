@@ -84,6 +84,8 @@ def _skip_fast_paths_under_autocast() -> None:
     is_enabled = torch.backends.mha.get_fastpath_enabled
 
     def is_enabled_without_autocast() -> bool:
+        # TorchScript compiles this function with those layers, and cannot call the closure.
+        # It skips the branch that is not taken only if that is an `else`.
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return True
         else:

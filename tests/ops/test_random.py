@@ -95,6 +95,15 @@ def test_reparameterized_gamma_samples_have_the_gradient_of_their_mean():
     assert shape.grad.mean().item() == pytest.approx(1 / 2, abs=0.01)
 
 
+def test_bfloat16_beta_samples_stay_inside_their_support_and_have_gradients():
+    a, b = full(2, torch.bfloat16).requires_grad_(), full(0.25, torch.bfloat16)
+    samples = distributions.Beta(a, b).rsample()
+    assert samples.dtype == torch.bfloat16 and samples.max() < 1
+    assert samples.float().mean().item() == pytest.approx(2 / 2.25, abs=0.01)
+    (samples.sum() + distributions.Gamma(a, 2.0).rsample().sum()).backward()
+    assert a.grad.float().mean().item() == pytest.approx(0.25 / 2.25**2 + 1 / 2, abs=0.01)
+
+
 def test_beta_samples_move_with_their_shape_as_the_quantiles_do():
     a, b = np.array([[0.3, 2, 40, 900, 5], [0.5, 0.4, 70, 3, 5]])
     levels, step = np.array([[0.02], [0.5], [0.97]]), 1e-5 * a

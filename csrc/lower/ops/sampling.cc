@@ -37,6 +37,11 @@ double Tiniest(DType dtype) {
   return dtype == DType::Half ? 0x1p-14 : std::numeric_limits<float>::min();
 }
 
+double GreatestBelowOne(DType dtype) {
+  if (dtype == DType::BFloat16) return 1 - 0x1p-8;
+  return dtype == DType::Half ? 1 - 0x1p-11 : 1 - Epsilon(dtype) / 2;
+}
+
 Value Gamma(const Value& shape) {
   return Convert(Maximum(Exp(LogGamma(shape)), Tiniest(shape.dtype())), shape.dtype());
 }
@@ -45,8 +50,9 @@ Value Dirichlet(const Value& shape) {
   Value logs = LogGamma(shape);
   Dims last = ReducedDims(logs, Dims{-1});
   Value parts = Exp(logs - Max(logs, last, kKeepDims));
-  return Clamp(parts / Sum(parts, last, kKeepDims), Tiniest(shape.dtype()),
-               1 - Epsilon(shape.dtype()) / 2);
+  DType dtype = shape.dtype();
+  Value shares = parts / Sum(parts, last, kKeepDims);
+  return Convert(Clamp(shares, Tiniest(dtype), GreatestBelowOne(dtype)), dtype);
 }
 
 // Think of each trial as a uniform number that succeeds if it is below p. Their median has a beta
@@ -93,7 +99,7 @@ Value Poisson(const Value& self) {
 
 const Table kOps = {
     {"_standard_gamma", kFloats, Gamma},
-    Pointwise("_sample_dirichlet", kWideFloats, Dirichlet),
+    ExactPointwise("_sample_dirichlet", kFloats, Dirichlet),
     Pointwise("binomial", kFloats, Binomial),
     {"poisson", kFloats, Poisson},
 };

@@ -209,8 +209,8 @@ const Table kOps = {
     FloatPointwise("special_zeta", kWideFloats, HurwitzZeta),
     Pointwise("igamma", kFloats, Igamma<0>),
     Pointwise("igammac", kFloats, Igamma<1>),
-    Pointwise("_standard_gamma_grad", kWideFloats, GammaSampleSlope),
-    Pointwise("_dirichlet_grad", kWideFloats, BetaSampleSlope),
+    Pointwise("_standard_gamma_grad", kFloats, GammaSampleSlope),
+    Pointwise("_dirichlet_grad", kFloats, BetaSampleSlope),
 };
 
 }  // namespace

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_tpu._stablehlo import Module, unpacked
+from torch_tpu._transforms import is_transforming
 
 _serial_numbers = itertools.count()
 
@@ -36,6 +37,8 @@ def in_place_op(
                 "an op with input_output_aliases has no derivative, but an argument requires grad. "
                 "Call the op under torch.no_grad()"
             )
+        if is_transforming():
+            raise RuntimeError("torch.func cannot transform an op with input_output_aliases")
         if not torch.compiler.is_compiling():
             results = module_for(tensors).update(tensors)
             # Autograd must notice if it has saved one of the old values.

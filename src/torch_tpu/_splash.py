@@ -10,6 +10,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from torch import Tensor
 
 from torch_tpu._jax import jax
+from torch_tpu._transforms import is_transforming
 
 # The kernel takes only whole tiles, and a tile's sides are multiples of the chip's lanes.
 LANES = 128
@@ -97,7 +98,9 @@ class Override:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Any:
-        if attn_mask is None and dropout_p == 0 and _fits(query, key, value, enable_gqa):
+        # The kernel has no forward derivative, and its gradient has no derivative at all.
+        is_plain = attn_mask is None and dropout_p == 0 and not is_transforming()
+        if is_plain and _fits(query, key, value, enable_gqa):
             scale = query.shape[3] ** -0.5 if scale is None else scale
             return _attend(self.ops[is_causal], query * scale, key, value)
         arguments = query, key, value, attn_mask, dropout_p, is_causal

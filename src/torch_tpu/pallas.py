@@ -13,6 +13,7 @@ from torch.nn.attention import register_flash_attention_impl
 from torch_tpu._in_place import in_place_op
 from torch_tpu._jax import Target, jax, lower, types_of
 from torch_tpu._stablehlo import Module, unpacked
+from torch_tpu._transforms import apply_eagerly, is_transforming
 
 __all__ = ["jax_op"]
 
@@ -41,9 +42,40 @@ def _pullback(function: Callable[..., Any], is_inexact: Sequence[bool]) -> Calla
     return pull
 
 
-def _define(function: Callable[..., Any], target: Target) -> Callable[..., list[Tensor]]:
+def _pushforward(function: Callable[..., Any], is_inexact: Sequence[bool]) -> Callable[..., Any]:
+    """Returns the forward derivative of `function`.
+
+    The derivative takes the inputs and then a tangent for each input that `is_inexact` marks. It
+    returns a tangent for each floating-point or complex result.
+    """
+
+    def push(*arrays: Any) -> list[Any]:
+        inputs, given = arrays[: len(is_inexact)], iter(arrays[len(is_inexact) :])
+        tangents = tuple(
+            next(given) if has_tangent else np.zeros(array.shape, jax.dtypes.float0)
+            for array, has_tangent in zip(inputs, is_inexact, strict=True)
+        )
+        found = jax.tree.leaves(jax.jvp(function, inputs, tangents)[1])
+        return [tangent for tangent in found if tangent.dtype != jax.dtypes.float0]
+
+    return push
+
+
+def _which_are_inexact(tensors: Sequence[Tensor]) -> tuple[bool, ...]:
+    return tuple(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
+
+
+def _spread(tensors: Sequence[Tensor], has_one: Sequence[bool]) -> list[Tensor | None]:
+    remaining = iter(tensors)
+    return [next(remaining) if flag else None for flag in has_one]
+
+
+def _define(function: Callable[..., Any], target: Target) -> Callable[..., Sequence[Tensor]]:
     lowered = functools.cache(lambda types: lower(function, types, target).module)
-    pullback = functools.cache(lambda is_inexact: _define(_pullback(function, is_inexact), target))
+    # `derived(transform, option)` is the op of `transform(function, option)`.
+    derived = functools.cache(
+        lambda transform, option: _define(transform(function, option), target)
+    )
 
     def module_for(tensors: list[Tensor]) -> Module:
         return lowered(types_of(tensors))
@@ -57,16 +89,46 @@ def _define(function: Callable[..., Any], target: Target) -> Callable[..., list[
     def save(ctx: Any, inputs: tuple[list[Tensor]], output: list[Tensor]) -> None:
         ctx.save_for_backward(*inputs[0])
 
-    def backward(ctx: Any, grads: list[Tensor]) -> list[Tensor | None]:
+    def gradients(ctx: Any, grads: Sequence[Tensor]) -> list[Tensor | None]:
         inputs = ctx.saved_tensors
-        is_inexact = tuple(t.is_floating_point() or t.is_complex() for t in inputs)
-        found = iter(pullback(is_inexact)([*inputs, *grads]))
-        return [next(found) if has_gradient else None for has_gradient in is_inexact]
+        is_inexact = _which_are_inexact(inputs)
+        return _spread(derived(_pullback, is_inexact)(*inputs, *grads), is_inexact)
 
     op = torch.library.custom_op(f"torch_tpu::jax_{next(_serial_numbers)}", run, mutates_args=())
     op.register_fake(infer)
-    op.register_autograd(backward, setup_context=save)
-    return op
+    op.register_autograd(gradients, setup_context=save)
+
+    class Transformable(torch.autograd.Function):
+        @staticmethod
+        def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
+            return tuple(op(list(tensors)))
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
+            ctx.save_for_backward(*inputs)
+            ctx.save_for_forward(*inputs)
+            ctx.is_result_inexact = _which_are_inexact(output)
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> Any:
+            return tuple(gradients(ctx, grads))
+
+        @staticmethod
+        def jvp(ctx: Any, *tangents: Tensor) -> Any:
+            inputs = ctx.saved_tensors
+            is_inexact = _which_are_inexact(inputs)
+            given = itertools.compress(tangents, is_inexact)
+            found = derived(_pushforward, is_inexact)(*inputs, *given)
+            return tuple(_spread(found, ctx.is_result_inexact))
+
+        @staticmethod
+        def vmap(_: Any, in_dims: tuple[int | None, ...], *tensors: Tensor) -> Any:
+            return tuple(derived(jax.vmap, in_dims)(*tensors)), 0
+
+    def call(*tensors: Tensor) -> Any:
+        return apply_eagerly(Transformable, *tensors) if is_transforming() else op(list(tensors))
+
+    return call
 
 
 def jax_op(
@@ -79,7 +141,8 @@ def jax_op(
     """Turns a JAX function of arrays into a differentiable function of "tpu" tensors.
 
     The new function returns a tensor, or a tuple if ``function`` has several results. JAX traces
-    ``function`` once for each combination of shapes and dtypes, and supplies its gradient.
+    ``function`` once for each combination of shapes and dtypes, and supplies its gradient
+    and what ``torch.func`` needs.
 
     ``input_output_aliases`` maps the position of an argument to that of a result, as in
     ``pallas_call``. The new function then writes that result into that argument, in place, and
@@ -103,7 +166,7 @@ def jax_op(
     op = _define(function, target)
 
     def call(*tensors: Tensor) -> Any:
-        return unpacked(op(list(tensors)))
+        return unpacked(op(*tensors))
 
     return call
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tpu import _C
+from torch_tpu._transforms import apply_eagerly, is_transforming
 
 # For each dimension: the mesh axis that splits it, several such axes, or None.
 Spec = Sequence[str | Sequence[str] | None]
@@ -56,7 +57,7 @@ def shard(tensor: Tensor, spec: Spec) -> Tensor:
         hidden = torch.tpu.shard(hidden, ("data", None, "model"))
     """
     _require_on_device(tensor)
-    return _shard(tensor, encoded(spec, tensor.dim()))  # type: ignore[no-any-return]
+    return _shard_as(tensor, encoded(spec, tensor.dim()))  # type: ignore[no-any-return]
 
 
 def encoded(spec: Spec, rank: int) -> str:
@@ -108,4 +109,33 @@ def _keep_spec(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
 
 
 _shard.register_fake(lambda tensor, spec: tensor.new_empty(tensor.shape))
-_shard.register_autograd(lambda ctx, grad: (_shard(grad, ctx.spec), None), setup_context=_keep_spec)
+_shard.register_autograd(
+    lambda ctx, grad: (_shard_as(grad, ctx.spec), None), setup_context=_keep_spec
+)
+
+
+class _TransformableShard(torch.autograd.Function):
+    setup_context = staticmethod(_keep_spec)
+
+    @staticmethod
+    def forward(tensor: Tensor, spec: str) -> Any:
+        return _shard(tensor, spec)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _shard_as(grad, ctx.spec), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Any:
+        return _shard_as(tangent, ctx.spec)
+
+    @staticmethod
+    def vmap(_: Any, in_dims: tuple[int, None], tensor: Tensor, spec: str) -> Any:
+        # The mapped dimension comes first, and stays whole.
+        return _shard_as(tensor.movedim(in_dims[0], 0), f",{spec}"), 0
+
+
+def _shard_as(tensor: Tensor, spec: str) -> Any:
+    if is_transforming():
+        return apply_eagerly(_TransformableShard, tensor, spec)
+    return _shard(tensor, spec)

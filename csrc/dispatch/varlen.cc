@@ -82,28 +82,27 @@ struct VarlenCall {
   Tensor query, key, value, query_offsets, key_offsets, used_keys, table;
 };
 
-void RejectDropout(double dropout) {
-  TORCH_CHECK_NOT_IMPLEMENTED(dropout == 0, "flash attention on the tpu device has no dropout");
-}
-
 int64_t RightWindow(bool is_causal, OptionalInt right) {
   return is_causal ? 0 : right.value_or(-1);
 }
 
-// Returns the output and the log-sum-exp.
+// Returns the output, the log-sum-exp, and the random state if dropout has drawn from one.
 std::vector<Tensor> AttendVarlen(const VarlenCall& call, int64_t left, int64_t right,
-                                 std::optional<double> scale) {
+                                 double dropout, std::optional<double> scale) {
+  TORCH_CHECK(dropout >= 0 && dropout <= 1,
+              "dropout probability has to be between 0 and 1, but got ", dropout);
   call.CheckOperands();
   call.CheckTables();
   const auto& [query, key, value, query_offsets, key_offsets, used_keys, table] = call;
   if (call.IsEmpty()) {
     return {query.new_zeros({query.size(0), query.size(1), value.size(-1)}),
             query.new_full({query.size(1), query.size(0)}, -std::numeric_limits<double>::infinity(),
-                           c10::kFloat)};
+                           c10::kFloat),
+            {}};
   }
   return Record("varlen_attn",
                 {query, key, value, query_offsets, table.defined() ? Tensor() : key_offsets,
-                 used_keys, table, left, right, scale});
+                 used_keys, table, left, right, dropout, scale});
 }
 
 // The loops follow the offsets, so the longest lengths are not needed, and stay out of the program.
@@ -114,7 +113,6 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> FlashAttention(
     std::optional<double> scale, OptionalInt left, OptionalInt right,
     const OptionalTensor& used_keys, const OptionalTensor& alibi_slopes,
     const OptionalTensor& table, OptionalInt /*num_splits*/) {
-  RejectDropout(dropout);
   TORCH_CHECK_NOT_IMPLEMENTED(!OrUndefined(alibi_slopes).defined(),
                               "flash attention on the tpu device has no alibi_slopes. Use "
                               "flex_attention with a score_mod");
@@ -126,14 +124,15 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> FlashAttention(
                   OrUndefined(used_keys),
                   OrUndefined(table)};
   std::vector<Tensor> results =
-      AttendVarlen(call.Packed(), left.value_or(-1), RightWindow(is_causal, right), scale);
+      AttendVarlen(call.Packed(), left.value_or(-1), RightWindow(is_causal, right), dropout, scale);
+  Tensor random_state = results[2].defined() ? results[2] : query.new_empty({2}, c10::kUInt64);
   if (!call.query_offsets.defined()) {
     c10::IntArrayRef tokens = query.sizes().slice(0, 2);
     results = {results[0].unflatten(0, tokens),
                results[1].unflatten(1, tokens).transpose(0, 1).contiguous()};
   }
-  return {results[0], results[1], query.new_empty({2}, c10::kUInt64),
-          query.new_empty({}, c10::kUInt64), query.new_empty({0})};
+  return {results[0], results[1], random_state, query.new_empty({}, c10::kUInt64),
+          query.new_empty({0})};
 }
 
 Tensor FlashAttentionInto(Tensor& out, const Tensor& query, const Tensor& key, const Tensor& value,
@@ -158,9 +157,8 @@ std::tuple<Tensor, Tensor, Tensor> FlashAttentionBackward(
     const Tensor& grad, const Tensor& query, const Tensor& key, const Tensor& value,
     const Tensor& out, const Tensor& logsumexp, const Tensor& query_offsets,
     const Tensor& key_offsets, int64_t /*max_q*/, int64_t /*max_k*/, double dropout, bool is_causal,
-    const Tensor& /*rng_state*/, const Tensor& /*unused*/, std::optional<double> scale,
+    const Tensor& random_state, const Tensor& /*unused*/, std::optional<double> scale,
     OptionalInt left, OptionalInt right) {
-  RejectDropout(dropout);
   VarlenCall call = VarlenCall{query, key, value, query_offsets, key_offsets}.Packed();
   call.CheckOperands();
   call.CheckTables();
@@ -170,9 +168,10 @@ std::tuple<Tensor, Tensor, Tensor> FlashAttentionBackward(
   }
   Tensor by_head = query_offsets.defined() ? logsumexp : logsumexp.transpose(0, 1).flatten(1);
   std::vector<Tensor> grads = Record(
-      "varlen_attn_backward", {grad.flatten(0, -3), call.query, call.key, call.value,
-                               out.flatten(0, -3), by_head, call.query_offsets, call.key_offsets,
-                               left.value_or(-1), RightWindow(is_causal, right), scale});
+      "varlen_attn_backward",
+      {grad.flatten(0, -3), call.query, call.key, call.value, out.flatten(0, -3), by_head,
+       call.query_offsets, call.key_offsets, left.value_or(-1), RightWindow(is_causal, right),
+       dropout, dropout > 0 ? random_state : Tensor(), scale});
   return {grads[0].view_as(query), grads[1].view_as(key), grads[2].view_as(value)};
 }
 

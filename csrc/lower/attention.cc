@@ -1,5 +1,9 @@
 #include "lower/attention.h"
 
+#include <cmath>
+
+#include "hlo/random_bits.h"
+
 namespace torch_tpu::lower {
 namespace {
 
@@ -70,6 +74,14 @@ Attended AttendAtOnce(const Attention& whole, Values& extras) {
   Value exps = Exp(scores - Finite(peak));
   Value total = AsDivisor(Sum(exps, {3}, kKeepDims));
   return {Convert(whole.Mix(exps / total), whole.query.dtype()), peak + Log(total), peak};
+}
+
+Value DropoutFactors(double probability, const Value& seed, const Value& counter,
+                     const Type& type) {
+  if (probability == 1) return Constant(0, type.dtype);
+  Value bits = RandomBits(seed, counter, {type.shape, DType::UInt32});
+  Value is_kept = bits >= static_cast<int64_t>(std::ldexp(probability, 32));
+  return Convert(is_kept, type.dtype) / (1 - probability);
 }
 
 Value Finite(const Value& peak) { return Select(Equal(peak, -kInfinity), 0, peak); }

@@ -46,6 +46,10 @@ struct Attended {
 
 Attended AttendAtOnce(const Attention& whole, Values& extras);
 
+// Returns the factors by which dropout multiplies the weights of one tile. They follow from `seed`
+// and `counter`, so that the backward pass can draw the same factors again.
+Value DropoutFactors(double probability, const Value& seed, const Value& counter, const Type& type);
+
 // Replaces a row maximum of -inf by 0, so that a fully masked row gets weights of zero, not NaN.
 Value Finite(const Value& peak);
 // Replaces a row's total of 0 by 1, for the same purpose.

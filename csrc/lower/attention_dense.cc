@@ -1,9 +1,7 @@
 #include "lower/attention_dense.h"
 
 #include <bit>
-#include <cmath>
 
-#include "hlo/random_bits.h"
 #include "lower/attention_tiles.h"
 
 namespace torch_tpu::lower {
@@ -119,13 +117,10 @@ class DenseTiling {
     return {keys.AsRows(), scoring};
   }
 
-  // Returns a tile's dropout factors. Each tile has its own range of the seed's random stream, so
-  // that the backward pass can draw the same factors again.
+  // Each tile has its own range of the seed's random stream.
   Value DropoutAt(const Value& number) const {
     Value counter = Convert(number, DType::UInt64) * draws_per_tile_;
-    Value bits = RandomBits(masking_.seed, counter, {scores_.shape, DType::UInt32});
-    Value is_kept = bits >= static_cast<int64_t>(std::ldexp(masking_.dropout, 32));
-    return Convert(is_kept, scores_.dtype) / (1 - masking_.dropout);
+    return DropoutFactors(masking_.dropout, masking_.seed, counter, scores_);
   }
 
   DenseMasking masking_;

@@ -90,7 +90,9 @@ class PackedTiling {
       : packing_(std::move(packing)),
         queries_(Segments::Between(packing_.query_offsets, whole.query.size(0))),
         keys_(KeySegments(whole.key, packing_)),
-        page_size_(packing_.table ? whole.key.size(1) : 0) {}
+        page_size_(packing_.table ? whole.key.size(1) : 0),
+        heads_(whole.query.size(1)),
+        score_dtype_(WideDType(whole.query.dtype())) {}
 
   std::vector<Walk> Walks(const TileShapes& shapes) const {
     std::vector<Walk> walks;
@@ -168,15 +170,24 @@ class PackedTiling {
       return KeysOf(sequence, begin + number * shape.width,
                     (columns >= lowest) & (columns < highest));
     };
+    Value start = of_lanes(queries_.starts);
     auto tile = [=, this](const Value& number) -> Tile {
       Value across = Unsqueeze(Unsqueeze(columns_at(number), 1), 1);
       return {packing_.used_keys ? ReadInPlace(keys_at, number) : keys_at(number),
-              {.visible = (across >= lows) & (across < highs)}};
+              {.visible = (across >= lows) & (across < highs),
+               .dropout = DropoutAt(shape, start + first, number)}};
     };
-    Value start = of_lanes(queries_.starts);
     return {shape.lanes > 1 ? RowsAtTokens(start + rows, is_present)
                             : RowsFromToken(start + first, is_present),
             Max((highest - begin + (shape.width - 1)) / shape.width, {0, 1}), tile};
+  }
+
+  // A strip's first token gives the strip its own random stream, and each tile has a range of that.
+  Optional DropoutAt(const TileShape& shape, const Value& first_token, const Value& number) const {
+    if (packing_.dropout == 0) return std::nullopt;
+    Value seed = packing_.seed + Convert(Reshape(first_token, {}), DType::UInt64);
+    Type scores{{1, heads_, shape.height, shape.width}, score_dtype_};
+    return DropoutFactors(packing_.dropout, seed, Convert(number, DType::UInt64) << 32, scores);
   }
 
   // Returns each lane's keys from number `start` on.
@@ -207,7 +218,8 @@ class PackedTiling {
 
   Packing packing_;
   Segments queries_, keys_;
-  int64_t page_size_;
+  int64_t page_size_, heads_;
+  DType score_dtype_;
 };
 
 void CheckOffsets(const Value& offsets, int64_t tokens, const std::string& name) {
@@ -218,7 +230,7 @@ void CheckOffsets(const Value& offsets, int64_t tokens, const std::string& name)
 }
 
 void CheckLengths(const Attention& whole, const Packing& packing) {
-  const auto& [query_offsets, key_offsets, used, table, left, right] = packing;
+  const auto& [query_offsets, key_offsets, used, table, left, right, dropout, seed] = packing;
   CheckOffsets(query_offsets, whole.query.size(0), "cu_seq_q");
   if (table && used) {
     CheckRange(*used, 0, table->size(1) * whole.key.size(1),
@@ -264,10 +276,10 @@ Values AttendPacked(const Attention& whole, const Packing& packing) {
   PackedTiling tiling(whole, packing);
   if (packing.table) tiling.CheckPages(*packing.table, whole.key.size(0));
   bool has_cache = packing.used_keys || whole.key.size(0) != whole.query.size(0);
+  // Dropout needs the tiles that the backward pass has.
+  const TileShapes& shapes = has_cache && packing.dropout == 0 ? kForCaches : kForDocuments;
   Values no_extras;
-  Attended attended =
-      AttendInTiles(ReadyForTiles(whole, packing),
-                    tiling.Walks(has_cache ? kForCaches : kForDocuments), no_extras);
+  Attended attended = AttendInTiles(ReadyForTiles(whole, packing), tiling.Walks(shapes), no_extras);
   return {WithoutMargin(attended.out), Squeeze(WithoutMargin(attended.logsumexp), 2)};
 }
 

@@ -17,6 +17,8 @@ struct Packing {
   // How many keys a query sees before and after its own, or a negative number for all. The last
   // query of a sequence is at its last key.
   int64_t left, right;
+  double dropout;
+  Value seed;
 };
 
 // Returns the output and the log-sum-exp, as [token, head]. Checks the offsets and the table.

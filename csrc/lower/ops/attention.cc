@@ -34,18 +34,23 @@ Values AttendBackward(const Value& grad, const Value& query, const Value& key, c
 Values AttendVarlen(const Value& query, const Value& key, const Value& value,
                     const Value& query_offsets, const Optional& key_offsets,
                     const Optional& used_keys, const Optional& table, int64_t left, int64_t right,
-                    std::optional<double> scale) {
-  Values results = AttendPacked(Describe(query, key, value, scale),
-                                {query_offsets, key_offsets, used_keys, table, left, right});
-  return {results[0], SwapLastDims(results[1])};
+                    double dropout, std::optional<double> scale) {
+  Value seed = dropout > 0 ? DrawBits({}, DType::UInt64) : Value{};
+  Values results =
+      AttendPacked(Describe(query, key, value, scale),
+                   {query_offsets, key_offsets, used_keys, table, left, right, dropout, seed});
+  // PyTorch keeps the random state of this op in two words.
+  return {results[0], SwapLastDims(results[1]), dropout > 0 ? BroadcastTo(seed, {2}) : Value{}};
 }
 
 Values AttendVarlenBackward(const Value& grad, const Value& query, const Value& key,
                             const Value& value, const Value& out, const Value& logsumexp,
                             const Value& query_offsets, const Value& key_offsets, int64_t left,
-                            int64_t right, std::optional<double> scale) {
+                            int64_t right, double dropout, const Optional& random_state,
+                            std::optional<double> scale) {
+  Value seed = random_state ? At(*random_state, 0, 0) : Value{};
   return PackedGradients(Describe(query, key, value, scale),
-                         {query_offsets, key_offsets, {}, {}, left, right},
+                         {query_offsets, key_offsets, {}, {}, left, right, dropout, seed},
                          Upstream::Of(grad, out, SwapLastDims(logsumexp)));
 }
 
@@ -71,12 +76,12 @@ const Table kOps = {
      "bool of_bias) -> (Tensor, Tensor, Tensor, Tensor)",
      kFloats, AttendBackward},
     {"varlen_attn(Tensor query, Tensor key, Tensor value, Tensor query_offsets, "
-     "Tensor? key_offsets, Tensor? used_keys, Tensor? table, int left, int right, float? scale) "
-     "-> (Tensor out, Tensor logsumexp)",
+     "Tensor? key_offsets, Tensor? used_keys, Tensor? table, int left, int right, float dropout, "
+     "float? scale) -> (Tensor out, Tensor logsumexp, Tensor random_state)",
      kFloats, AttendVarlen},
     {"varlen_attn_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor out, "
      "Tensor logsumexp, Tensor query_offsets, Tensor key_offsets, int left, int right, "
-     "float? scale) -> (Tensor, Tensor, Tensor)",
+     "float dropout, Tensor? random_state, float? scale) -> (Tensor, Tensor, Tensor)",
      kFloats, AttendVarlenBackward},
     {"_transform_bias_rescale_qkv", kFloats, SplitProjections},
 };

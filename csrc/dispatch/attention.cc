@@ -23,6 +23,8 @@ int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& va
                         std::optional<double> /*scale*/, bool enable_gqa) {
   if (AreTransformed({query, key, value}) || (mask && mask->defined() && AreTransformed(*mask)))
     return static_cast<int64_t>(at::SDPBackend::math);
+  if (query.is_nested() || key.is_nested() || value.is_nested())
+    return static_cast<int64_t>(at::SDPBackend::math);
   // Sizes are symbolic when torch.compile asks.
   auto fits = [&](const Tensor& t) { return t.dim() == 4 && t.sym_numel() > 0; };
   auto q = query.sym_sizes(), k = key.sym_sizes(), v = value.sym_sizes();

@@ -4,7 +4,6 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include <set>
-#include <sstream>
 
 #include "base/activity.h"
 #include "base/metrics.h"
@@ -13,14 +12,17 @@
 #include "device/library.h"
 #include "device/runtime.h"
 #include "device/tensor.h"
+#include "dispatch/nested.h"
+#include "dispatch/op_names.h"
 #include "trace/call.h"
 #include "trace/trace.h"
 
 namespace torch_tpu::dispatch {
 namespace {
 
-c10::Device DeviceOf(c10::ArrayRef<c10::IValue> arguments) {
-  for (const at::Tensor& tensor : trace::TensorsIn(arguments)) {
+// `tensors` are those among the arguments.
+c10::Device DeviceOf(c10::ArrayRef<c10::IValue> arguments, at::TensorList tensors) {
+  for (const at::Tensor& tensor : tensors) {
     if (device::IsTpu(tensor)) return tensor.device();
   }
   for (const c10::IValue& argument : arguments) {
@@ -77,8 +79,8 @@ void CopyBack(const c10::IValue& original, const c10::IValue& copy) {
 }
 
 // Returns the key under which the CPU would have its kernel, and a word for those tensors.
-std::pair<c10::DispatchKey, const char*> CpuKeyFor(c10::ArrayRef<c10::IValue> arguments) {
-  for (const at::Tensor& tensor : trace::TensorsIn(arguments)) {
+std::pair<c10::DispatchKey, const char*> CpuKeyFor(at::TensorList tensors) {
+  for (const at::Tensor& tensor : tensors) {
     if (tensor.is_nested()) return {c10::DispatchKey::NestedTensorCPU, " with nested tensors"};
     if (tensor.is_quantized()) return {c10::DispatchKey::QuantizedCPU, " with quantized tensors"};
     if (tensor.is_sparse()) return {c10::DispatchKey::SparseCPU, " with sparse tensors"};
@@ -105,13 +107,37 @@ void MissingOp(const c10::OperatorHandle& op, trace::Stack* stack) {
   RunOnCpu(op, *stack, "the tpu device has no lowering for it");
 }
 
+bool HasCompositeKernel(const c10::OperatorHandle& op) {
+  using enum c10::DispatchKey;
+  return op.hasKernelForDispatchKey(CompositeImplicitAutograd) ||
+         op.hasKernelForDispatchKey(CompositeExplicitAutograd) ||
+         op.hasKernelForDispatchKey(CompositeExplicitAutogradNonFunctional);
+}
+
+// A composite kernel comes before a fallback. If the CPU has its own kernel for a kind of tensor,
+// the composite one suits only dense tensors, so the op has to be sent to the CPU by name.
+void BypassDenseComposites(at::ArrayRef<c10::OperatorName> names, c10::DispatchKey ours,
+                           c10::DispatchKey of_cpu) {
+  torch::Library& aten = device::NewLibrary("aten", ours);
+  for (const c10::OperatorName& name : names) {
+    std::optional<c10::OperatorHandle> op = c10::Dispatcher::singleton().findSchema(name);
+    if (op && name.getNamespace() == "aten" && op->hasKernelForDispatchKey(of_cpu) &&
+        !op->hasKernelForDispatchKey(ours) && HasCompositeKernel(*op)) {
+      aten.impl(c10::toString(name).c_str(),
+                torch::CppFunction::makeFromBoxedFunction<MissingOp>());
+    }
+  }
+}
+
 }  // namespace
 
 void RunOnCpu(const c10::OperatorHandle& op, trace::Stack& stack, const std::string& reason,
               const std::vector<size_t>& also_written) {
   const c10::FunctionSchema& schema = op.schema();
   TORCH_CHECK(!trace::Trace::Current(), "it needs ", schema.name(), ", and ", reason);
-  auto [cpu_key, kind] = CpuKeyFor(torch::jit::last(stack, schema.arguments().size()));
+  std::vector<at::Tensor> originals =
+      trace::TensorsIn(torch::jit::last(stack, schema.arguments().size()));
+  auto [cpu_key, kind] = CpuKeyFor(originals);
   TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(cpu_key), schema.name(), kind,
                               " has no kernel for the tpu device, nor for the CPU. "
                               "docs/custom-ops.md shows how to write one");
@@ -124,7 +150,7 @@ void RunOnCpu(const c10::OperatorHandle& op, trace::Stack& stack, const std::str
   });
   at::AutoDispatchBelowADInplaceOrView below_autograd;
   trace::Stack arguments = torch::jit::pop(stack, schema.arguments().size());
-  c10::Device device = DeviceOf(arguments);
+  c10::Device device = DeviceOf(arguments, originals);
   trace::Stack copies = OnCpu(schema, arguments, device);
 
   // The CPU runs before the report, so that bad input gets the CPU's own error and is not taken for
@@ -137,7 +163,6 @@ void RunOnCpu(const c10::OperatorHandle& op, trace::Stack& stack, const std::str
     bool is_declared = schema.is_mutable({c10::SchemaArgType::input, i});
     if (is_declared || std::ranges::count(also_written, i) > 0) CopyBack(arguments[i], copies[i]);
   }
-  std::vector<at::Tensor> originals = trace::TensorsIn(arguments);
   std::vector<at::Tensor> on_cpu = trace::TensorsIn(copies);
   for (size_t i = 0; i < results.size(); ++i) {
     bool is_argument = schema.returns()[i].alias_info() != nullptr;
@@ -145,15 +170,14 @@ void RunOnCpu(const c10::OperatorHandle& op, trace::Stack& stack, const std::str
       for (size_t j = 0; is_argument && j < on_cpu.size(); ++j) {
         if (tensor.is_same(on_cpu[j])) return originals[j];
       }
-      return tensor.to(device);
+      return tensor.is_nested() ? MoveNested(tensor, device) : tensor.to(device);
     });
     stack.push_back(std::move(moved[0]));
   }
 }
 
 void BorrowKernels(torch::Library& library, const std::string& names, c10::DispatchKey owner) {
-  std::istringstream words(names);
-  for (std::string name; words >> name;) {
+  for (const std::string& name : SplitNames(names)) {
     library.impl(name.c_str(),
                  torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BorrowedKernel>(owner)));
   }
@@ -165,6 +189,11 @@ void RegisterFallback() {
                                QuantizedPrivateUse1, NestedTensorPrivateUse1}) {
     device::NewLibrary("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<MissingOp>());
   }
+  std::vector<c10::OperatorName> names = c10::Dispatcher::singleton().getAllOpNames();
+  BypassDenseComposites(names, SparsePrivateUse1, SparseCPU);
+  BypassDenseComposites(names, SparseCsrPrivateUse1, SparseCsrCPU);
+  BypassDenseComposites(names, QuantizedPrivateUse1, QuantizedCPU);
+  BypassDenseComposites(names, NestedTensorPrivateUse1, NestedTensorCPU);
 }
 
 }  // namespace torch_tpu::dispatch

@@ -10,7 +10,8 @@ namespace torch_tpu::dispatch {
 // so it must only call other ops, and never touch their memory.
 void BorrowKernels(torch::Library& library, const std::string& names, c10::DispatchKey owner);
 
-// Makes the CPU the last resort for ops that the device has no kernel for.
+// Makes the CPU the last resort for ops that the device has no kernel for. Call this after the
+// kernels for sparse, quantized and nested tensors have been registered.
 void RegisterFallback();
 
 // Runs the call at the top of `stack` on CPU copies, and counts that. `also_written` are

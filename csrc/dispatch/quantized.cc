@@ -122,6 +122,10 @@ void RegisterQuantizedOps() {
                 "squeeze squeeze.dim squeeze.dims unfold unsqueeze",
                 c10::DispatchKey::QuantizedCPU);
   quantized.impl("copy_", CopyQuantized);
+  // PyTorch's `clone` calls this op in the place of `copy_`.
+  quantized.impl("_copy_from", [](const Tensor& source, const Tensor& target, bool non_blocking) {
+    return Tensor(target.copy_(source, non_blocking));
+  });
   quantized.impl("dequantize.self", Dequantize);
   quantized.impl("int_repr", [](const Tensor& self) { return LevelsOf(self).clone(); });
 }

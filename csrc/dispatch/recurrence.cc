@@ -13,6 +13,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "dispatch/record.h"
+#include "dispatch/transforms.h"
 
 namespace torch_tpu::dispatch {
 namespace {
@@ -132,7 +133,7 @@ struct RecurrenceFunction : torch::autograd::Function<RecurrenceFunction> {
 
 bool AreOrdinary(at::TensorList tensors) {
   return std::ranges::none_of(tensors, [](const Tensor& tensor) {
-    return at::isTensorSubclassLike(tensor) || tensor._fw_grad(/*level=*/0).defined();
+    return at::isTensorSubclassLike(tensor) || HasTangent(tensor);
   });
 }
 

@@ -3,10 +3,9 @@
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
 #include <torch/headeronly/version.h>
 
-#include <sstream>
-
 #include "device/library.h"
 #include "dispatch/entry.h"
+#include "dispatch/op_names.h"
 #include "trace/meta.h"
 
 namespace torch_tpu::dispatch {
@@ -102,8 +101,7 @@ void RegisterLowerings() {
       AddOverload(std::make_shared<const Implementation>(schema, std::nullopt, &op), schema, {});
       continue;
     }
-    std::istringstream names(op.names);
-    for (std::string name; names >> name;) AddAtenOp(name, &op, nullptr);
+    for (const std::string& name : SplitNames(op.names)) AddAtenOp(name, &op, nullptr);
   }
 }
 

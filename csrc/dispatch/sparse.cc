@@ -13,11 +13,10 @@
 #include <ATen/ops/searchsorted.h>
 #include <ATen/ops/stack.h>
 
-#include <sstream>
-
 #include "device/library.h"
 #include "device/tensor.h"
 #include "dispatch/fallback.h"
+#include "dispatch/op_names.h"
 #include "dispatch/record.h"
 #include "hlo/shape.h"
 #include "trace/call.h"
@@ -33,10 +32,10 @@ using c10::Scalar;
 constexpr const char* kOfAnySparseLayout =
     "_nnz _to_dense _to_sparse _to_sparse.sparse_dim _to_sparse_csr _to_sparse_csc clone copy_ "
     "dense_dim sparse_dim empty.memory_format empty_like resize_as_sparse_ values zero_ sum "
-    "isinf isnan signbit threshold_backward relu relu_";
+    "isinf isnan isneginf isposinf is_pinned signbit threshold_backward relu relu_";
 constexpr const char* kUnaryOnValues =
     "abs asin asinh atan atanh ceil erf erfinv expm1 floor frac log1p neg round sgn sign sin sinh "
-    "sqrt tan tanh trunc";
+    "sqrt tan tanh trunc deg2rad rad2deg";
 constexpr const char* kOfCoordinates =
     "_coalesced_ _dimI _dimV _indices _values indices is_coalesced _sparse_coo_tensor_with_dims "
     "_sparse_coo_tensor_with_dims_and_tensors copy_sparse_to_sparse_ sparse_resize_ "
@@ -46,7 +45,8 @@ constexpr const char* kOfCoordinates =
     "norm.ScalarOpt_dim_dtype sum.dim_IntList cat permute unsqueeze narrow_copy "
     "_sparse_broadcast_to view_as_complex view_as_real";
 constexpr const char* kOfCompressedRows =
-    "crow_indices col_indices ccol_indices row_indices resize_ mul.Scalar mul_.Scalar";
+    "crow_indices col_indices ccol_indices row_indices resize_ mul.Scalar mul_.Scalar "
+    "select.int select_copy.int";
 constexpr const char* kFromDense = "_to_sparse _to_sparse.sparse_dim _to_sparse_csr _to_sparse_csc";
 
 bool IsDense(const Tensor& x) { return x.layout() == c10::kStrided; }
@@ -79,12 +79,23 @@ Tensor Coalesce(const Tensor& self) {
       at::_unique2(PlacesOf(self), /*sorted=*/true, /*return_inverse=*/true);
   Tensor indices = self._indices().new_zeros({self.sparse_dim(), distinct.numel()});
   Tensor sums = values.new_zeros(hlo::WithSize(values.sizes().vec(), 0, distinct.numel()));
-  return SparseLike(self, indices.index_copy_(1, targets, self._indices()),
-                    sums.index_add_(0, targets, values), true);
+  return SparseLike(self, indices.index_copy(1, targets, self._indices()),
+                    sums.index_add(0, targets, values), true);
 }
 
 Tensor Scaled(const Tensor& values, const Scalar& factor) {
   return factor.equal(1) ? values : values.mul(factor);
+}
+
+// Adds to 16-bit floats, and rounds each sum once. An accumulating index_put_ would do that by
+// widening the whole table. Here, entries with equal indices get their common total, and write it.
+Tensor& AddToNarrowTable(Tensor& table, const Tensor& sparse, const Tensor& values) {
+  Tensor places = PlacesOf(sparse);
+  Tensor groups = at::searchsorted(std::get<0>(places.sort()), places);
+  Tensor wide = values.to(DType::Float);
+  Tensor totals = wide.new_zeros(wide.sizes()).index_add(0, groups, wide).index_select(0, groups);
+  c10::List<std::optional<Tensor>> coordinates = CoordinatesOf(sparse);
+  return table.index_put_(coordinates, totals.add(table.index(coordinates)).to(table.dtype()));
 }
 
 // A dense tensor is updated only at the entries, which is what makes a sparse optimizer cheap.
@@ -111,6 +122,7 @@ Tensor& AddSparse(const Tensor& self, const Tensor& other, const Scalar& alpha, 
   }
   if (!out.is_same(self)) out.resize_(self.sizes()).copy_(self);
   if (other.sparse_dim() == 0) return out.add_(values.sum(0));
+  if (c10::isReducedFloatingType(out.scalar_type())) return AddToNarrowTable(out, other, values);
   return out.index_put_(CoordinatesOf(other), values, /*accumulate=*/true);
 }
 
@@ -313,13 +325,6 @@ template <typename Function>
 torch::CppFunction Partly(Function* function, bool (*covers)(const CallTensors&)) {
   return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<PartialKernel>(
       c10::KernelFunction::makeFromUnboxedRuntimeFunction(function), covers));
-}
-
-std::string WithInPlaceForms(const std::string& names) {
-  std::istringstream words(names);
-  std::string all;
-  for (std::string name; words >> name;) all += c10::str(name, " ", name, "_ ");
-  return all;
 }
 
 }  // namespace

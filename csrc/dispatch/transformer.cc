@@ -3,9 +3,6 @@
 #include <ATen/NestedTensorImpl.h>
 #include <ATen/ops/_native_multi_head_attention_native.h>
 #include <ATen/ops/_nested_tensor_from_mask_left_aligned_native.h>
-#include <ATen/ops/_nested_tensor_size_native.h>
-#include <ATen/ops/_nested_tensor_storage_offsets_native.h>
-#include <ATen/ops/_nested_tensor_strides_native.h>
 #include <ATen/ops/_transformer_encoder_layer_fwd_native.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/stack.h>
@@ -98,16 +95,6 @@ void RegisterTransformerOps() {
   nested.impl("_transformer_encoder_layer_fwd",
               torch::CppFunction::makeFromBoxedFunction<NestedEncoderLayer>());
   nested.impl("to_padded_tensor", ToPadded);
-  BorrowKernels(nested,
-                "_to_copy empty_like clone copy_ alias chunk detach narrow select.int "
-                "split_with_sizes squeeze squeeze.dim squeeze.dims transpose.int unbind.int "
-                "unsqueeze values view",
-                c10::DispatchKey::NestedTensorCPU);
-  BorrowKernels(aten, "_nested_view_from_buffer", c10::DispatchKey::CPU);
-  // Autograd asks for these in a place where an exception would end the process.
-  nested.impl("_nested_tensor_size", at::native::_nested_tensor_size);
-  nested.impl("_nested_tensor_strides", at::native::_nested_tensor_strides);
-  nested.impl("_nested_tensor_storage_offsets", at::native::_nested_tensor_storage_offsets);
 }
 
 }  // namespace torch_tpu::dispatch

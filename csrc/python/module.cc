@@ -17,6 +17,7 @@
 #include "dispatch/copy.h"
 #include "dispatch/fallback.h"
 #include "dispatch/graph.h"
+#include "dispatch/nested.h"
 #include "dispatch/packing.h"
 #include "dispatch/quantized.h"
 #include "dispatch/record.h"
@@ -26,6 +27,7 @@
 #include "dispatch/sparse.h"
 #include "dispatch/transfer.h"
 #include "dispatch/transformer.h"
+#include "dispatch/transforms.h"
 #include "dispatch/varlen.h"
 #include "dispatch/vision.h"
 #include "distributed/backend.h"
@@ -62,6 +64,8 @@ void Register(std::string cpu_plugin, std::string libtpu, int tpu_devices, std::
   dispatch::RegisterPacking();
   dispatch::RegisterRecurrentLayers();
   dispatch::RegisterTransformerOps();
+  dispatch::RegisterForwardDerivatives();
+  dispatch::RegisterNestedOps();
   dispatch::RegisterSparseOps();
   dispatch::RegisterQuantizedOps();
   dispatch::RegisterVisionOps();

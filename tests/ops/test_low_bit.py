@@ -58,6 +58,7 @@ def test_a_quantized_tensor_has_the_levels_of_the_cpu():
             torch.quantize_per_tensor(x, 0.5, 3, torch.quint8),
             torch.quantize_per_channel(x, scales, zero_points, 0, torch.qint8),
         ]
+        both += [both[0].t().contiguous(), both[1].clone()]
         return [(q.int_repr(), q.dequantize(), q.cpu().dequantize()) for q in both]
 
     assert_matches_cpu(quantize, quarters())

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support import assert_matches_cpu, to
+from support import assert_matches_cpu, counted, fallback, to
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 
@@ -66,7 +66,63 @@ def test_a_nested_tensor_moves_both_ways(layout):
     torch.testing.assert_close(nested.to_padded_tensor(0.0).cpu(), padded)
 
 
-def test_jagged_attention_with_dropout_is_refused():
-    heads = jagged(to("tpu", rows(2, 8))).transpose(1, 2)
-    with pytest.raises(ValueError, match="neither a mask nor dropout"):
-        F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.5)
+def test_jagged_attention_drops_the_same_weights_in_both_passes():
+    # Short and long rows have tiles of different sizes.
+    lengths = [70, 300, 70]
+    queries = [torch.randn(length, 2, 4).requires_grad_() for length in lengths]
+    # With these values the result is the weights themselves.
+    values = [
+        torch.eye(length, 300)[:, None].repeat(1, 2, 1).requires_grad_() for length in lengths
+    ]
+    offsets = torch.tensor([0, *lengths]).cumsum(0).tpu()
+    query, value = (
+        torch.nested.nested_tensor_from_jagged(torch.cat(parts).tpu(), offsets).transpose(1, 2)
+        for parts in (queries, values)
+    )
+    out = F.scaled_dot_product_attention(query, query, value, dropout_p=0.25)
+    out = out.transpose(1, 2).values().cpu()
+
+    kept = [(row[..., : len(row)] > 0).transpose(0, 1) for row in out.split(lengths)]
+    assert kept[1].float().mean().item() == pytest.approx(0.75, abs=0.005)
+    corners = [kept[0][0], kept[0][1], kept[2][0], kept[0][0, :, 64:], kept[0][0, 64:]]
+    assert len({str(corner[:6, :6]) for corner in corners}) == len(corners)
+
+    def attend(query, value, is_kept):
+        query, value = query.transpose(0, 1), value.transpose(0, 1)
+        return (((query @ query.mT / 2).softmax(-1) * is_kept / 0.75) @ value).transpose(0, 1)
+
+    expected, grad = torch.cat([*map(attend, queries, values, kept)]), torch.randn_like(out)
+    torch.testing.assert_close(out, expected)
+    grads = [torch.autograd.grad(result, queries + values, grad) for result in (out, expected)]
+    torch.testing.assert_close(*grads)
+
+
+def test_a_strided_batch_trains_on_the_device():
+    def run(parts, weight):
+        out = F.silu(F.linear(torch.nested.as_nested_tensor(parts), weight.requires_grad_()))
+        padded = (out * out).to_padded_tensor(0.0)
+        return padded, torch.autograd.grad(padded.sum(), weight)
+
+    with fallback("allow"):
+        assert_matches_cpu(run, rows(4), torch.randn(3, 4))
+    assert set(counted("cpu_fallbacks")) <= {"aten::_nested_from_padded"}
+
+
+@pytest.mark.parametrize("view", [lambda x: x.transpose(1, 2), lambda x: x.chunk(2, -1)[1]])
+def test_a_strided_view_moves_computes_and_falls_back(view):
+    def run(parts):
+        x = view(torch.nested.as_nested_tensor(parts))
+        return [result.unbind() for result in (x.cpu(), x + x, x.softmax(1), x @ x.mT)]
+
+    with fallback("allow"):
+        assert_matches_cpu(run, rows(4))
+    assert set(counted("cpu_fallbacks")) == {"aten::_softmax", "aten::matmul"}
+
+
+def test_attention_on_a_strided_batch_falls_back():
+    def attend(parts):
+        x = torch.nested.as_nested_tensor(parts)
+        return F.scaled_dot_product_attention(x, x, x).unbind()
+
+    with fallback("allow"):
+        assert_matches_cpu(attend, rows(4))

@@ -55,6 +55,16 @@ bool Fits(const Kernel& kernel, const Pattern& pattern, const std::set<int64_t>&
   return dynamism.HashFixedExtents(kernel.body) == dynamism.HashFixedExtents(pattern.first->body);
 }
 
+// Whether an optimizer updates some rows of a large array, as it does for a sparse gradient.
+bool UpdatesTable(const Node& node) {
+  constexpr int64_t kLeastTableBytes = int64_t{1} << 20;
+  const Kernel& kernel = *node.kernel;
+  auto is_scatter = [](const hlo::Instruction& one) { return one.op == "stablehlo.scatter"; };
+  return node.phase == Phase::kOptimizer && kernel.results.size() == 1 &&
+         kernel.results[0].reuses >= 0 && kernel.results[0].type->bytes() >= kLeastTableBytes &&
+         std::ranges::any_of(kernel.body.instructions, is_scatter);
+}
+
 }  // namespace
 
 bool IsSizedByValues(const Recording& recording, const Piece& piece) {
@@ -68,6 +78,10 @@ bool IsSizedByValues(const Recording& recording, const Piece& piece) {
 Hash Series::KeyOf(const Piece& piece) {
   Hash key;
   for (const Node& node : piece.nodes) key.Add(node.kernel->op).Add(node.kernel->structure);
+  // Padding a table would copy it at every step, so tables of different sizes share no series.
+  for (const Node& node : piece.nodes) {
+    if (UpdatesTable(node)) key.Add(node.kernel->results[0].type->bytes());
+  }
   for (int code : piece.wiring) key.Add(code);
   return key;
 }

@@ -3,14 +3,16 @@
 import copy
 import io
 import random
+import re
 
 import pytest
 import torch
 from torch import nn
 
 from support import assert_matches_cpu, buckets, counted, fallback, new_programs, on_both_devices
+from torch_tpu import _C
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse", "ignore:torch.quantize_per_tensor")
 
 OPTIMIZERS = {
     "SGD": lambda weights: torch.optim.SGD(weights, 0.05),
@@ -77,6 +79,27 @@ def test_changing_numbers_of_touched_rows_stop_compiling():
         optimizer.step()
         programs.append(new_programs())
     assert programs[-1] == programs[11]
+
+
+def test_repeated_rows_of_a_bfloat16_table_are_rounded_once():
+    table, rows = torch.ones(3, 2).bfloat16().tpu(), torch.tensor([[2, 0, 2, 2, 2]])
+    # Added one at a time, none of these would change a weight.
+    table.add_(torch.sparse_coo_tensor(rows, torch.full((5, 2), 2**-9).bfloat16(), (3, 2)).tpu())
+    assert table.tolist() == [[1, 1], [1, 1], [1 + 2**-7] * 2]
+
+
+@pytest.mark.alone
+def test_large_tables_are_neither_padded_nor_widened(tmp_path):
+    tables = [nn.Embedding(rows, 64, sparse=True).bfloat16().tpu() for rows in (9001, 9500, 11003)]
+    optimizer = OPTIMIZERS["Adagrad"](table.weight for table in tables)
+    _C.save_programs_in(str(tmp_path))
+    looked_up = [table(torch.arange(count).tpu()) for count, table in enumerate(tables, start=5)]
+    torch.cat(looked_up).sum().backward()
+    optimizer.step()
+    torch.tpu.synchronize()
+    text = "".join(path.read_text() for path in tmp_path.glob("*.mlir"))
+    large = set(re.findall(r"tensor<(\d{4,})x64x(\w+)>", text))
+    assert large == {(str(table.num_embeddings), "bf16") for table in tables}
 
 
 def test_gather_gives_a_sparse_gradient():
@@ -150,6 +173,18 @@ def test_any_other_op_falls_back():
     with fallback("allow"):
         assert_matches_cpu(compute, matrix())
     assert counted("cpu_fallbacks") == {"aten::_sparse_softmax": 1}
+
+
+def test_an_op_with_a_composite_kernel_for_dense_tensors_falls_back_too():
+    def compute(a, b):
+        x, y = a.to_sparse_csr(), b.to_sparse_csr()
+        levels = torch.quantize_per_tensor(a, 0.1, 8, torch.quint8)
+        results = x + y, x * y, b + x, x.sum(1, keepdim=True), x[1]
+        return [*map(dense, results), torch.cat([levels, levels]).dequantize()]
+
+    with fallback("allow"):
+        assert_matches_cpu(compute, matrix(), matrix())
+    assert set(counted("cpu_fallbacks")) == {"aten::add", "aten::mul", "aten::sum", "aten::cat"}
 
 
 def test_an_index_outside_the_matrix_raises_and_the_device_lives():

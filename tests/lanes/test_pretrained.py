@@ -44,7 +44,7 @@ def losses_on_both(new_trainer, folder):
 
 def assert_learns_alike(ours, theirs):
     assert ours[-1] < ours[0]
-    # The CPU trains in float32, and bfloat16 keeps two or three digits of each logit.
+    # bfloat16 keeps only two or three digits of each logit.
     assert ours == pytest.approx(theirs, rel=0.05)
 
 
@@ -124,6 +124,33 @@ def test_whisper_transcribes(tmp_path):
 
     ours, theirs = heard("tpu", torch.bfloat16), heard("cpu", torch.float32)
     assert ours == theirs and "very cold today" in ours, (ours, theirs)
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+def test_fabric_fine_tunes(precision):
+    from lightning import Fabric
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(DECODER, pad_token="<|endoftext|>")
+    batch = dict(tokenizer(QUESTIONS, ANSWERS, padding=True, return_tensors="pt"))
+    batch["labels"] = batch["input_ids"].where(batch["attention_mask"].bool(), -100)
+
+    def losses(fabric):
+        model, found = decoder().train(), []
+        # The steps must be large enough to change a bfloat16 weight.
+        model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters(), 2e-4))
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = model(**fabric.to_device(batch)).loss
+            fabric.backward(loss)
+            optimizer.step()
+            found.append(loss.item())
+        assert loss.device.type == fabric.device.type
+        return found
+
+    ours = Fabric(accelerator="tpu", precision=precision)
+    assert ours.device.type == "tpu"
+    assert_learns_alike(losses(ours), losses(Fabric(accelerator="cpu", precision=precision)))
 
 
 def test_lm_eval_scores_on_the_device():

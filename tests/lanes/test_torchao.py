@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from support import train_with_sgd
+from support import new_programs, train_with_sgd
 
 pytestmark = pytest.mark.whole_lane
 
@@ -63,6 +63,27 @@ def test_a_quantized_model_agrees_with_the_cpu(name):
     theirs, x = quantized(new_model(), name), torch.randn(20, WIDTH).bfloat16()
     ours = copy.deepcopy(theirs).tpu()
     assert relative_error(ours(x.tpu()), theirs(x)) < torch.finfo(torch.bfloat16).eps
+
+
+@pytest.mark.mesh("all")
+@pytest.mark.parametrize("name", CONFIGURATIONS)
+@torch.no_grad()
+def test_a_deep_model_stays_packed_on_a_mesh_while_its_shapes_change(name):
+    def run(model, x):
+        for block in model:
+            x = x + block(x)
+        return x
+
+    original, programs = nn.Sequential(*(new_model() for _ in range(4))), []
+    before = allocated()
+    model = quantized(copy.deepcopy(original).tpu(), name)
+    bits, error = CONFIGURATIONS[name]
+    for rows in (17, 21, 19, 23, 18, 22, 20):
+        x = torch.randn(rows, WIDTH).bfloat16()
+        assert relative_error(run(model, x.tpu()).cpu() - x, run(original, x) - x) < error
+        programs.append(new_programs())
+    assert programs[-1] == programs[3]
+    assert allocated() - before < 8 * WIDTH**2 * bits / 8
 
 
 class LoraOverNf4(nn.Module):

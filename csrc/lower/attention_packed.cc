@@ -26,8 +26,8 @@ constexpr TileShapes kForCaches = {{{1, 1, 4, 1, 128}, {2, kAnyLength, 1, 128, 1
 constexpr int64_t kMargin = 256;
 
 // Where each sequence lies among the tokens. Bad offsets are clamped, to keep the loops short.
-struct Segments {
-  static Segments Between(const Value& offsets, int64_t tokens) {
+struct Spans {
+  static Spans Between(const Value& offsets, int64_t tokens) {
     Value bounds = Convert(Clamp(offsets, 0, tokens), DType::Int);
     Value starts = SliceDim(bounds, 0, 0, bounds.size(0) - 1);
     return {starts, Maximum(SliceDim(bounds, 0, 1, bounds.size(0)) - starts, 0)};
@@ -36,13 +36,13 @@ struct Segments {
   Value starts, counts;
 };
 
-Segments KeySegments(const Value& key, const Packing& packing) {
+Spans KeySpans(const Value& key, const Packing& packing) {
   const Optional& used = packing.used_keys;
   if (packing.table && used) {
     int64_t capacity = std::min(packing.table->size(1) * key.size(1), kAnyLength);
     return {{}, Convert(Clamp(*used, 0, capacity), DType::Int)};
   }
-  Segments slots = Segments::Between(packing.key_offsets.value_or(Value{}), key.size(0));
+  Spans slots = Spans::Between(packing.key_offsets.value_or(Value{}), key.size(0));
   if (used) slots.counts = Clamp(Convert(*used, DType::Int), 0, slots.counts);
   return slots;
 }
@@ -88,8 +88,8 @@ class PackedTiling {
  public:
   PackedTiling(const Attention& whole, Packing packing)
       : packing_(std::move(packing)),
-        queries_(Segments::Between(packing_.query_offsets, whole.query.size(0))),
-        keys_(KeySegments(whole.key, packing_)),
+        queries_(Spans::Between(packing_.query_offsets, whole.query.size(0))),
+        keys_(KeySpans(whole.key, packing_)),
         page_size_(packing_.table ? whole.key.size(1) : 0),
         heads_(whole.query.size(1)),
         score_dtype_(WideDType(whole.query.dtype())) {}
@@ -217,7 +217,7 @@ class PackedTiling {
   }
 
   Packing packing_;
-  Segments queries_, keys_;
+  Spans queries_, keys_;
   int64_t page_size_, heads_;
   DType score_dtype_;
 };
@@ -238,7 +238,7 @@ void CheckLengths(const Attention& whole, const Packing& packing) {
   } else if (key_offsets) {
     CheckOffsets(*key_offsets, whole.key.size(0), "cu_seq_k");
     if (!used) return;
-    Value room = Segments::Between(*key_offsets, whole.key.size(0)).counts;
+    Value room = Spans::Between(*key_offsets, whole.key.size(0)).counts;
     Value fits = (*used >= 0) & (*used <= Convert(room, used->dtype()));
     CheckRange(Select(fits, 0, *used), 0, 0,
                "seqused_k has the length {}, which its sequence in cu_seq_k cannot hold");

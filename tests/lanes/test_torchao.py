@@ -69,18 +69,21 @@ def test_a_quantized_model_agrees_with_the_cpu(name):
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 @torch.no_grad()
 def test_a_deep_model_stays_packed_on_a_mesh_while_its_shapes_change(name):
-    def run(model, x):
-        for block in model:
-            x = x + block(x)
-        return x
-
     original, programs = nn.Sequential(*(new_model() for _ in range(4))), []
     before = allocated()
     model = quantized(copy.deepcopy(original).tpu(), name)
     bits, error = CONFIGURATIONS[name]
+
+    def check_each_block(rows):
+        inputs, outputs = [torch.randn(rows, WIDTH).bfloat16().tpu()], []
+        for block in model:
+            outputs.append(block(inputs[-1]))
+            inputs.append(inputs[-1] + outputs[-1])
+        for block, x, out in zip(original, inputs[:-1], outputs, strict=True):
+            assert relative_error(out, block(x.cpu())) < error
+
     for rows in (17, 21, 19, 23, 18, 22, 20):
-        x = torch.randn(rows, WIDTH).bfloat16()
-        assert relative_error(run(model, x.tpu()).cpu() - x, run(original, x) - x) < error
+        check_each_block(rows)
         programs.append(new_programs())
     assert programs[-1] == programs[3]
     assert allocated() - before < 8 * WIDTH**2 * bits / 8

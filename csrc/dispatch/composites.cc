@@ -113,6 +113,9 @@ void PrepareIndices(const trace::Overload& overload, trace::Stack& stack) {
   for (const c10::IValue& entry : arguments[1].toListRef()) {
     Tensor index = entry.isTensor() ? entry.toTensor() : Tensor();
     bool is_mask = index.defined() && IsMask(index);
+    if (is_mask && index.scalar_type() == DType::Byte) {
+      TORCH_WARN("indexing with dtype torch.uint8 is now deprecated. Use a mask of torch.bool.");
+    }
     int64_t covered = is_mask ? index.dim() : 1;
     TORCH_CHECK_INDEX(dim + covered <= self.dim(), "too many indices for tensor of dimension ",
                       self.dim());

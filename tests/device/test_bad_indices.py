@@ -23,6 +23,24 @@ LOOKUPS = {
     "slice_scatter": lambda x, i: x.slice_scatter(x[i], end=1),
     "padding": lambda x, i: F.pad(x[i], (1, 1)),
 }
+# For index_select and index_add, the CPU's own type of exception depends on the shapes.
+ALL_LOOKUPS = LOOKUPS | {
+    "index_select": lambda x, i: x.index_select(0, i),
+    "index_add": lambda x, i: x[0].index_add(0, i, x[0, :1]),
+    "index_copy": lambda x, i: x.index_copy(0, i, x[:1]),
+    "index_fill": lambda x, i: x.index_fill(0, i, 2),
+    "index_reduce": lambda x, i: x.index_reduce(0, i, x[:1], "amax"),
+    "take": lambda x, i: x[0].take(i),
+    "put": lambda x, i: x[0].put(i, x[0, :1]),
+    "scatter": lambda x, i: x.scatter(0, i[None], x),
+    "scatter_add": lambda x, i: x.scatter_add(0, i[None], x),
+    "embedding with a norm": lambda x, i: F.embedding(i, x, max_norm=1.0),
+    "embedding_bag": lambda x, i: F.embedding_bag(i[None], x),
+    "embedding_bag of sums": lambda x, i: F.embedding_bag(i[None], x, mode="sum"),
+    "embedding_bag of maxima": lambda x, i: F.embedding_bag(i[None], x, mode="max"),
+    "multi_margin_loss": lambda x, i: F.multi_margin_loss(x[:1], i),
+    "max_unpool": lambda x, i: F.max_unpool1d(x[:1, :1], i[None], 2),
+}
 # The ways that models and collators derive indices and labels from [2, 4] ids and a mask.
 DERIVATIONS = {
     "as it is": lambda ids, mask: ids,
@@ -57,6 +75,16 @@ def test_an_uploaded_index_raises_at_the_call(lookup):
     with pytest.raises((IndexError, RuntimeError), match="7 is out of bounds"):
         lookup(x, index)
     assert counted("executions") == 0
+
+
+@pytest.mark.parametrize("lookup", ALL_LOOKUPS.values(), ids=ALL_LOOKUPS)
+def test_a_bad_index_raises_the_cpus_type_of_exception(lookup):
+    def exception_on(device):
+        with pytest.raises((IndexError, RuntimeError)) as raised:
+            lookup(torch.ones(3, 3).to(device), torch.tensor([7]).to(device))
+        return raised.type
+
+    assert exception_on("tpu") is exception_on("cpu")
 
 
 @pytest.mark.parametrize("derive", DERIVATIONS.values(), ids=DERIVATIONS)

@@ -233,3 +233,18 @@ def test_a_convolution_whose_taps_or_results_meet_only_padding(size, options):
     weight = torch.randn(4, 4 // options.get("groups", 1), 3, 3)
     convolve = with_gradients(lambda x, w: F.conv2d(x, w, **options))
     assert_matches_cpu(convolve, torch.randn(2, 4, *size), weight)
+
+
+def test_complex32_tensors_are_filled_on_the_device():
+    def fill(x):
+        y = x.to(torch.complex32)
+        y[0], y[1:, 1] = 0, 0.1 + 2j
+        return torch.cat([z.to(torch.complex64) for z in (y, y.new_ones(1, 2), y.new_zeros(1, 2))])
+
+    assert_matches_cpu(fill, torch.randn(3, 2, dtype=torch.complex64))
+
+
+def test_a_mask_of_bytes_warns_as_on_the_cpu():
+    x = torch.arange(3.0, device="tpu")
+    with pytest.warns(UserWarning, match="uint8 is now deprecated"):
+        assert x[(x > 0).byte()].tolist() == [1, 2]

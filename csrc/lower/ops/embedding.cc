@@ -40,6 +40,14 @@ Value Renormalize(const Value& table, const Value& index, double max_norm, doubl
 
 enum BagMode : uint8_t { kSumMode, kMeanMode, kMaxMode };
 
+// Unlike `embedding`, PyTorch's bags raise a RuntimeError for a bad index.
+Value BagRows(const Value& table, const Value& index) {
+  TPU_REQUIRE(table.rank() == 2);
+  Value positions =
+      CheckedIndex(index, table.size(0), Negative::kRejected, Check::Raises::kRuntimeError);
+  return Widen(Take(table, 0, positions));
+}
+
 // The last three results are for the backward pass: each index's bag (or -1 for padding), each
 // bag's size, and the row that each maximum came from.
 Values EmbeddingBag(const Value& table, const Value& index, const Value& offsets,
@@ -60,7 +68,7 @@ Values EmbeddingBag(const Value& table, const Value& index, const Value& offsets
   bag = Select(Equal(index, padding_row) | (bag >= bags), -1, bag);
   Value sizes = SumIntoRows(FullLike(bag, 1), bag, bags);
 
-  Value rows = Widen(Embedding(table, index));
+  Value rows = BagRows(table, index);
   if (weights) rows = rows * Unsqueeze(Widen(*weights), 1);
   Value pooled = SumIntoRows(rows, bag, bags);
   Value sources = FullLike(sizes, 0);
@@ -104,8 +112,7 @@ Value EmbeddingBagBackward(const Value& grad, const Value& index, const Value& b
 
 Value BagWeightsBackward(const Value& grad, const Value& table, const Value& index,
                          Unused /*offsets*/, const Value& bag) {
-  return Convert(Sum(RowsOfBags(Widen(grad), bag) * Widen(Embedding(table, index)), {1}),
-                 grad.dtype());
+  return Convert(Sum(RowsOfBags(Widen(grad), bag) * BagRows(table, index), {1}), grad.dtype());
 }
 
 const Table kOps = {

@@ -45,9 +45,11 @@ Value Eye(int64_t rows, int64_t columns, const Value& out) {
   return Convert(Equal(Iota({rows, columns}, 0), Iota({rows, columns}, 1)), out.dtype());
 }
 
+const Traits kFills = {.writes_expanded = true, .takes_complex32 = true};
+
 const Table kOps = {
-    {"fill_.Scalar fill_.Tensor", kStorable, Fill, {.writes_expanded = true}},
-    {"zero_", kStorable, [](Value self) { return FullLike(self, 0); }, {.writes_expanded = true}},
+    {"fill_.Scalar fill_.Tensor", kStorable, Fill, kFills},
+    {"zero_", kStorable, [](Value self) { return FullLike(self, 0); }, kFills},
     {"ramp_(Tensor(a!) self, Scalar start, Scalar step) -> Tensor(a!)", kReals, Ramp},
     {"linspace.out", kNumbers, Linspace},
     {"logspace.out", kNumbers, Logspace},

@@ -16,6 +16,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses $(JOBS) --maxsc
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.cc' -o -name '*.h')
 
 SWEEP := build/sweep
+SUITES := build/suites
 STRICT := build/strict_plugin.so
 PJRT_HEADERS := .venv/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/include
 
@@ -31,7 +32,7 @@ SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_ma
         test-padding test-tpu-compile test-sanitize fuzz soak docs lint format clean bench \
         bench-depth bench-workloads bench-tpu-costs bench-distributed bench-plans bench-mesh \
         bench-xla-transport bench-gloo-transport bench-overlap bench-tools \
-        test-attention test-libraries test-serving test-torchao \
+        test-attention test-libraries test-serving test-torchao test-suites \
         bench-attention bench-serving bench-traffic
 
 # With `make --jobs`, the other packages install while the extension compiles.
@@ -73,6 +74,10 @@ test-libraries: build build/libraries
 
 test-torchao: build build/torchao
 	PYTHONPATH=build/torchao $(PYTEST) --sweep tests/lanes/test_torchao.py $(ARGS)
+
+test-suites: build build/timm \
+    $(addprefix $(SUITES)/,site-packages diffusers nanogpt pytorch stable-baselines3 timm)
+	$(BIN)/python tests/suites/run.py --jobs $(JOBS) $(ARGS)
 
 test-doctor: build
 	$(BIN)/python -m torch_tpu doctor --full --report build/doctor.txt $(ARGS)
@@ -225,6 +230,27 @@ build/attention build/libraries: build/%: tests/lanes/requirements-%.txt | .venv
 # torchao stays outside the environment, where every import of transformers would load it.
 build/torchao: | .venv/ready
 	$(PIP) --no-deps --target $@ torchao==0.18.0
+
+$(SUITES)/site-packages: tests/suites/requirements.txt | .venv/ready
+	rm -rf $@
+	$(PIP) --no-deps --target $@ --requirement $<
+
+# Only the tests are taken from the suites' sources. Their libraries come from the wheels above.
+$(SUITES)/diffusers:
+	tests/suites/fetch.sh $@ git huggingface/diffusers d035dcd7cc7c88e0a154609b62887d50bba9fdc2 tests
+
+$(SUITES)/nanogpt:
+	tests/suites/fetch.sh $@ git karpathy/nanoGPT 3adf61e154c3fe3fca428ad6bc3818b27a3b8291 '*.py'
+
+$(SUITES)/stable-baselines3: | .venv/ready
+	tests/suites/fetch.sh $@ sdist stable-baselines3 2.9.2
+
+$(SUITES)/timm: | .venv/ready
+	tests/suites/fetch.sh $@ sdist timm 1.0.32
+
+$(SUITES)/pytorch:
+	tests/suites/fetch.sh $@ debian pytorch 2.6.0+dfsg \
+	    099a9601bc40d67656e75735c44abedb0fbe92d08817852ab7472eebb7e6ddff
 
 # libtpu stays outside the environment, where JAX would find it and start it.
 build/libtpu: | .venv/ready

@@ -14,17 +14,8 @@ PACKAGES = Path(__file__).parents[2] / "build" / "timm"
 
 
 def import_timm():
-    """timm imports torchvision, but uses none of its compiled ops.
-
-    PyPI's torchvision cannot load those ops beside a CPU build of torch, and its import then fails
-    on two ops that it assumes to exist. Declaring those two ops lets the import finish.
-    """
     sys.path.append(str(PACKAGES))
-    try:
-        torch.ops.load_library(PACKAGES / "torchvision" / "_C.so")
-    except OSError:
-        for name in ("nms", "qnms"):
-            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+    import suites.torchvision_import  # noqa: F401
     import timm
 
     return timm

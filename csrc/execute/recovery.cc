@@ -28,7 +28,7 @@ Recovery::Remedy Recovery::Treat(const Step& failed, const c10::Error& error) {
     if (!split_cause_) split_cause_ = error.what_without_backtrace();
     return Remedy::kHalve;
   }
-  if (!lacks_memory && Unpad(piece.begin)) {
+  if (Unpad(piece.begin)) {
     unpadded_cause_ = error.what_without_backtrace();
     return Remedy::kRetry;
   }

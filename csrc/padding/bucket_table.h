@@ -11,7 +11,7 @@ using ExtentsRef = std::shared_ptr<const Extents>;
 
 // The buckets of functions that run together. They are the coarsest ones whose padding costs a TPU
 // little, and extents that move together change their buckets together. The table depends only on
-// the functions, so every process makes the same one.
+// the functions and their inputs, so every process makes the same one.
 class BucketTable {
  public:
   BucketTable() = default;

@@ -86,6 +86,17 @@ bool HasOnlyFewRowsOfIntegers(const std::vector<const Value*>& values, const Dyn
 
 }  // namespace
 
+Extents::Extents(const Layout& layout) {
+  for (const Axis& axis : layout) {
+    if (axis.factors().size() < 2) continue;
+    Dims factors;
+    for (const Axis::Factor& factor : axis.factors()) {
+      if (factor.is_dynamic) factors.push_back(factor.size);
+    }
+    merges.push_back({axis.size(), factors, /*is_of_indices=*/false});
+  }
+}
+
 Extents::Extents(const hlo::Region& function, const Dynamism& dynamism) {
   if (dynamism.is_poisonous()) own_bucket = PoisonousBucket;
   if (dynamism.is_poisonous() || dynamism.empty()) return;

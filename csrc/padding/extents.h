@@ -1,6 +1,7 @@
 #pragma once
 
 #include "padding/dynamism.h"
+#include "padding/layout.h"
 
 namespace torch_tpu::padding {
 
@@ -32,6 +33,9 @@ struct Extents {
   };
 
   Extents(const hlo::Region& function, const Dynamism& dynamism);
+  // Describes an array that an earlier program has padded. Its merged dimensions keep their
+  // factors.
+  explicit Extents(const Layout& layout);
 
   std::set<int64_t> sizes;
   // The largest array for each combination of sizes.

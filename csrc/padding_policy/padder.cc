@@ -39,6 +39,17 @@ void AddBuckets(const padding::Layout& layout, const padding::BucketOf& bucket_o
   }
 }
 
+// The size of a merged dimension, such as an image's pixels, does not show how much padding it has.
+std::vector<padding::ExtentsRef> ExtentsOfInputs(const Recording& recording) {
+  std::vector<padding::ExtentsRef> extents;
+  std::unordered_set<Hash, Hash::Bucket> seen;
+  for (const DataRef& data : recording.slots) {
+    if (data->padding() && seen.insert(data->padding()->id).second)
+      extents.push_back(std::make_shared<padding::Extents>(data->padding()->layout));
+  }
+  return extents;
+}
+
 // The host can compute integers that follow from uploads and ranges alone, such as masks.
 std::shared_ptr<HostCopy> ComputedOnHost(const Data& data) {
   constexpr int64_t kMostComputedBytes = int64_t{1} << 20;
@@ -102,7 +113,9 @@ Choice Padder::Choose(const Recording& recording, const Liveness& liveness,
     choice.extents.push_back(ExtentsOf(kernel, *choice.dynamisms[i]));
     sizes.insert(choice.extents[i]->sizes.begin(), choice.extents[i]->sizes.end());
   }
-  choice.table = padding::BucketTable(choice.extents);
+  std::vector<padding::ExtentsRef> extents = choice.extents;
+  std::ranges::move(ExtentsOfInputs(recording), std::back_inserter(extents));
+  choice.table = padding::BucketTable(extents);
   shared_by_series_.padded_sizes = std::move(sizes);
   return choice;
 }

@@ -232,3 +232,19 @@ def test_the_variable_turns_buckets_off(word, compilations):
         print(torch.tpu.metrics()["compilations"])
     """
     assert int(fork_python(code, TORCH_TPU_BUCKETS=word).stdout) == compilations
+
+
+def attend_to_pixels(images):
+    pixels = images.sin().flatten(2).transpose(1, 2)[:, None].contiguous()
+    # The attention is then a program of its own, which cannot see the height and the width.
+    pixels.cpu()
+    return F.scaled_dot_product_attention(pixels, pixels, pixels)
+
+
+@pytest.mark.alone
+def test_a_dimension_that_an_earlier_program_has_merged_gets_an_affordable_bucket():
+    for height, width in [(9, 10), (11, 13), (12, 9), (14, 15), (13, 12)]:
+        assert_matches_cpu(attend_to_pixels, torch.randn(1, 2, height, width))
+    # With 128 x 128 pixels, the scores alone would take a GiB.
+    assert torch.tpu.max_memory_reserved() < 32 << 20
+    assert new_programs() < 10

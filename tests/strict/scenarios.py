@@ -263,6 +263,17 @@ def an_op_whose_padded_form_fails_runs_exact():
     assert torch.tpu.metrics()["padding_failures"] == 1
 
 
+def an_op_that_fits_only_without_padding_runs_exact():
+    torch.tpu.reset_metrics()
+    with room_for(3 * MIB):
+        # A length of 130 is padded to 256, which makes the scores 4 MiB.
+        for length in (131, 129, 130):
+            x = torch.ones(1, 16, length, 2).to("tpu")
+            out = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+            torch.testing.assert_close(out.cpu(), x.cpu())
+    assert torch.tpu.metrics()["padding_failures"] == 1
+
+
 def idle_executables_are_released():
     x = torch.ones(13).to("tpu")
     assert x.sum().item() == 13

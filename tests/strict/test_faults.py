@@ -39,6 +39,7 @@ def test_a_failure_at_every_call_of_a_training_run(tmp_path):
         "a_first_run_that_fails_late_goes_on_in_parts",
         "a_failed_compilation_is_not_repeated",
         "an_op_whose_padded_form_fails_runs_exact",
+        "an_op_that_fits_only_without_padding_runs_exact",
     ],
 )
 def test_a_failure_does_not_spread(scenario):

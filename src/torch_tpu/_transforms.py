@@ -15,6 +15,10 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
 @torch._disable_dynamo  # type: ignore[attr-defined]
 def apply_eagerly(function: Any, *arguments: Any) -> Any:
     """Dynamo would otherwise inline the function's `forward`, and so lose its `jvp`."""

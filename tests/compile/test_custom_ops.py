@@ -207,3 +207,23 @@ def test_the_code_in_the_docs_runs():
     blocks = re.findall(r"```python\n(.*?)```", page, re.S)
     assert len(blocks) == 6
     fork_python("\n".join(blocks), TORCH_TPU_FALLBACK="error")
+
+
+def test_a_stablehlo_op_has_a_forward_derivative_only_if_it_is_given_one():
+    square = torch.tpu.stablehlo_op(SQUARE)
+    x = torch.arange(3.0, device="tpu")
+    with pytest.raises(NotImplementedError, match="no forward derivative"):
+        torch.func.jvp(square, (x,), (x,))
+
+    class Square(torch.autograd.Function):
+        forward = staticmethod(lambda x: square(x))
+
+        @staticmethod
+        def setup_context(context, inputs, output):
+            context.save_for_forward(*inputs)
+
+        @staticmethod
+        def jvp(context, tangent):
+            return 2 * context.saved_tensors[0] * tangent
+
+    assert torch.func.jvp(Square.apply, (x,), (x,))[1].tolist() == [0, 2, 8]

@@ -4,13 +4,26 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch._library.custom_ops import CustomOpDef
 
 from torch_tpu._in_place import in_place_op
 from torch_tpu._stablehlo import Module, unpacked
+from torch_tpu._transforms import has_tangent
 
 _serial_numbers = itertools.count()
+
+
+class _StablehloOp(CustomOpDef):
+    """PyTorch would drop a custom op's tangents in silence, and so return a derivative of zero."""
+
+    def __call__(self, *tensors: Any, **named: Any) -> Any:
+        if any(map(has_tangent, (*tensors, *named.values()))):
+            raise NotImplementedError(
+                "a StableHLO op has no forward derivative. Wrap it in a torch.autograd.Function "
+                "that has a `jvp`"
+            )
+        return super().__call__(*tensors, **named)  # type: ignore[no-untyped-call]
 
 
 def stablehlo_op(text: str, *, input_output_aliases: Mapping[int, int] | None = None) -> Any:
@@ -40,7 +53,7 @@ def stablehlo_op(text: str, *, input_output_aliases: Mapping[int, int] | None = 
 
     arguments = ", ".join(f"Tensor arg{position}" for position in range(len(module.arguments)))
     schema = f"({arguments}) -> ({', '.join(['Tensor'] * len(module.results))})"
-    name = f"torch_tpu::stablehlo_{next(_serial_numbers)}"
-    op = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
+    op = _StablehloOp("torch_tpu", f"stablehlo_{next(_serial_numbers)}", schema, run)
+    op.register_kernel(None, run)
     op.register_fake(infer)
     return op

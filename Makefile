@@ -32,7 +32,7 @@ SANITIZER_VARIABLES = OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:allocator_ma
         test-padding test-tpu-compile test-sanitize fuzz soak docs lint format clean bench \
         bench-depth bench-workloads bench-tpu-costs bench-distributed bench-plans bench-mesh \
         bench-xla-transport bench-gloo-transport bench-overlap bench-tools \
-        test-attention test-libraries test-serving test-torchao test-suites \
+        test-attention test-libraries test-serving test-torchao test-tensors test-suites \
         bench-attention bench-serving bench-traffic
 
 # With `make --jobs`, the other packages install while the extension compiles.
@@ -74,6 +74,10 @@ test-libraries: build build/libraries
 
 test-torchao: build build/torchao
 	PYTHONPATH=build/torchao $(PYTEST) --sweep tests/lanes/test_torchao.py $(ARGS)
+
+test-tensors: build
+	$(PYTEST) --sweep tests/lanes/test_func.py tests/lanes/test_distributions.py \
+	    tests/lanes/test_tensors_in_real_jobs.py $(ARGS)
 
 test-suites: build build/timm \
     $(addprefix $(SUITES)/,site-packages diffusers nanogpt pytorch stable-baselines3 timm)

@@ -27,6 +27,7 @@ subtrees:
     entries:
       - file: docs/reference
       - file: docs/operators
+      - file: docs/suites
       - file: docs/performance
       - file: CHANGELOG
   - caption: Development

@@ -66,6 +66,11 @@ class Recorder:
         self.path = path
         self.failed = set()
 
+    def pytest_collectreport(self, report):
+        # The file's tests would otherwise look as if the suite had skipped them.
+        if report.failed:
+            pytest.exit(f"{report.nodeid} cannot be collected: {report.longreprtext}")
+
     def pytest_runtest_logreport(self, report):
         # A test reports once for each subtest, and any failure among those stands.
         if report.nodeid in self.failed or (report.when != "call" and report.passed):

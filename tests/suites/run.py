@@ -92,11 +92,11 @@ def run(suite, resume, options):
 def judge(suite):
     """Returns the suite's row of the table, and a list of complaints."""
     cpu, tpu = read_outcomes(suite, "cpu"), read_outcomes(suite, "tpu")
-    failed = having("failed", tpu)
+    excepted, not_run = exceptions(suite, is_run=True), exceptions(suite, is_run=False)
+    failed = having("failed", tpu) - not_run
     passed = {name for name in having("passed", tpu) if tpu[name]["uses_device"]}
     # A test that never touches the device proves nothing, so it does not count.
     counted = having("passed", cpu) - (having("passed", tpu) - passed)
-    excepted, not_run = exceptions(suite, is_run=True), exceptions(suite, is_run=False)
     # The suite itself skips these tests on the device, or defines them for the CPU alone.
     skipped = counted - passed - failed - not_run
     counted -= skipped

@@ -23,7 +23,8 @@ LOOKUPS = {
     "slice_scatter": lambda x, i: x.slice_scatter(x[i], end=1),
     "padding": lambda x, i: F.pad(x[i], (1, 1)),
 }
-# For index_select and index_add, the CPU's own type of exception depends on the shapes.
+# The CPU's type of exception for index_select and index_add depends on the shapes. The shapes below
+# make it raise an IndexError, which the device always raises.
 ALL_LOOKUPS = LOOKUPS | {
     "index_select": lambda x, i: x.index_select(0, i),
     "index_add": lambda x, i: x[0].index_add(0, i, x[0, :1]),

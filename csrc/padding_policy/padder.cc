@@ -5,6 +5,7 @@
 
 #include "base/metrics.h"
 #include "base/settings.h"
+#include "padding_policy/series_keys.h"
 #include "sharding/defaults.h"
 
 namespace torch_tpu::padding_policy {
@@ -59,29 +60,6 @@ std::shared_ptr<HostCopy> ComputedOnHost(const Data& data) {
   return std::make_shared<HostCopy>(std::move(bytes));
 }
 
-// Names the series of one recording's pieces. Equal pieces share a series. Pieces that differ only
-// in their shapes do not, because they are different parts of the model. The exception is the
-// rounds of a loop whose sizes follow from values, as over the experts that got tokens.
-class SeriesKeys {
- public:
-  explicit SeriesKeys(const Recording& recording) : recording_(recording) {}
-
-  Hash Of(const Piece& piece) {
-    auto [entry, is_new] = keys_.try_emplace(piece.key);
-    if (is_new) {
-      Hash structure = Series::KeyOf(piece);
-      entry->second =
-          Hash(structure).Add(IsSizedByValues(recording_, piece) ? 0 : counts_[structure]++);
-    }
-    return entry->second;
-  }
-
- private:
-  const Recording& recording_;
-  std::unordered_map<Hash, Hash, Hash::Bucket> keys_;
-  std::unordered_map<Hash, int, Hash::Bucket> counts_;
-};
-
 // Launched one by one, the layers of any model would look like one op with dynamic shapes.
 bool Learns() { return settings().buckets == Buckets::kOn && settings().mode == Mode::kFused; }
 
@@ -129,7 +107,7 @@ const padding::ExtentsRef& Padder::ExtentsOf(const Kernel& kernel, const Dynamis
 bool Padder::StaysExact(const Recording& recording, const std::vector<Piece>& pieces) {
   if (IsNeeded(recording)) return false;
   if (!Learns()) return true;
-  SeriesKeys keys(recording);
+  SeriesKeys keys(recording, pieces);
   return std::ranges::all_of(pieces, [&](const Piece& piece) {
     // Such a piece may learn from other series at once.
     if (IsSizedByValues(recording, piece)) return false;
@@ -152,7 +130,7 @@ Hash Padder::Pad(Recording& recording, const Choice& choice) {
 Dynamisms Padder::Learn(const Recording& recording, const Liveness& liveness,
                         const std::vector<Piece>& pieces) {
   if (!Learns()) return {};
-  SeriesKeys keys(recording);
+  SeriesKeys keys(recording, pieces);
   std::unordered_set<Hash, Hash::Bucket> added;
   bool pads = false;
   for (const Piece& piece : pieces) {

@@ -61,12 +61,12 @@ class BlockFinder {
   // blocks still count as repeating, and not the smaller groups that are left at the end of a loop.
   std::vector<Segment> JoinIntoBlocks(int begin, const std::vector<Segment>& rounds,
                                       BlockSize size) const;
+  int64_t CostOf(int begin, int end) const { return costs_[end] - costs_[begin]; }
 
  private:
   struct Anchor;
 
   Round RoundOf(int begin, int end) const;
-  int64_t CostOf(int begin, int end) const { return costs_[end] - costs_[begin]; }
   // Returns the length of the longest known round that the ops begin with, or zero.
   int MatchRound(int begin, int end, const std::vector<Round>& known) const;
   std::vector<Anchor> FindAnchors(int begin, int end) const;

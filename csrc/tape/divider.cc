@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "tape/changing_loops.h"
 #include "tape/sampler.h"
 #include "tape/update_order.h"
 
@@ -46,10 +47,20 @@ std::set<int> RequiredEnds(const Recording& recording, std::set<int> ends) {
 
 std::vector<Segment> FindPieces(const Recording& recording, const std::set<int>& required_ends,
                                 std::vector<Round>& known) {
-  BlockFinder finder(ItemsOf(recording));
+  std::vector<Item> items = ItemsOf(recording);
+  BlockFinder finder(items);
   std::vector<Segment> pieces;
   for (int begin = 0; int end : required_ends) {
-    std::vector<Segment> rounds = finder.FindRounds(begin, end, known);
+    std::vector<Segment> rounds;
+    for (int first = begin; const Segment& segment : finder.FindRounds(begin, end, known)) {
+      if (segment.repeats || finder.CostOf(first, segment.end) < BlockFinder::kLeastSaving) {
+        rounds.push_back(segment);
+      } else {
+        std::ranges::move(FindChangingRounds(recording, items, first, segment.end),
+                          std::back_inserter(rounds));
+      }
+      first = segment.end;
+    }
     std::ranges::move(finder.JoinIntoBlocks(begin, rounds, BlockSize::kQuickCompile),
                       std::back_inserter(pieces));
     pieces.back().repeats |= end < recording.node_count();

@@ -31,6 +31,8 @@ struct Interpreter {
   const Site* (*find_site)() = []() -> const Site* { return nullptr; };
   // Replaces the line of status, if a user is watching. It may throw an Interruption.
   void (*show_status)(const std::string&) = [](const std::string& /*line*/) {};
+  // Whether the user has called `torch.use_deterministic_algorithms(True)`.
+  bool (*is_deterministic)() = [] { return false; };
 };
 
 inline Interpreter& interpreter() {

@@ -2,6 +2,7 @@
 
 #include <sstream>
 
+#include "base/interpreter.h"
 #include "base/settings.h"
 #include "cache/disk.h"
 
@@ -12,6 +13,8 @@ namespace {
 constexpr int kMostLinesOfEntry = 4;
 
 cache::DiskCache* ShapesOnDisk() {
+  // Padding can change the order of a sum, so the last bits would depend on earlier processes.
+  if (interpreter().is_deterministic()) return nullptr;
   constexpr int64_t kBytes = int64_t{64} << 20;
   const auto& root = settings().cache_directory;
   static auto* instance =
@@ -24,8 +27,8 @@ cache::DiskCache* ShapesOnDisk() {
 // An entry in another format has another key, and so is a miss.
 Hash EntryKey(const Hash& series) { return Hash(series).Add("saved series 2"); }
 
-std::istringstream LoadEntry(const Hash& series) {
-  return std::istringstream(ShapesOnDisk()->Load(EntryKey(series)).value_or(""));
+std::istringstream LoadEntry(cache::DiskCache& disk, const Hash& series) {
+  return std::istringstream(disk.Load(EntryKey(series)).value_or(""));
 }
 
 std::string FixedExtentsOf(const SavedSeries& series, const tape::Piece& piece) {
@@ -50,8 +53,9 @@ std::optional<SavedSeries> ParseLine(const std::string& line, const tape::Piece&
 }  // namespace
 
 std::optional<SavedSeries> SavedSeries::Load(const Hash& key, const tape::Piece& piece) {
-  if (!ShapesOnDisk()) return std::nullopt;
-  std::istringstream entry = LoadEntry(key);
+  cache::DiskCache* disk = ShapesOnDisk();
+  if (!disk) return std::nullopt;
+  std::istringstream entry = LoadEntry(*disk, key);
   for (std::string line; std::getline(entry, line);) {
     if (std::optional<SavedSeries> series = ParseLine(line, piece)) return series;
   }
@@ -59,23 +63,24 @@ std::optional<SavedSeries> SavedSeries::Load(const Hash& key, const tape::Piece&
 }
 
 // Of two processes that store one entry at once, the later one wins. That can cost compilations,
-// but what an entry says never changes a result.
+// but an entry decides only what is padded.
 void SavedSeries::Store(const Hash& key, const tape::Piece& piece) const {
-  if (!ShapesOnDisk()) return;
+  cache::DiskCache* disk = ShapesOnDisk();
+  if (!disk) return;
   std::ostringstream text;
   text << FixedExtentsOf(*this, piece);
   for (const padding::Dynamism& dynamism : dynamisms) text << ' ' << dynamism;
   for (const std::string& early : early_keys) text << ' ' << early;
   text << '\n';
 
-  std::istringstream entry = LoadEntry(key);
+  std::istringstream entry = LoadEntry(*disk, key);
   int lines = 1;
   for (std::string line; lines < kMostLinesOfEntry && std::getline(entry, line);) {
     if (ParseLine(line, piece)) continue;
     text << line << '\n';
     ++lines;
   }
-  ShapesOnDisk()->Store(EntryKey(key), text.str());
+  disk->Store(EntryKey(key), text.str());
 }
 
 }  // namespace torch_tpu::padding_policy

@@ -1,5 +1,6 @@
 #include "python/interpreter.h"
 
+#include <ATen/Context.h>
 #include <pybind11/pybind11.h>
 #include <unistd.h>
 
@@ -111,6 +112,8 @@ void WithoutGil(c10::function_ref<void()> wait) {
   wait();
 }
 
+bool IsDeterministic() { return at::globalContext().deterministicAlgorithms(); }
+
 bool must_fail = false;
 
 // The plugin's static objects must not be destroyed under a thread that uses them, and only _exit
@@ -133,7 +136,7 @@ void ExitEarlyIfNeeded(int status, void* /*unused*/) {
 void LendInterpreter(unsigned long main_thread, std::vector<std::string> hidden,
                      std::vector<std::string> libraries) {
   facts() = {main_thread, std::move(hidden), std::move(libraries)};
-  interpreter() = {CheckInterrupt, WithoutGil, FindSite, ShowStatus};
+  interpreter() = {CheckInterrupt, WithoutGil, FindSite, ShowStatus, IsDeterministic};
 }
 
 void FailAtExit() { must_fail = true; }

@@ -61,6 +61,20 @@ def test_a_damaged_entry_is_a_miss_and_is_written_anew(tmp_path, damage):
     assert fork(run, [(2, 77)], **cache).value == (0, 2)
 
 
+def sum_deterministically(lengths):
+    torch.use_deterministic_algorithms(True)
+    torch.manual_seed(0)
+    return [torch.randn(length, 50).tpu().sum().item() for length in lengths]
+
+
+def test_deterministic_mode_gives_the_same_bits_whatever_ran_before(tmp_path):
+    cache = {"TORCH_TPU_CACHE_DIR": tmp_path}
+    fork(sum_deterministically, [300, 200, 500, 400], **cache)
+    lengths = [333, 222, 555]
+    after_another_job = fork(sum_deterministically, lengths, **cache).value
+    assert after_another_job == fork(sum_deterministically, lengths).value
+
+
 def reduce_ragged_rows(folders, lengths):
     """Each rank has a cache of its own, as on hosts of their own. Returns its compilations."""
     os.environ["TORCH_TPU_CACHE_DIR"] = str(folders[int(os.environ["RANK"])])

@@ -10,6 +10,8 @@ namespace {
 constexpr size_t kOpsOfFamily = 8;
 // A family of more pieces than this earns a warning. One dynamic length has fewer buckets.
 constexpr int kMostInFamily = 40;
+// After so many recordings and transfers the count starts anew, as for each model of a sweep.
+constexpr Ticket kQuietTickets = 1000;
 
 std::optional<std::string> Change(const std::vector<Type>& from, const std::vector<Type>& to,
                                   const std::string& what) {
@@ -53,7 +55,7 @@ std::optional<Note> Change(const Origin& then, const Kernel& kernel) {
 
 }  // namespace
 
-Note History::Add(const Piece& piece, const Demand& demand) {
+Note History::Add(const Piece& piece, const Demand& demand, Ticket ticket) {
   auto entry = std::make_shared<Entry>(
       Entry{.key = piece.key, .partition = demand.partition_key(), .results = demand.results});
   Hash ops, first_ops;
@@ -66,6 +68,7 @@ Note History::Add(const Piece& piece, const Demand& demand) {
   std::shared_ptr<const Entry> earlier = std::exchange(entries_[ops], entry);
   if (!earlier) earlier = family.latest;
   family.latest = entry;
+  if (ticket > std::exchange(family.latest_ticket, ticket) + kQuietTickets) family.size = 0;
   if (!earlier)
     return {c10::str("a new program of ", piece.nodes.size(), " op",
                      piece.nodes.size() > 1 ? "s" : "")};

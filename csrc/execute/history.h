@@ -9,7 +9,7 @@ namespace torch_tpu::execute {
 class History {
  public:
   // Returns how the piece differs from the last similar one. Warns if similar ones keep coming.
-  Note Add(const Piece& piece, const Demand& demand);
+  Note Add(const Piece& piece, const Demand& demand, Ticket ticket);
 
  private:
   struct Entry {
@@ -21,6 +21,7 @@ class History {
   // Pieces that start with the same few ops.
   struct Family {
     std::shared_ptr<const Entry> latest;
+    Ticket latest_ticket = kNoTicket;
     int size = 0;
   };
 

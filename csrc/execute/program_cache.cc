@@ -138,7 +138,7 @@ CompilationRef ProgramCache::Begin(const Recording& recording, const Piece& piec
   compilation->last_site = piece.nodes.back().site;
   compilation->outcome.executable =
       cache::Find(compilation->assembly.program.text_hash, compilation->device_ids);
-  if (!compilation->is_done()) compilation->why = history_.Add(piece, demand);
+  if (!compilation->is_done()) compilation->why = history_.Add(piece, demand, recording.ticket);
   if (!settings().allows_compilation && !compilation->why.site)
     compilation->why.site = SiteOfNewShape(piece);
   unfinished_[piece.key].push_back(compilation);

@@ -119,6 +119,17 @@ def test_a_job_that_keeps_compiling_is_warned_once():
     assert warned.count("keeps compiling") == 1 and "`exponent` of `pow`" in warned
 
 
+def test_a_job_that_compiles_only_now_and_then_is_not_warned():
+    code = """
+        import torch, torch_tpu
+        x = torch.ones(3).to("tpu")
+        for exponent in range(4, 50):
+            for _ in range(1100 if exponent == 30 else 1):
+                (x ** exponent).cpu()
+    """
+    assert "keeps compiling" not in fork_python(code, TORCH_TPU_BUCKETS="off").stderr
+
+
 def disagree_on_a_shape():
     x = torch.ones(4).to("tpu")
     with torch.tpu.explain() as report:

@@ -153,3 +153,8 @@ def test_margins_between_infinite_scores(loss, target):
     assert_matches_cpu(
         with_gradients(partial(loss, reduction="none")), scores, torch.tensor(target)
     )
+
+
+def test_a_variance_without_degrees_of_freedom_warns():
+    with pytest.warns(UserWarning, match="degrees of freedom"):
+        assert torch.ones(1, 11, device="tpu").std(0).isnan().all()

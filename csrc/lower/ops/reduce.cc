@@ -55,6 +55,10 @@ Values VarianceAndMean(const Value& self, const MaybeDims& over, std::optional<d
   Value x = Widen(self);
   Dims dims = ReducedDims(x, over);
   double freedom = static_cast<double>(Product(Pick(x.shape(), dims))) - correction.value_or(1);
+  if (freedom <= 0) {
+    TORCH_WARN(Context::Current()->op_name,
+               "(): degrees of freedom is <= 0. Reduce more elements, or lower `correction`.");
+  }
   Value mean = StableMean(x, dims);
   // Subtracting the mean again removes the rounding error of the first mean. The CPU gets the same
   // accuracy by computing in double precision.

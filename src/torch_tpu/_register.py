@@ -81,15 +81,15 @@ def _autocast_to_bfloat16_on_every_thread() -> None:
 
 def _skip_fast_paths_under_autocast() -> None:
     """The fused paths of attention and encoder layers ignore autocast, and look only for CUDA's."""
-    is_enabled = torch.backends.mha.get_fastpath_enabled
 
     def is_enabled_without_autocast() -> bool:
-        # TorchScript compiles this function with those layers, and cannot call the closure.
+        # TorchScript compiles this function with those layers, and cannot read the flag.
         # It skips the branch that is not taken only if that is an `else`.
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return True
         else:
-            return is_enabled() and not torch.is_autocast_enabled("tpu")
+            # Dynamo traces PyTorch's getter only while that has its own name.
+            return torch.backends.mha._is_fastpath_enabled and not torch.is_autocast_enabled("tpu")
 
     torch.backends.mha.get_fastpath_enabled = is_enabled_without_autocast
 

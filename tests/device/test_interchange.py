@@ -130,3 +130,10 @@ def test_fused_fast_paths_respect_autocast():
         assert torch.equal(*outputs)
     scripted = torch.jit.script(attention)
     torch.testing.assert_close(scripted(x, x, x), attention(x, x, x))
+
+
+@pytest.mark.parametrize("device", ["cpu", "tpu"])
+def test_layers_with_a_fast_path_compile_whole(device):
+    layer = nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True).to(device)
+    x = torch.randn(2, 3, 8, device=device)
+    torch.testing.assert_close(torch.compile(layer, backend="eager", fullgraph=True)(x), layer(x))

@@ -16,7 +16,9 @@ from compare import Tolerance
 from support import counted, fallback
 from torch_tpu import _C
 
-EXCEPTIONS = tomllib.loads(Path(__file__).with_name("exceptions.toml").read_text())["row"]
+ROWS = tomllib.loads(Path(__file__).with_name("exceptions.toml").read_text())["row"]
+INSTRUCTIONS = torch.backends.cpu.get_cpu_capability()
+EXCEPTIONS = [row for row in ROWS if row.get("only_with", INSTRUCTIONS) == INSTRUCTIONS]
 
 
 def find_exception(entry, check):

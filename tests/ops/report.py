@@ -61,6 +61,9 @@ and compares with PyTorch's CPU. Nothing here was executed on a TPU.
 traced whole by Dynamo. "Not run" means that the CPU answers none of the samples, as with CUDA's
 jiterator.
 """
+NOT_COMPILED = """\
+**libtpu has compiled none of them.** It has compiled the programs of commit a830a9b: all 12,360 for
+v6e, and a seeded sample of 100 for each of v5e, v5p and tpu7x."""
 OUTCOMES = [*ON_DEVICE, "fallback", "fails", "unsupported", "no samples"]
 HEADINGS = ["Pass", "Wider", "Op by op", "Graph break", "Fallback", "Differ", "Refused", "Not run"]
 
@@ -94,15 +97,25 @@ def compiles(folder, errors):
     return "yes" if programs else ""
 
 
-def entry_row(entry, checks, tpu):
+def entry_row(entry, checks):
     passed = {check for check, record in checks.items() if record["outcome"] in ON_DEVICE}
     dtypes = " ".join(short for dtype, short in DTYPES.items() if dtype in passed)
     gradient = "" if "gradient" not in checks else "yes" if "gradient" in passed else "no"
-    return [f"`{entry}`", how_it_runs(checks), dtypes, gradient, tpu]
+    return [f"`{entry}`", how_it_runs(checks), dtypes, gradient]
 
 
 def line(cells):
     return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def compile_table(errors):
+    return [
+        "A complete run gives libtpu all of them for v6e, and a seeded sample for each other chip.",
+        "",
+        "| Chip | Tried | Compile |",
+        "|---|---|---|",
+        *(line([chip, len(e), list(e.values()).count(None)]) for chip, e in errors.items()),
+    ]
 
 
 def main(folder, page):
@@ -123,20 +136,22 @@ def main(folder, page):
             line(total_row(label, [r["outcome"] for r in records if r["check"] in checks]))
         )
     lines += ["", "## Compiling for a TPU", ""]
-    lines += [f"The eager checks make {len(programs):,} distinct programs. A complete run gives"]
-    lines += ["libtpu all of them for v6e, and a seeded sample for each other chip.", ""]
-    lines += ["| Chip | Tried | Compile |", "|---|---|---|"]
-    lines += [line([chip, len(e), list(e.values()).count(None)]) for chip, e in errors.items()]
+    lines += [f"The eager checks make {len(programs):,} distinct programs."]
+    has_compiled = any(errors.values())
+    lines += compile_table(errors) if has_compiled else [NOT_COMPILED]
+
     lines += ["", "## Entries", ""]
-    lines += ["A decomposed entry uses one of PyTorch's Python decompositions. The last column is"]
-    lines += ["empty for an entry that needs no program of its own, such as a view.", ""]
-    lines += [
-        "| Entry | Runs | Dtypes on the device | Gradient | Compiles for v6e |",
-        "|---" * 5 + "|",
-    ]
+    lines += ["A decomposed entry uses one of PyTorch's Python decompositions."]
+    columns = ["Entry", "Runs", "Dtypes on the device", "Gradient"]
+    if has_compiled:
+        lines += ["The last column is empty for an entry that needs no program, such as a view."]
+        columns.append("Compiles for v6e")
+    lines += ["", line(columns), "|---" * len(columns) + "|"]
     for entry in sorted(entries, key=str.lower):
-        tpu = compiles(folder / "programs" / entry, errors["v6e"])
-        lines.append(line(entry_row(entry, entries[entry], tpu)))
+        row = entry_row(entry, entries[entry])
+        if has_compiled:
+            row.append(compiles(folder / "programs" / entry, errors["v6e"]))
+        lines.append(line(row))
     page.write_text("\n".join(lines) + "\n")
 
 

@@ -72,11 +72,14 @@ def run_pytest(suite, device, left_out, options):
     # This method ends the worker. Otherwise later tests would wait behind the slow program.
     command += ["--timeout", TIMEOUT_SECONDS, "--timeout-method", "thread"]
     command += ["--max-worker-restart", "100", *options]
-    command += [*SUITES[suite].options, *SUITES[suite].paths]
-    status = subprocess.run(command, cwd=BUILD / suite, env=variables_of(suite, device)).returncode
-    # Status 1 means that some tests failed, and 5 that none was left to run.
-    if status not in (0, 1, 5):
-        sys.exit(f"pytest could not run {suite} on {device}")
+    command += SUITES[suite].options
+    variables = variables_of(suite, device)
+    # The device learns shapes from earlier tests. New processes keep that within one path.
+    for path in SUITES[suite].paths:
+        status = subprocess.run([*command, path], cwd=BUILD / suite, env=variables).returncode
+        # Status 1 means that some tests failed, and 5 that none was left to run.
+        if status not in (0, 1, 5):
+            sys.exit(f"pytest could not run {path} of {suite} on {device}")
 
 
 def run(suite, resume, options):

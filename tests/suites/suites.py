@@ -79,17 +79,11 @@ SUITES = {
                 *("deterministic", "train_eval_mode", "custom_policy", "spaces", "gae"),
             )
         ],
-        one_in(
-            {
-                "*::test_save_load[[]*": 1,
-                "*/test_identity.py::test_continuous*": 1,
-                "*/test_identity.py::test_discrete[[]env0-DQN*": 1,
-                "*": 10,
-            }
-        ),
+        one_in({"*": 1}),
         # These tests run a few programs many times, so XLA's optimizations pay.
         {"XLA_FLAGS": ""},
-        ["-p", "stable_baselines3_device"],
+        # The suite's own configuration ignores this warning, which any device but the CPU gets.
+        ["-p", "stable_baselines3_device", "-W", "ignore:You are trying to run"],
     ),
     "nanogpt": Suite(
         [str(HERE / "nanogpt_scripts.py")],

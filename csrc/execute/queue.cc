@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/activity.h"
+#include "base/interpreter.h"
 
 namespace torch_tpu::execute {
 namespace {
@@ -55,7 +56,15 @@ pjrt::Executable::Launch Queue::Execute(const pjrt::Executable& executable,
   };
   auto end_now = c10::make_scope_exit(on_end);
   try {
-    pjrt::Executable::Launch launch = executable.Execute(memory_.chips(), request.call);
+    pjrt::Executable::Launch launch;
+    auto execute = [&] { launch = executable.Execute(memory_.chips(), request.call); };
+    // Only collectives have a launch id. A plugin may wait within the call for the other ranks,
+    // which need the GIL if they are threads.
+    if (request.call.launch_id != 0) {
+      interpreter().without_gil(execute);
+    } else {
+      execute();
+    }
     if (launch.done.TryOnReady(on_end)) end_now.release();
     return launch;
   } catch (const c10::OutOfMemoryError& error) {

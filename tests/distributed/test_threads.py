@@ -6,6 +6,8 @@ import collectives
 import faults
 import pytest
 import strategies
+import torch
+import torch.distributed as dist
 import tpu_compiler
 from ranks import checks_in, for_each, on_threads
 
@@ -29,6 +31,19 @@ def assert_compile(topology, programs, device_ids):
 @for_each(*checks_in(collectives))
 def test_collectives(check):
     on_threads(4, check)
+
+
+def poll_many_times():
+    for _ in range(100):
+        work = dist.all_reduce(x := torch.ones(2, device="tpu"), async_op=True)
+        # `is_completed` keeps the GIL, and may be the call that launches the collective.
+        while not work.is_completed():
+            pass
+        assert x.tolist() == [4, 4]
+
+
+def test_a_rank_that_polls_lets_the_others_launch():
+    on_threads(4, poll_many_times)
 
 
 @pytest.mark.parametrize("ranks", [4, 16])

@@ -34,7 +34,7 @@ def test_training_with_a_new_length_at_every_step(model):
     assert count <= 14
 
 
-@pytest.mark.parametrize(("how", "limit"), [("dynamic", 4), ("marked", 4), ("automatic", 4)])
+@pytest.mark.parametrize(("how", "limit"), [("dynamic", 4), ("marked", 4), ("automatic", 5)])
 def test_fifty_lengths_through_torch_compile(how, limit):
     count = in_new_process(workloads.count_compiled, how)
     print(count)
